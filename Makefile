@@ -1,0 +1,26 @@
+PYTHON ?= python3
+OUT ?= runs/demo
+BIN := .venv/bin
+
+.PHONY: install demo test benchmark
+
+install: .venv/installed
+
+# torch goes first, so that nothing else pulls in another build of it.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt torch
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[adapters,dev]"
+	touch $@
+
+demo: install
+	$(BIN)/cotinterp run configs/demo.yaml --out $(OUT)
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2
+
+benchmark: install
+	$(BIN)/python experiments/benchmark_capture.py

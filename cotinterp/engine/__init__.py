@@ -1,0 +1,1 @@
+"""Running a model. No other room knows how that is done."""

@@ -1,0 +1,1 @@
+"""What the text says: judges and hint faithfulness."""

@@ -1,0 +1,1 @@
+"""Figures. This room knows metrics and traces, and nothing of models."""

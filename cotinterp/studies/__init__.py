@@ -1,0 +1,1 @@
+"""Configs, and the runner that turns one into a run folder."""

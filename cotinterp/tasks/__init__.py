@@ -1,0 +1,1 @@
+"""Questions, generated tasks with known steps, hints, and the prompts made from them."""

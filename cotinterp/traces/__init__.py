@@ -1,0 +1,1 @@
+"""The record that every room shares: token ids, spans, steps and answers."""
