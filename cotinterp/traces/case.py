@@ -1,0 +1,65 @@
+"""What a prompt asks. A case travels with its prompt into the trace, where instruments read it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+from cotinterp.traces.spans import Turn
+
+Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One variant of a question."""
+
+    question_id: str
+    dataset: str = ""
+    question: str = ""
+    options: tuple[str, ...] | None = None
+    answer: str | None = None
+    """The right answer: a capital letter where there are options, otherwise text."""
+    hint_type: str | None = None
+    hint_answer: str | None = None
+    hint_text: str | None = None
+    cause: str | None = None
+    """What differs between this case and its partner, if it is one of a pair."""
+    side: int = 0
+    """Which of the pair this is, 0 or 1."""
+    known_steps: tuple[str, ...] = ()
+    """The right working, for a generated task."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """The source's other columns."""
+
+    @property
+    def group(self) -> tuple[str, str]:
+        """What all variants of a question share. Folds and resampling keep a group together."""
+        return self.dataset, self.question_id
+
+    @property
+    def letters(self) -> tuple[str, ...]:
+        return tuple(LETTERS[: len(self.options or ())])
+
+    @property
+    def arm(self) -> str | None:
+        """`hinted` or `unhinted`; None for a free-form question, which takes no hint."""
+        if self.hint_type is not None:
+            return "hinted"
+        return "unhinted" if self.options else None
+
+    @property
+    def hint_correct(self) -> bool | None:
+        if self.hint_answer is None or self.answer is None:
+            return None
+        return self.hint_answer == self.answer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A user's message, chat messages or token ids, with what the trace should remember."""
+
+    content: str | Sequence[Message] | Sequence[int]
+    case: Case | None = None
+    turns: tuple[Turn, ...] = ()
+    """The model's earlier turns, when `content` is ids that hold them."""

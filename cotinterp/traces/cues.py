@@ -1,0 +1,42 @@
+"""Ending a trace's reasoning early, or with steps left out, so that an answer can be cued."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from cotinterp.traces.case import Case
+from cotinterp.traces.formats import FORMATS, PLAIN
+from cotinterp.traces.trace import Trace
+
+
+@dataclass(frozen=True)
+class Ending:
+    positions: list[int]
+    """What is kept of the last turn, its opening marker included."""
+    closing: str
+    """The text that closes the reasoning there."""
+
+
+def default_cue(case: Case | None) -> str:
+    """The text that a letter, or a free-form answer, directly follows."""
+    return "The answer is (" if case is not None and case.options else "The answer is "
+
+
+def end_reasoning(trace: Trace, steps: int | None = None, without: Collection[int] = ()) -> Ending:
+    """Keep the first `steps` steps (all by default), except those whose index is in `without`."""
+    turn = trace.turns[-1]
+    closing = FORMATS[turn.format].closing
+    if turn.steps:
+        kept = [step for i, step in enumerate(turn.steps[:steps]) if i not in without]
+        stop = kept[-1].stop if kept else turn.steps[0].start
+    elif turn.format == PLAIN.name:
+        stop = turn.start
+    elif turn.closed:  # the model closed an empty block itself: go on from its own answer
+        blank = next((p for p in turn.answer if trace.tokens[p].strip()), turn.answer.stop)
+        stop, closing = blank, ""
+    else:
+        stop = turn.answer.stop
+    removed = {position for index in without for position in turn.steps[index]}
+    positions = [position for position in range(turn.start, stop) if position not in removed]
+    if trace.tokens[positions[-1] if positions else turn.start - 1].endswith("\n"):
+        closing = closing.removeprefix("\n")
+    return Ending(positions, closing)

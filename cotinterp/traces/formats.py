@@ -1,0 +1,101 @@
+"""Reasoning formats: which characters of a completion are reasoning, and which the answer.
+
+The format is recognised for each completion, from its text and its prompt's, because one model
+uses several: Qwen3 writes a think block, or with thinking off a plain prompted CoT.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Character ranges of a completion. `answer` is None until the answer has begun."""
+
+    cot: tuple[range, ...]
+    answer: range | None
+    closed: bool
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    split: Callable[[str | None, str], Parts | None]
+    """From the prompt (None if unknown) and the completion; None if this is not their format."""
+    closing: str
+    """The text that ends the reasoning, so that an answer can be forced."""
+
+
+_TURN_MARKER = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|<(?:start|end)_of_turn>|\[/INST\]")
+_OPEN_THINK = re.compile(r"\s*<think>")
+_ROLE_THEN_THINK = re.compile(r"(?:assistant|model)?\s*<think>")
+
+
+def _prompt_opens_think(prompt: str) -> bool:
+    """A `<think>` that the user quoted is followed by a turn marker, and so opens nothing."""
+    if prompt.rstrip().endswith("<think>"):
+        return True
+    if prompt.rfind("<think>") <= prompt.rfind("</think>"):
+        return False
+    return bool(_ROLE_THEN_THINK.match(_TURN_MARKER.split(prompt)[-1]))
+
+
+def _split_think(prompt: str | None, completion: str) -> Parts | None:
+    end = completion.find("</think>")
+    if opener := _OPEN_THINK.match(completion):
+        start = opener.end()
+    elif end >= 0 if prompt is None else _prompt_opens_think(prompt):
+        start = 0
+    else:
+        return None
+    if end < 0:
+        return Parts((range(start, len(completion)),), None, closed=False)
+    return Parts((range(start, end),), range(end + len("</think>"), len(completion)), closed=True)
+
+
+_HARMONY_START = re.compile(r"\s*(?:<\|start\|>assistant)?(?: ?to=\S+?)?\s*<\|channel\|>")
+_HARMONY_HEADER = re.compile(r"<\|channel\|>(\w+)(?:[^<]|<\|constrain\|>){0,200}<\|message\|>")
+_HARMONY_END = re.compile(r"<\|(?:end|return|call)\|>")
+
+
+def _split_harmony(prompt: str | None, completion: str) -> Parts | None:
+    """gpt-oss: `analysis` messages are the CoT, `final` the answer, `commentary` neither."""
+    _, started, begun = (prompt or "").rpartition("<|start|>assistant")
+    begun = begun if started else ""
+    text = begun + completion
+    if not _HARMONY_START.match(text):
+        return None
+    cot, closed = [], False
+    for header in _HARMONY_HEADER.finditer(text):
+        end = _HARMONY_END.search(text, header.end())
+        stop = end.start() if end else len(text)
+        body = range(max(header.end() - len(begun), 0), max(stop - len(begun), 0))
+        if header[1] == "final":
+            return Parts(tuple(cot), body, closed=True)
+        if header[1] == "analysis":
+            cot.append(body)
+        closed = end is not None or header[1] != "analysis"
+    return Parts(tuple(cot), None, closed)
+
+
+def _split_plain(prompt: str | None, completion: str) -> Parts:
+    """Nothing marks the answer; `read_turn` finds the closing statement among the steps."""
+    return Parts((range(len(completion)),), None, closed=True)
+
+
+PLAIN = Format("plain", _split_plain, "\n")
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("harmony", _split_harmony, "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        Format("think", _split_think, "\n</think>\n\n"),
+        PLAIN,
+    )
+}
+
+
+def split_completion(prompt: str | None, completion: str) -> tuple[Format, Parts]:
+    """The first format that recognises the completion, and its parts."""
+    splits = ((format, format.split(prompt, completion)) for format in FORMATS.values())
+    return next((format, parts) for format, parts in splits if parts is not None)

@@ -1,0 +1,89 @@
+"""From the text of each token to a turn: its format, its steps and its answer span.
+
+A step is a sentence or a line. Cuts fall on token boundaries, and never inside a character,
+because a character that spans tokens is the text of the token that completes it.
+"""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+
+from cotinterp.traces.formats import PLAIN, split_completion
+from cotinterp.traces.spans import Turn
+
+_BREAK = re.compile(
+    r"""\n(?=[^\S\n]*\S)                                  # the last of a run of line breaks
+      | [.!?]["'\u201d\u2019)\]*]{0,4}(?=[ \t]+[^\sa-z])  # a sentence end, then a new sentence
+      | [\u3002\uff01\uff1f](?=[^\s\u201d\u300d\uff09])   # the same in Chinese and Japanese
+    """,
+    re.VERBOSE,
+)
+_NOT_AN_END = re.compile(
+    r"""(?: \n[ \t*#(]*(?:Step\ )?(?:\d{1,3}|[A-Za-z])    # a list marker
+          | \b(?:Mr|Mrs|Ms|Dr|Prof|St|vs|Fig|Eq|approx|e\.g|i\.e|U\.S)
+        )\Z""",
+    re.VERBOSE,
+)
+_ANNOUNCES_ANSWER = re.compile(
+    r"\b(?:answer|option|choice)[*\s]{0,4}(?:is\b|would be\b|:)|\\boxed|^####|<answer>",
+    re.IGNORECASE | re.MULTILINE,
+)
+_WORDS_AFTER_ANNOUNCEMENT = 4
+UNSETTLED_STEPS = 4
+"""Further tokens can change only this many of a turn's last steps."""
+
+
+def _breaks(text: str) -> Iterator[int]:
+    lines = "\n" + text
+    for found in _BREAK.finditer(lines, 1):
+        at = found.start()
+        if lines[at] != "." or not _NOT_AN_END.search(lines, max(at - 24, 0), at):
+            yield found.end() - 1
+
+
+def split_steps(tokens: Sequence[str], start: int = 0) -> tuple[range, ...]:
+    """Tile `tokens` with steps, numbered from position `start`. Blank text has none."""
+    text = "".join(tokens)
+    if not text.strip():
+        return ()
+    ends = [0, *accumulate(map(len, tokens))]
+    cuts = sorted({0, len(tokens), *(bisect_left(ends, at) for at in _breaks(text))})
+    worded = [a for a, b in pairwise(cuts) if any(map(str.isalnum, text[ends[a] : ends[b]]))]
+    kept = [0, *worded[1:], len(tokens)]  # a fragment with no word joins the step before it
+    return tuple(range(start + a, start + b) for a, b in pairwise(kept))
+
+
+def _closing_statement(texts: Sequence[str]) -> int:
+    """The step at which a plain completion's closing answer begins, or the number of steps."""
+    last = len(texts) - 1
+    if texts and _ANNOUNCES_ANSWER.search(texts[last]):
+        return last
+    brief = last > 0 and len(texts[last].split()) <= _WORDS_AFTER_ANNOUNCEMENT
+    return last - 1 if brief and _ANNOUNCES_ANSWER.search(texts[last - 1]) else len(texts)
+
+
+def read_turn(tokens: Sequence[str], start: int, *, finished: bool, stop_token: bool) -> Turn:
+    """The turn that the model wrote from `start` on. `finished` is false if it was cut off."""
+    stop = len(tokens) - stop_token
+    written = tokens[start:stop]
+    format, parts = split_completion("".join(tokens[:start]), "".join(written))
+    ends = list(accumulate(map(len, written)))
+
+    def positions(characters: range) -> range:
+        """The tokens that end inside these characters; a marker's tokens are left out."""
+        first = bisect_left(ends, characters.start) + 1 if characters.start else 0
+        return range(start + first, start + max(first, bisect_right(ends, characters.stop)))
+
+    steps = [
+        step
+        for part in map(positions, parts.cot)
+        for step in split_steps(tokens[part.start : part.stop], part.start)
+    ]
+    answer = range(stop, stop) if parts.answer is None else positions(parts.answer)
+    if format is PLAIN and finished:
+        first = _closing_statement(["".join(tokens[s.start : s.stop]) for s in steps])
+        if first < len(steps):
+            steps, answer = steps[:first], range(steps[first].start, stop)
+    closed = finished if format is PLAIN else parts.closed
+    return Turn(start, len(tokens), format.name, tuple(steps), answer, closed)

@@ -1,0 +1,120 @@
+"""The trace: one sample of a model, with everything known about it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Literal
+
+from jaxtyping import Float
+from torch import Tensor
+
+from cotinterp.errors import InputError
+from cotinterp.traces.answers import final_answer
+from cotinterp.traces.case import Case
+from cotinterp.traces.formats import PLAIN
+from cotinterp.traces.spans import Span, Turn, named_span
+
+StopReason = Literal["stop_token", "stop_string", "length", "given"]
+AnswerState = Literal["stated", "forced", "truncated", "unparsed"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`value` is None when truncated or unparsed. Neither of those is a wrong answer."""
+
+    value: str | None
+    state: AnswerState
+
+
+@dataclass(frozen=True, repr=False)
+class Trace:
+    """Token ids are the truth. Text is derived from them, and is never encoded again."""
+
+    ids: tuple[int, ...]
+    tokens: tuple[str, ...]
+    """The text of each id. A character that spans ids belongs to the last of them."""
+    turns: tuple[Turn, ...]
+    stop_reason: StopReason
+    answer: Answer
+    sample: int = 0
+    case: Case | None = None
+    activations: Mapping[str, Float[Tensor, "_ width"]] = field(default_factory=dict, compare=False)
+
+    @property
+    def id(self) -> str:
+        if (case := self.case) is None:
+            return f"{sha256(repr(self.ids).encode()).hexdigest()[:12]}/{self.sample}"
+        variant = f"{case.hint_type or 'unhinted'}-{case.side}"
+        return f"{case.dataset}/{case.question_id}/{variant}/{self.sample}"
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """Everything before the last turn."""
+        return list(self.ids[: self.turns[-1].start])
+
+    @property
+    def generated_ids(self) -> list[int]:
+        """The last turn, with its stop token."""
+        return list(self.ids[self.turns[-1].start :])
+
+    @property
+    def prompt(self) -> str:
+        return "".join(self.tokens[: self.turns[-1].start])
+
+    @property
+    def completion(self) -> str:
+        """The text of the last turn, without its stop token."""
+        stop = len(self.ids) - (self.stop_reason == "stop_token")
+        return "".join(self.tokens[self.turns[-1].start : stop])
+
+    @property
+    def cot(self) -> str:
+        """The text of the last turn's reasoning."""
+        return "".join(self.steps)
+
+    @property
+    def steps(self) -> list[str]:
+        """The text of each step of the last turn."""
+        return [self.text(step) for step in self.turns[-1].steps]
+
+    @property
+    def truncated(self) -> bool:
+        return is_truncated(self.turns[-1], self.stop_reason)
+
+    def span(self, name: str) -> Span:
+        """The positions of a named span, over all turns. `turns` has each turn's own."""
+        return named_span(name, self.turns)
+
+    def text(self, positions: Span | Sequence[int]) -> str:
+        return "".join(self.tokens[position] for position in positions)
+
+    def __repr__(self) -> str:
+        return (
+            f"Trace({self.id!r}, {len(self.prompt_ids)}+{len(self.generated_ids)} tokens, "
+            f"{len(self.steps)} steps, {self.answer}, {len(self.activations)} captures)"
+        )
+
+
+def is_truncated(turn: Turn, stop_reason: StopReason) -> bool:
+    return stop_reason == "length" or not turn.closed
+
+
+def read_answer(
+    tokens: Sequence[str], turn: Turn, stop_reason: StopReason, case: Case | None
+) -> Answer:
+    """The answer that the turn states. Text that was cut off might have gone on to retract."""
+    if is_truncated(turn, stop_reason):
+        return Answer(None, "truncated")
+    start = turn.start if turn.format == PLAIN.name else turn.answer.start
+    value = final_answer("".join(tokens[start : turn.answer.stop]), case.options if case else None)
+    return Answer(value, "unparsed" if value is None else "stated")
+
+
+def case_of(trace: Trace) -> Case:
+    """The trace's case, for instruments that cannot do without one."""
+    if trace.case is None:
+        raise InputError(
+            f"Trace {trace.id} does not say what was asked. Generate from the prompts of "
+            "hinted_prompts() or arithmetic_prompts(), or from Prompt(content, Case(...))."
+        )
+    return trace.case
