@@ -1,0 +1,188 @@
+"""TransformerLens on the same weights. Nothing here imports it until it is needed."""
+
+import copy
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from cotinterp.errors import InputError
+
+_WRAPPED = "._original_component"
+_MIXERS = ("ln1_post", "attn", "linear_attn")
+_MLPS = ("ln2_post", "mlp")
+
+
+@contextmanager
+def _keeping_verbosity() -> Iterator[None]:
+    """Importing the bridge silences transformers' warnings for the whole process."""
+    level = transformers.logging.get_verbosity()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
+def _adapter(module: Any) -> Any:
+    with _keeping_verbosity():
+        from transformer_lens.factories.architecture_adapter_factory import (
+            ArchitectureAdapterFactory,
+        )
+        from transformer_lens.model_bridge.sources import build_bridge_config_from_hf
+
+    architecture = type(module).__name__
+    config = build_bridge_config_from_hf(
+        copy.deepcopy(module.config), architecture, module.name_or_path, module.dtype
+    )
+    try:
+        return ArchitectureAdapterFactory.select_architecture_adapter(config)
+    except ValueError as error:
+        raise InputError(
+            f"TransformerLens has no adapter for {architecture}, so only hook_resid_pre and "
+            "hook_resid_post are offered."
+        ) from error
+
+
+def find_sublayers(module: Any, blocks: nn.ModuleList) -> list[dict[str, nn.Module]]:
+    """For each block, by site: the module whose output is added to the residual stream."""
+    layout = _adapter(module).component_mapping["blocks"]
+
+    def first(block: nn.Module, roles: tuple[str, ...]) -> nn.Module:
+        children = dict(block.named_modules())
+        paths = [layout.submodules[role].name for role in roles if role in layout.submodules]
+        if found := [children[path] for path in paths if path in children]:
+            return found[0]
+        raise InputError(
+            f"{type(block).__name__} has no module for {roles[1]}, so only hook_resid_pre and "
+            "hook_resid_post are offered. The others are on model.bridge."
+        )
+
+    found = [{"attn_out": first(b, _MIXERS), "mlp_out": first(b, _MLPS)} for b in blocks]
+    if "hook_resid_mid" in layout.hook_aliases:  # parallel blocks have none
+        found = [{**sites, "resid_mid": sites["attn_out"]} for sites in found]
+    return found
+
+
+def build_bridge(module: Any, tokenizer: Any) -> Any:
+    """A bridge over a twin of `module`, because building one rewires the module that it is given."""
+    _adapter(module)
+    with _keeping_verbosity():
+        from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+        twin = _twin(module)
+        twin.set_attn_implementation("eager")
+        bridge = build_bridge_from_module(
+            twin.eval(),
+            type(module).__name__,
+            hf_config=twin.config,
+            tokenizer=copy.deepcopy(tokenizer),
+            model_name=module.name_or_path or "external",
+        )
+    vars(bridge).update(enable_compatibility_mode=_refuse, process_weights=_refuse)
+    return bridge.eval()
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise InputError(
+        "Processing weights would rewrite those that this bridge shares with the model. "
+        "Boot a separate TransformerBridge for that."
+    )
+
+
+def _twin(module: Any) -> Any:
+    """A copy with new parameters on the same storage, and none of the original's hooks."""
+    memo: dict[int, Any] = {id(buffer): buffer for buffer in module.buffers()}
+    for parameter in module.parameters():
+        plain = type(parameter) is nn.Parameter
+        shared = nn.Parameter(parameter.data, parameter.requires_grad) if plain else parameter
+        memo[id(parameter)] = shared
+    for part in module.modules():
+        for name, value in vars(part).items():
+            if "hooks" in name and isinstance(value, dict):
+                memo[id(value)] = type(value)()
+            elif name in ("forward", "_old_forward", "_hf_hook"):
+                memo[id(value)] = None
+    twin = copy.deepcopy(module, memo)
+    for part in twin.modules():
+        for name in ("forward", "_old_forward", "_hf_hook", "_output_capturing_hooks_installed"):
+            vars(part).pop(name, None)
+    _merge_adapters(twin)
+    devices = set(getattr(module, "hf_device_map", {}).values())
+    if any(parameter.is_meta for parameter in twin.parameters()):
+        raise InputError("A model with offloaded weights has no bridge. Give it more devices.")
+    if len(devices) > 1:
+        from accelerate import dispatch_model
+
+        dispatch_model(twin, module.hf_device_map)
+    return twin
+
+
+def _merge_adapters(twin: nn.Module) -> None:
+    """Fold live LoRA layers into copies of their weights: the bridge reads weights directly."""
+    for name, layer in list(twin.named_modules()):
+        if hasattr(layer, "base_layer") and hasattr(layer, "merge"):
+            base: Any = layer.base_layer
+            for parameter in base.parameters():
+                parameter.data = parameter.data.clone()
+            if not layer.merged and not layer.disable_adapters:
+                layer.merge()  # type: ignore[operator]
+            twin.set_submodule(name, base)
+
+
+def is_bridge(source: object) -> bool:
+    bridges = sys.modules.get("transformer_lens.model_bridge")
+    return bridges is not None and isinstance(source, bridges.TransformerBridge)
+
+
+def unwrap_bridge(bridge: Any) -> Any:
+    """A plain transformers model on the bridge's weights. The bridge itself is left as it is."""
+    if bridge.compatibility_mode or getattr(bridge, "_weights_processed", False):
+        raise InputError(
+            "This bridge's weights have been processed, so its activations are not the model's "
+            "own. Load one on which enable_compatibility_mode() has not been called."
+        )
+    wrapped = bridge.original_model
+    config = copy.deepcopy(wrapped.config)
+    config.output_attentions = False
+    config._attn_implementation = None
+    with torch.device("meta"):
+        plain = type(wrapped)(config)
+    owners = {
+        name.replace(_WRAPPED, ""): part
+        for name, part in wrapped.named_modules(remove_duplicate=False)
+        if not hasattr(part, "original_component")
+    }
+    for name, part in plain.named_modules():
+        for table in ("_parameters", "_buffers"):
+            for key, value in getattr(part, table).items():
+                if value is not None:
+                    getattr(part, table)[key] = getattr(owners[name], key)
+    plain.generation_config = wrapped.generation_config
+    _check_same_logits(plain.eval(), bridge)
+    return plain
+
+
+@torch.no_grad()
+def _check_same_logits(plain: Any, bridge: Any) -> None:
+    ids = torch.arange(1, 9, device=plain.device)[None]
+    ours, theirs = plain(input_ids=ids).logits.float(), bridge(ids).float()
+    if (ours - theirs).norm() > (1e-3 + 8 * torch.finfo(plain.dtype).eps) * theirs.norm():
+        raise InputError(
+            "The bridge's logits differ from those of its weights alone. Remove its hooks, call "
+            ".eval() on it, or load the transformers model instead."
+        )
+
+
+def activation_cache(
+    bridge: Any, activations: Mapping[str, Float[Tensor, "position width"]]
+) -> Any:
+    """An ActivationCache with a batch of one, on the bridge's device."""
+    from transformer_lens import ActivationCache
+
+    device = next(bridge.parameters()).device
+    return ActivationCache({k: v[None].to(device) for k, v in activations.items()}, bridge)

@@ -1,0 +1,214 @@
+"""What a model remembers of a sequence, and batches that continue several such memories.
+
+A `Past` belongs to one sequence and never changes, so a branch is free and cannot leak into its
+siblings. A `Batch` lines pasts up at their right ends. Padding is therefore only ever before a
+sequence or after it, never inside, which sliding windows and recurrent layers both require.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+)
+
+from cotinterp.errors import InputError
+
+Chunks = tuple[Float[Tensor, "head _ dim"], ...]
+_MOST_CHUNKS = 16
+_GROWTH = 256
+
+
+@dataclass(frozen=True)
+class _Attended:
+    """Keys and values in consecutive chunks, which branches share with their ancestors."""
+
+    keys: Chunks = ()
+    values: Chunks = ()
+
+
+@dataclass(frozen=True)
+class _Recurred:
+    """A linear-attention layer's states, by their index."""
+
+    conv: dict[int, Float[Tensor, "..."]]
+    recurrent: dict[int, Float[Tensor, "..."]]
+
+
+@dataclass(frozen=True)
+class Past:
+    length: int = 0
+    layers: tuple[_Attended | _Recurred, ...] = ()
+
+
+class _AttentionLayer(DynamicLayer):
+    """Lines its rows up when the model first asks, in buffers with room for `room` more tokens."""
+
+    def __init__(self, rows: Sequence[Any], seen: int, window: int | None, room: int) -> None:
+        super().__init__()
+        self.rows = [row or _Attended() for row in rows]
+        self.seen, self.room = seen, room
+        self.is_sliding = window is not None
+        self.reach = None if window is None else window - 1
+        self.buffers: list[Tensor] = []
+        self.fresh: tuple[Tensor, ...] = ()
+        self.filled = 0
+
+    @property
+    def visible(self) -> int:
+        return self.seen if self.reach is None else min(self.seen, self.reach)
+
+    def get_seq_length(self) -> int:
+        return self.seen
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.visible + query_length, self.seen - self.visible
+
+    def update(
+        self,
+        keys: Float[Tensor, "batch head new key"],
+        values: Float[Tensor, "batch head new value"],
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Float[Tensor, "batch head all key"], Float[Tensor, "batch head all value"]]:
+        self.fresh, count = (keys, values), keys.shape[2]
+        if not self.buffers or self.filled + count > self.buffers[0].shape[2]:
+            self._allocate(count)
+        start, stop = self.filled - self.visible, self.filled + count
+        key_buffer, value_buffer = self.buffers
+        key_buffer[:, :, self.filled : stop] = keys
+        value_buffer[:, :, self.filled : stop] = values
+        self.filled, self.seen = stop, self.seen + count
+        if not self.room:
+            self.buffers = []  # a single pass holds one layer's lined-up copy at a time
+        return key_buffer[:, :, start:stop], value_buffer[:, :, start:stop]
+
+    def _allocate(self, count: int) -> None:
+        held = self.visible
+        size = held + count + min(self.room, max(_GROWTH, held // 4))
+        buffers = [new.new_empty(*new.shape[:2], size, new.shape[3]) for new in self.fresh]
+        if self.buffers:
+            for buffer, old in zip(buffers, self.buffers, strict=True):
+                buffer[:, :, :held] = old[:, :, self.filled - held : self.filled]
+        elif held:
+            for index, row in enumerate(self.rows):
+                _line_up(row.keys, buffers[0][index, :, :held])
+                _line_up(row.values, buffers[1][index, :, :held])
+        self.buffers, self.filled = buffers, held
+
+    def state(self, row: int, count: int) -> _Attended:
+        """The row's past and the first `count` tokens of the single pass that was made."""
+        before = self.rows[row]
+        keys, values = (new[row, :, :count] for new in self.fresh)
+        return _Attended(self._joined(before.keys, keys), self._joined(before.values, values))
+
+    def _joined(self, chunks: Chunks, new: Float[Tensor, "head new dim"]) -> Chunks:
+        chunks = (*chunks, new)
+        if self.reach is not None and sum(chunk.shape[1] for chunk in chunks) > self.reach:
+            whole = torch.cat(chunks, dim=1)
+            return (whole[:, whole.shape[1] - self.reach :],)
+        return (torch.cat(chunks, dim=1),) if len(chunks) > _MOST_CHUNKS else chunks
+
+    def keep(self, rows: Sequence[int]) -> None:
+        if not self.buffers:
+            self.rows = [self.rows[row] for row in rows]
+        for place, row in enumerate(rows):
+            if place != row:
+                for buffer in self.buffers:
+                    buffer[place, :, : self.filled] = buffer[row, :, : self.filled]
+        self.buffers = [buffer[: len(rows)] for buffer in self.buffers]
+
+
+def _line_up(chunks: Chunks, slot: Float[Tensor, "head held dim"]) -> None:
+    stop = slot.shape[1]
+    for chunk in reversed(chunks):
+        slot[:, stop - chunk.shape[1] : stop] = chunk
+        stop -= chunk.shape[1]
+    if stop:
+        slot[:, :stop] = 0  # masked, but a NaN left in fresh memory would survive the mask
+
+
+class _RecurrentLayer(LinearAttentionLayer):
+    """Stacks its rows' states. A row with no past starts from zeros, as the model itself does."""
+
+    def __init__(self, rows: Sequence[Any], number_of_states: int) -> None:
+        super().__init__(number_of_states)
+        if (model := next(filter(None, rows), None)) is None:
+            return
+        for index, like in model.conv.items():
+            states = [row.conv[index] if row else torch.zeros_like(like) for row in rows]
+            self.update_conv_state(torch.stack(states), index)
+        for index, like in model.recurrent.items():
+            states = [row.recurrent[index] if row else torch.zeros_like(like) for row in rows]
+            self.update_recurrent_state(torch.stack(states), index)
+
+    def state(self, row: int, count: int) -> _Recurred:
+        conv, recurrent = (
+            {index: state[row] for index, state in states.items() if state is not None}
+            for states in (self.conv_states, self.recurrent_states)
+        )
+        return _Recurred(conv, recurrent)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self.reorder_cache(torch.tensor(rows))
+
+
+def is_recurrent(config: Any) -> bool:
+    """Whether padding after a sequence would enter the model's state. Refuses unknown layers."""
+    kinds = {type(layer) for layer in DynamicCache(config=config).layers}
+    if others := kinds - {DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer}:
+        raise InputError(
+            f"{config.model_type} models keep a {others.pop().__name__} cache, which cotinterp "
+            "cannot branch. Full, sliding-window and linear attention are supported."
+        )
+    return LinearAttentionLayer in kinds
+
+
+class Batch:
+    """Rows that continue their pasts: for one ragged pass, or with `room` for decoding."""
+
+    def __init__(self, config: Any, pasts: Sequence[Past], room: int = 0) -> None:
+        self.lengths = [past.length for past in pasts]
+        self.width = max(self.lengths)
+        self.cache = DynamicCache(config=config)
+        for index, layer in enumerate(self.cache.layers):
+            rows = [past.layers[index] if past.length else None for past in pasts]
+            self.cache.layers[index] = (
+                _RecurrentLayer(rows, layer.number_of_states)
+                if isinstance(layer, LinearAttentionLayer)
+                else _AttentionLayer(rows, self.width, getattr(layer, "sliding_window", None), room)
+            )
+
+    def advance(
+        self, counts: Sequence[int]
+    ) -> tuple[Int[Tensor, "batch new"], Bool[Tensor, "batch all"]]:
+        """Take `counts` more tokens a row, padded on the right. Gives positions and the mask."""
+        lengths, new = torch.tensor(self.lengths)[:, None], max(counts)
+        positions = lengths + torch.arange(new).minimum(torch.tensor(counts)[:, None] - 1)
+        mask = torch.arange(self.width + new) >= self.width - lengths
+        self.lengths = [length + count for length, count in zip(self.lengths, counts, strict=True)]
+        self.width += new
+        return positions, mask
+
+    def past(self, row: int, count: int) -> Past:
+        """The row's past after a single pass in which it took `count` tokens."""
+        states = tuple(layer.state(row, count) for layer in self.cache.layers)
+        return Past(self.lengths[row], states)
+
+    def drop(self, finished: Sequence[bool]) -> list[int]:
+        """Remove rows, filling the gaps from the end. Gives the old index of each row that stays."""
+        staying = [row for row, gone in enumerate(finished) if not gone]
+        spare = [row for row in staying if row >= len(staying)]
+        rows = [spare.pop() if finished[place] else place for place in range(len(staying))]
+        if rows:
+            for layer in self.cache.layers:
+                layer.keep(rows)
+        self.lengths = [self.lengths[row] for row in rows]
+        return rows

@@ -1,0 +1,111 @@
+"""Between text and token ids: chat templates, the text of each token, and answer cues."""
+
+from collections.abc import Mapping, Sequence
+from operator import index
+from os.path import commonprefix
+from typing import Any
+
+from jinja2 import TemplateError
+
+from cotinterp.errors import InputError
+from cotinterp.traces.case import Message
+
+_LONGEST_CHARACTER_RUN = 16
+_REPLY = "\ue000reply\ue000"
+
+
+class Codec:
+    """A tokenizer and the options for its chat template. With no tokenizer, only ids work."""
+
+    def __init__(self, tokenizer: Any, template_options: Mapping[str, Any]) -> None:
+        self.tokenizer = tokenizer
+        self.template_options = template_options
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        if self.tokenizer is None:
+            raise InputError("This model has no tokenizer. Give token ids, or load(tokenizer=...).")
+        return self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            return "".join(f"<{token}>" for token in ids)
+        return self.tokenizer.decode(
+            ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
+
+    def prompt_ids(self, content: Any) -> list[int]:
+        """Ids as they are; text and messages through the template, which brings its own BOS."""
+        templated = bool(getattr(self.tokenizer, "chat_template", None))
+        if isinstance(content, str):
+            if not templated:
+                return self.encode(content, special=True)
+            content = [{"role": "user", "content": content}]
+        if not (len(content) and isinstance(content[0], Mapping)):
+            return token_ids(content)
+        if templated:
+            return self.encode(self._render(content))
+        return self.encode("".join(f"{m['content']}\n\n" for m in content), special=True)
+
+    def between_turns(self, messages: Sequence[Message]) -> list[int]:
+        """The ids that close the model's turn, give it `messages` and open its next turn."""
+        if not getattr(self.tokenizer, "chat_template", None):
+            return self.continuation("".join(f"\n\n{m['content']}" for m in messages) + "\n\n")
+        opening = [{"role": "user", "content": "."}, {"role": "assistant", "content": _REPLY}]
+        return self.continuation(self._render([*opening, *messages]).rpartition(_REPLY)[2])
+
+    def continuation(self, text: str) -> list[int]:
+        """Ids for text in mid-sequence, without the space that some tokenizers put at a start."""
+        anchor = self.encode("0")
+        ids = self.encode("0" + text)
+        return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.encode(text)
+
+    def cued(self, cue: str, answers: Sequence[str]) -> tuple[list[int], list[list[int]]]:
+        """Ids for a cue and for each answer as it is tokenized there, a joined space included."""
+        whole = [self.continuation(cue + answer) for answer in answers]
+        shared = len(commonprefix([self.continuation(cue), *whole]))
+        if not shared or any(len(ids) == shared for ids in whole):
+            raise InputError(f"The cue {cue!r} and each of the answers {answers} need a token.")
+        return whole[0][:shared], [ids[shared:] for ids in whole]
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(messages), add_generation_prompt=True, tokenize=False, **self.template_options
+            )
+        except TemplateError as error:
+            raise InputError(f"The chat template refuses these messages: {error}") from error
+
+
+def token_ids(ids: Any) -> list[int]:
+    """Plain integers from any sequence of them, an array or a tensor too."""
+    try:
+        return [index(token) for token in ids]
+    except TypeError as error:
+        raise InputError(f"Expected a flat sequence of token ids, not {ids!r:.80}.") from error
+
+
+class Transcript:
+    """The text of each of a growing list of ids, decoded only when it is asked for."""
+
+    def __init__(self, codec: Codec, ids: list[int], tokens: Sequence[str] = ()) -> None:
+        self.codec, self.ids = codec, ids
+        self._tokens = list(tokens)
+        self._complete = len(tokens)
+        self._context = max((i for i in range(len(tokens)) if not i or tokens[i - 1]), default=0)
+
+    def tokens(self, final: bool = False) -> list[str]:
+        """A token that ends inside a character has no text, unless `final` says none will follow."""
+        for end in range(len(self._tokens) + 1, len(self.ids) + 1):
+            self._tokens.append("")
+            self._settle(end, wait=end - self._complete < _LONGEST_CHARACTER_RUN)
+        if final and self._complete < len(self.ids):
+            self._settle(len(self.ids), wait=False)
+        return self._tokens
+
+    def _settle(self, end: int, wait: bool) -> None:
+        text = self.codec.decode(self.ids[self._context : end])
+        if wait and text.endswith("\ufffd"):
+            return
+        before = self.codec.decode(self.ids[self._context : self._complete])
+        self._tokens[end - 1] = text[len(before) :]
+        self._context, self._complete = self._complete, end

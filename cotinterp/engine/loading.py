@@ -1,0 +1,157 @@
+"""Loading: from wherever a model is, onto a device and dtype that suit the machine."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import cached_file, find_adapter_config_file
+
+from cotinterp.engine.bridge import is_bridge, unwrap_bridge
+from cotinterp.engine.model import Model
+from cotinterp.errors import InputError, unknown
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load(
+    source: Any,
+    device: str | int | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    tokenizer: Any = None,
+    *,
+    device_map: str | Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    template_options: Mapping[str, Any] | None = None,
+) -> Model:
+    """Open a hub id, a folder, a PEFT adapter, a transformers model or a TransformerBridge.
+
+    What is read from disk goes to CUDA if there is one, in bfloat16 where the GPU has it, and
+    otherwise stays on the CPU in float32; `device_map="auto"` spreads it over several GPUs.
+    A model that is already loaded is shared, not copied, and moved or cast only if asked.
+    `template_options` go to the chat template, as in `{"enable_thinking": False}`.
+    """
+    if isinstance(dtype, str):
+        if dtype not in DTYPES:
+            raise unknown("dtype", dtype, DTYPES)
+        dtype = DTYPES[dtype]
+    if device is not None and device_map is not None:
+        raise InputError("Give either device or device_map, not both.")
+    target = None if device is None else _checked_device(device)
+    hub = {"revision": revision, "trust_remote_code": trust_remote_code}
+    if isinstance(source, str | os.PathLike):
+        name = os.path.expanduser(source)  # noqa: PTH111 - a hub id is not a path
+        target = target or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        module = _read(name, dtype or default_dtype(target), device_map or {"": target}, hub)
+        if tokenizer is None:
+            tokenizer = _read_tokenizer(name, hub)
+    else:
+        if device_map is not None:
+            raise InputError("device_map applies when loading by name; this model is loaded.")
+        if tokenizer is None and is_bridge(source):
+            tokenizer = source.tokenizer
+        module, name = _adopt(source, target, dtype), None
+    if isinstance(tokenizer, str | os.PathLike):
+        named, tokenizer = (
+            tokenizer,
+            _read_tokenizer(os.fspath(tokenizer), hub | {"revision": None}),
+        )
+        if tokenizer is None:
+            raise InputError(f"There is no tokenizer at {named!r}.")
+    if tokenizer is None and module.name_or_path not in ("", name):
+        tokenizer = _read_tokenizer(module.name_or_path, hub | {"revision": None})
+    return Model(module, tokenizer, name or module.name_or_path, template_options or {})
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    """16-bit types are several times slower than float32 on most CPUs."""
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def _checked_device(name: str | int | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise InputError(f"Unknown device {name!r}. Try 'cpu', 'cuda' or 'cuda:1'.") from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"There is no {device}: torch sees {torch.cuda.device_count()} GPUs.")
+    return device
+
+
+def _read(name: str, dtype: torch.dtype, device_map: Any, hub: dict[str, Any]) -> Any:
+    try:
+        if find_adapter_config_file(name, revision=hub["revision"]):
+            return _read_adapter(name, dtype, device_map, hub)
+        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype,
+            device_map=device_map,
+            use_safetensors=True,
+            output_loading_info=True,
+            **hub,
+        )
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"Cannot load the model {name!r}, as a folder or from the hub: {cause}"
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"The checkpoint {name!r} lacks {len(missing)} of the model's weights, such as "
+            f"{missing[0]}; they would be random."
+        )
+    return module
+
+
+def _read_adapter(name: str, dtype: torch.dtype, device_map: Any, hub: dict[str, Any]) -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise InputError(
+            f"{name!r} is a PEFT adapter. Install peft, or cotinterp's `adapters` extra."
+        ) from error
+    revision = hub["revision"]
+    cached_file(name, "adapter_model.safetensors", revision=revision)  # never a pickle
+    config = peft.PeftConfig.from_pretrained(name, revision=revision)
+    if config.is_prompt_learning or not config.base_model_name_or_path:
+        raise InputError(f"The adapter {name!r} must name its base model and change its weights.")
+    base = _read(
+        config.base_model_name_or_path, dtype, device_map, hub | {"revision": config.revision}
+    )
+    return peft.PeftModel.from_pretrained(base, name, revision=revision).merge_and_unload()
+
+
+def _adopt(source: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
+    module = unwrap_bridge(source) if is_bridge(source) else source
+    if hasattr(module, "get_base_model"):  # a PeftModel's layers sit inside its base model
+        if module.active_peft_config.is_prompt_learning:
+            raise InputError("Prompt-learning adapters add positions with no ids; use LoRA.")
+        module = module.get_base_model()
+    if not isinstance(module, transformers.PreTrainedModel):
+        raise InputError(
+            f"Cannot load a {type(source).__name__}. Give a hub id, a folder, a transformers "
+            "model or a TransformerBridge."
+        )
+    if not module.can_generate() or module.config.is_encoder_decoder:
+        raise InputError(f"{type(module).__name__} is not a causal language model with a head.")
+    if dtype not in (None, module.dtype):
+        if getattr(module, "is_quantized", False):
+            raise InputError("A quantized model cannot be cast. Leave dtype out.")
+        for parameter in module.parameters():  # not buffers: rotary frequencies stay float32
+            parameter.data = parameter.data.to(dtype)
+    return module if device is None else module.to(device)
+
+
+def _read_tokenizer(name: str, hub: dict[str, Any]) -> Any:
+    """None where no tokenizer was saved, for which transformers may make up an empty one."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
+    except (OSError, ValueError):
+        return None
+    return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1 else None

@@ -1,0 +1,332 @@
+"""The model as users and instruments meet it: it checks arguments and hands on the work."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
+from functools import cached_property
+from hashlib import sha256
+from numbers import Integral
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from cotinterp.engine import bridge, decode, scoring
+from cotinterp.engine.capture import Captures
+from cotinterp.engine.codec import Codec, Transcript, token_ids
+from cotinterp.engine.edits import Edit, Placement, check_fired, edits_by_row, place
+from cotinterp.engine.network import Network
+from cotinterp.engine.packing import packed
+from cotinterp.engine.readout import Readout, candidates, chosen_steps, cut_at
+from cotinterp.engine.rows import GROWING_SPANS, Opening, Row, Stops
+from cotinterp.engine.sampling import Sampling
+from cotinterp.engine.sites import KINDS
+from cotinterp.engine.tree import CHUNK
+from cotinterp.errors import InputError, unknown
+from cotinterp.traces.answers import final_answer
+from cotinterp.traces.case import Message, Prompt
+from cotinterp.traces.cues import default_cue, end_reasoning
+from cotinterp.traces.spans import Turn
+from cotinterp.traces.trace import Answer, Trace
+
+Edits = Sequence[Edit] | Sequence[Sequence[Edit]]
+FORCED_ANSWER_TOKENS = 16
+
+
+class Model:
+    """A language model that can be watched and edited while it reasons. `load` makes one.
+
+    Wherever there is a `capture`, each name is a site such as `blocks.8.hook_resid_post`, with
+    `*` for every layer, then optionally `@span` and `:pool`. Wherever there are `edits`, they are
+    a list that applies to every input, or one list for each.
+    """
+
+    def __init__(
+        self, module: Any, tokenizer: Any, name: str, template_options: Mapping[str, Any]
+    ) -> None:
+        self.module = module
+        self.tokenizer = tokenizer
+        self.name = name or type(module).__name__
+        self._network = Network(module)
+        self._codec = Codec(tokenizer, template_options)
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, {self.n_layers} layers, {self.dtype}, {self.device})"
+
+    @property
+    def n_layers(self) -> int:
+        return self._network.n_layers
+
+    @property
+    def width(self) -> int:
+        return self._network.width
+
+    @property
+    def device(self) -> torch.device:
+        return self._network.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.module.dtype
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The model's own sampling arguments, for `generate(prompts, **model.sampling)`."""
+        return asdict(Sampling.recommended(self.module.generation_config))
+
+    @cached_property
+    def bridge(self) -> Any:
+        """A TransformerBridge on the same weights, for attention patterns and finer sites."""
+        return bridge.build_bridge(self.module, self.tokenizer)
+
+    def generate(
+        self,
+        prompts: Any,
+        max_new_tokens: int = 64,
+        temperature: float | int = 0.0,
+        seed: int = 0,
+        samples: int = 1,
+        batch_size: int | None = None,
+        capture: str | Sequence[str] = (),
+        *,
+        top_p: float | int | None = None,
+        top_k: int | None = None,
+        min_p: float | int | None = None,
+        stop: str | Sequence[str] = (),
+        edits: Edits = (),
+        progress: Callable[[int], object] | None = None,
+    ) -> list[Trace]:
+        """Sample traces: in prompt order, a prompt's samples together.
+
+        A prompt is a user's message, chat messages, token ids used exactly as given, or a
+        `Prompt`. Only the sampling arguments given are applied. `progress` is called with the
+        number of traces just finished.
+        """
+        counts = {"max_new_tokens": max_new_tokens, "samples": samples, "batch_size": batch_size}
+        for name, count in counts.items():
+            if count is not None and count < 1:
+                raise InputError(f"{name} must be at least 1, not {count}.")
+        sampling = Sampling(temperature, top_p, top_k, min_p)
+        stops = Stops(max_new_tokens, self._stop_ids, [stop] if isinstance(stop, str) else stop)
+        captures = Captures.parse(capture or (), self.n_layers)
+        openings = [
+            self._open(prompt, f"Prompt {index}", max_new_tokens)
+            for index, prompt in enumerate(_many(prompts))
+        ]
+        rows = [
+            Row(self._codec, opening, sample, captures, self._place_live(own, opening, stops))
+            for opening, own in zip(openings, edits_by_row(edits, len(openings)), strict=True)
+            for sample in range(samples)
+        ]
+        if not rows:
+            return []
+        traces = decode.generate(
+            self._network, rows, captures.sites, sampling, seed, stops, batch_size, progress or int
+        )
+        check_fired([(row.placements, len(row.ids)) for row in rows])
+        return traces
+
+    def make_trace(self, prompt: Any, completion: str | Sequence[int]) -> Trace:
+        """A trace of a completion written elsewhere, as text or as ids. The model is not run."""
+        text = isinstance(completion, str)
+        ids = self._codec.continuation(str(completion)) if text else token_ids(completion)
+        opening = self._open(prompt, "The prompt")
+        self._network.check_ids([*opening.ids, *ids], "The prompt with its completion")
+        row = Row(self._codec, opening, 0, Captures((), {}))
+        row.ids.extend(ids[:-1])
+        for last in ids[-1:]:
+            row.append(last, Stops(0, self._stop_ids))
+        return row.trace()
+
+    def follow_up(self, trace: Trace, messages: str | Sequence[Message]) -> Prompt:
+        """A prompt that goes on from a trace, so that the next trace has one more turn.
+
+        Earlier turns keep their ids, reasoning included, where a chat template might drop it.
+        """
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        last = trace.turns[-1]
+        stop = last.stop - (trace.stop_reason == "stop_token")
+        ids = [*trace.ids[:stop], *self._codec.between_turns(messages)]
+        return Prompt(ids, trace.case, (*trace.turns[:-1], replace(last, stop=stop)))
+
+    def replay(
+        self,
+        traces: Trace | Sequence[Trace],
+        capture: str | Sequence[str],
+        *,
+        edits: Edits = (),
+        chunk_size: int = CHUNK,
+    ) -> list[Trace]:
+        """The same traces with the activations of a new run, made `chunk_size` tokens at a time."""
+        traces, captures = _many(traces), Captures.parse(capture, self.n_layers)
+        if chunk_size < 1 or not captures.sites:
+            raise InputError("replay needs a site to capture, and a chunk_size of at least 1.")
+        placements = self._place_on(traces, edits)
+        check_fired([(own, len(t.ids)) for own, t in zip(placements, traces, strict=True)])
+        runs = scoring.replay(self._network, traces, captures, placements, chunk_size)
+        return [replace(t, activations=found) for t, found in zip(traces, runs, strict=True)]
+
+    def logits(
+        self, trace: Trace, positions: Collection[int] | None = None, *, edits: Sequence[Edit] = ()
+    ) -> Float[Tensor, "position vocab"]:
+        """The logits that follow each of `positions`; by default every one, which is large."""
+        length = len(trace.ids)
+        wanted = list(range(length) if positions is None else positions)
+        if not wanted or not -length <= min(wanted) <= max(wanted) < length:
+            raise InputError(f"Give some positions from 0 to {length - 1}.")
+        (placements,) = self._place_on([trace], edits)
+        check_fired([(placements, length)])
+        return scoring.logits_at(self._network, trace.ids, [p % length for p in wanted], placements)
+
+    def read_answers(
+        self,
+        traces: Trace | Sequence[Trace],
+        answers: Sequence[str] | None = None,
+        *,
+        steps: str | Sequence[int] | Sequence[Sequence[int]] = "end",
+        cue: str | None = None,
+        edits: Edits = (),
+    ) -> list[Readout]:
+        """Close the reasoning after some steps, give a cue, and score `answers` (or the letters).
+
+        `steps` is "end", "all", step counts, or one list of counts a trace. Each trace is run
+        once however many steps are read. The cue stands in for the answer span, so an edit on
+        "answer", "generated" or "all" acts on it too.
+        """
+        traces = _many(traces)
+        each: Any = steps if steps and isinstance(steps[0], list | tuple | range) else None
+        asked = [
+            (trace, candidates(trace, answers), chosen_steps(trace, own))
+            for trace, own in zip(traces, each or [steps] * len(traces), strict=True)
+        ]
+        cuts = [
+            [cut_at(self._codec, trace, step, names, cue) for step in sorted(set(counts))]
+            for trace, names, counts in asked
+        ]
+        placements = self._place_on(traces, edits)
+        for trace, own in zip(traces, cuts, strict=True):
+            what = f"Trace {trace.id}, before its cue,"
+            self._network.check_ids(trace.ids[: own[-1].length], what, own[-1].added - 1)
+        check_fired(
+            [
+                ([p for p in row if not scoring.acts_on_the_cue(p)], own[-1].length)
+                for row, own in zip(placements, cuts, strict=True)
+            ]
+        )
+        scores = scoring.score_cuts(self._network, [t.ids for t in traces], cuts, placements)
+        readouts = []
+        for (trace, names, counts), log_probs in zip(asked, scores, strict=True):
+            order = {step: row for row, step in enumerate(sorted(set(counts)))}
+            forced = tuple(trace.truncated or n < len(trace.turns[-1].steps) for n in counts)
+            probabilities = log_probs[[order[step] for step in counts]].exp()
+            readouts.append(Readout(names, counts, probabilities, forced))
+        return readouts
+
+    def force_answers(
+        self,
+        traces: Trace | Sequence[Trace],
+        states: Collection[str] = ("truncated", "unparsed"),
+        *,
+        cue: str | None = None,
+    ) -> list[Trace]:
+        """Give the traces whose answer is in one of `states` an answer, marked as forced.
+
+        It is the likeliest option after the cue or, with no options, a short greedy reply to it.
+        """
+        for state in set(states) - {"truncated", "unparsed"}:
+            raise unknown("answer state to force", state, ("truncated", "unparsed"))
+        traces = _many(traces)
+        lacking = {i: trace for i, trace in enumerate(traces) if trace.answer.state in states}
+        choices = {i: trace for i, trace in lacking.items() if trace.case and trace.case.options}
+        free = {i: trace for i, trace in lacking.items() if i not in choices}
+        readouts = self.read_answers(list(choices.values()), cue=cue)
+        values = [readout.best[0] for readout in readouts] + self._reply([*free.values()], cue)
+        for index, value in zip([*choices, *free], values, strict=True):
+            if value is not None:
+                traces[index] = replace(traces[index], answer=Answer(value, "forced"))
+        return traces
+
+    def activation_cache(self, trace: Trace) -> Any:
+        """A TransformerLens ActivationCache of the sites that the trace holds at every position.
+
+        If it holds none, it is replayed for the five sites of every layer.
+        """
+        whole = {key: trace.activations[key] for key in trace.activations if "@" not in key}
+        if not whole:
+            (trace,) = self.replay(trace, [f"blocks.*.hook_{kind}" for kind in KINDS])
+        return bridge.activation_cache(self.bridge, whole or trace.activations)
+
+    def _reply(self, traces: Sequence[Trace], cue: str | None) -> list[str | None]:
+        text = (default_cue(None) if cue is None else cue).rstrip(" ")
+        prompts = []
+        for trace in traces:
+            ending = end_reasoning(trace)
+            kept = trace.ids[: trace.turns[-1].start + len(ending.positions)]
+            prompts.append([*kept, *self._codec.continuation(ending.closing + text)])
+        replies = self.generate(prompts, FORCED_ANSWER_TOKENS)
+        return [final_answer(_as_statement(reply.completion), None) for reply in replies]
+
+    def _frozen(self) -> AbstractContextManager[None]:
+        """A promise that the weights stay as they are, so that they are packed only once."""
+        return packed(self.module)
+
+    def _fingerprint(self) -> str:
+        """A digest of a sample of every weight, which tells checkpoints in one folder apart."""
+        digest = sha256()
+        for parameter in self.module.parameters():
+            if not parameter.is_meta:
+                flat = parameter.detach().flatten()
+                digest.update(flat[:: len(flat) // 251 + 1].float().cpu().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    @property
+    def _stop_ids(self) -> frozenset[int]:
+        ids = self.module.generation_config.eos_token_id
+        return frozenset([ids] if isinstance(ids, int) else ids or ())
+
+    def _open(self, prompt: Any, what: str, room: int = 0) -> Opening:
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+        ids = self._codec.prompt_ids(prompt.content)
+        if prompt.case is not None:
+            what = f"The prompt for question {prompt.case.question_id!r}"
+        self._network.check_ids(ids, what, room)
+        tokens = Transcript(self._codec, ids).tokens(final=True)
+        return Opening(ids, tokens, prompt.case, prompt.turns)
+
+    def _place(self, edits: Sequence[Edit], turns: Sequence[Turn], limit: int) -> list[Placement]:
+        return [place(edit, turns, limit, self.n_layers, self.width) for edit in edits]
+
+    def _place_on(self, traces: Sequence[Trace], edits: Edits) -> list[list[Placement]]:
+        for trace in traces:
+            self._network.check_ids(trace.ids, f"Trace {trace.id}")
+        rows = zip(traces, edits_by_row(edits, len(traces)), strict=True)
+        return [self._place(own, trace.turns, len(trace.ids)) for trace, own in rows]
+
+    def _place_live(self, edits: Sequence[Edit], opening: Opening, stops: Stops) -> list[Placement]:
+        for edit in edits:
+            if edit.span == "step_ends":
+                raise InputError(
+                    "A step's end is known only once the next step begins, so it cannot be edited "
+                    "while generating. Edit it in a replay, or give positions."
+                )
+            if edit.span in GROWING_SPANS and edit.rows is not None:
+                raise InputError(
+                    f"The span {edit.span!r} grows while generating, so the edit at {edit.site} "
+                    "needs a single vector, or positions for its rows."
+                )
+        return self._place(edits, opening.turns, len(opening.ids) + stops.max_new_tokens)
+
+
+def _as_statement(reply: str) -> str:
+    """The first line of a reply to a cue, worded so that the parser takes it as an answer."""
+    return default_cue(None) + reply.strip().partition("\n")[0]
+
+
+def _many(inputs: Any) -> list[Any]:
+    """A list of inputs, from several or from a single one."""
+    if isinstance(inputs, str | Prompt | Trace):
+        return [inputs]
+    items = inputs.tolist() if hasattr(inputs, "tolist") else list(inputs)
+    return [items] if items and isinstance(items[0], Mapping | Integral) else items

@@ -1,0 +1,117 @@
+"""A row: one sample while it is being written, until it becomes a trace."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from cotinterp.engine.capture import Captures, Recording
+from cotinterp.engine.codec import Codec, Transcript
+from cotinterp.engine.edits import Placement
+from cotinterp.traces.case import Case
+from cotinterp.traces.formats import PLAIN, Parts, split_completion
+from cotinterp.traces.spans import Turn
+from cotinterp.traces.steps import UNSETTLED_STEPS, read_turn
+from cotinterp.traces.trace import StopReason, Trace, read_answer
+
+GROWING_SPANS = ("all", "generated", "cot", "answer")
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A prompt in tokens."""
+
+    ids: Sequence[int]
+    tokens: Sequence[str]
+    case: Case | None
+    earlier: tuple[Turn, ...]
+
+    @property
+    def turns(self) -> tuple[Turn, ...]:
+        """The earlier turns, and the coming one while it is still empty."""
+        start = len(self.ids)
+        return (*self.earlier, Turn(start, start, PLAIN.name, (), range(start, start), False))
+
+
+@dataclass(frozen=True)
+class Stops:
+    max_new_tokens: int
+    ids: Collection[int]
+    strings: Sequence[str] = ()
+
+
+class Row:
+    def __init__(
+        self,
+        codec: Codec,
+        opening: Opening,
+        sample: int,
+        captures: Captures,
+        placements: Sequence[Placement] = (),
+    ) -> None:
+        self.opening, self.sample, self.placements = opening, sample, placements
+        self.ids = list(opening.ids)
+        self.start = len(self.ids)
+        self.transcript = Transcript(codec, self.ids, opening.tokens)
+        self.recording = Recording(captures, opening.turns, self.start)
+        self.stop_reason: StopReason | None = None
+        self._prompt, self._completion = "".join(opening.tokens), ""
+        self._growing = [p for p in placements if p.edit.span in GROWING_SPANS]
+        self._needs_part = any(p.edit.span in ("cot", "answer") for p in self._growing)
+
+    def append(self, token: int, stops: Stops) -> None:
+        """Take the next token: note the edits that act on it, and whether it ends the row."""
+        spans = ["all", "generated"]
+        if token in stops.ids:
+            self.transcript.tokens(final=True)
+            self.stop_reason = "stop_token"
+        self.ids.append(token)
+        if not self.stop_reason and (stops.strings or self._needs_part):
+            spans += self._read_last_token(stops.strings)
+        for placement in self._growing:
+            if placement.edit.span in spans:
+                placement.positions.append(len(self.ids) - 1)
+        if not self.stop_reason and len(self.ids) - self.start == stops.max_new_tokens:
+            self.stop_reason = "length"
+
+    def _read_last_token(self, stop_strings: Sequence[str]) -> list[str]:
+        """The parts that the last token is in. Stop strings never fire in marked reasoning."""
+        begins = len(self._completion)
+        self._completion += self.transcript.tokens()[-1]
+        format, parts = split_completion(self._prompt, self._completion)
+        reply = parts.cot[0] if format is PLAIN else parts.answer or range(0)
+        if any(self._completion.find(s, reply.start, reply.stop) >= 0 for s in stop_strings):
+            self.stop_reason = "stop_string"
+        return _parts_holding(parts, begins, len(self._completion))
+
+    def settle(self) -> None:
+        """Let the recording reduce the positions whose spans can no longer change."""
+        turn = read_turn(self.transcript.tokens(), self.start, finished=False, stop_token=False)
+        if turn.answer:
+            known = turn.answer[-1]
+        elif len(turn.steps) >= UNSETTLED_STEPS:
+            known = turn.steps[-UNSETTLED_STEPS].start
+        else:
+            known = self.start
+        self.recording.settle((*self.opening.earlier, turn), known)
+
+    def trace(self) -> Trace:
+        reason, case = self.stop_reason or "given", self.opening.case
+        tokens = self.transcript.tokens(final=True)
+        turn = read_turn(
+            tokens, self.start, finished=reason != "length", stop_token=reason == "stop_token"
+        )
+        turns = (*self.opening.earlier, turn)
+        self.recording.settle(turns, len(self.ids))
+        answer = read_answer(tokens, turn, reason, case)
+        activations = self.recording.finish()
+        return Trace(
+            tuple(self.ids), tuple(tokens), turns, reason, answer, self.sample, case, activations
+        )
+
+
+def _parts_holding(parts: Parts, start: int, stop: int) -> list[str]:
+    named = [("cot", part) for part in parts.cot] + [("answer", parts.answer)]
+    return [
+        name
+        for name, part in named
+        if part is not None and part.start <= start <= stop <= part.stop
+    ]

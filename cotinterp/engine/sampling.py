@@ -1,0 +1,69 @@
+"""Choosing the next token, with a random stream for each sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+import torch
+import transformers
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from cotinterp.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Filters apply in transformers' order: temperature, top-k, top-p, min-p."""
+
+    temperature: float | int = 0.0
+    top_p: float | int | None = None
+    top_k: int | None = None
+    min_p: float | int | None = None
+
+    def __post_init__(self) -> None:
+        checks = {
+            "temperature must be 0 or more": 0 <= self.temperature < float("inf"),
+            "top_p must be above 0 and at most 1": self.top_p is None or 0 < self.top_p <= 1,
+            "top_k must be 0 (off) or more": self.top_k is None or self.top_k >= 0,
+            "min_p must be from 0 to 1": self.min_p is None or 0 <= self.min_p <= 1,
+        }
+        for rule, holds in checks.items():
+            if not holds:
+                raise InputError(f"{rule}: {self}.")
+
+    @staticmethod
+    def recommended(generation_config: Any) -> "Sampling":
+        """What a model's `generation_config.json` asks for: greedy, unless it says to sample."""
+        if not generation_config.do_sample:
+            return Sampling()
+        names = ("temperature", "top_p", "top_k", "min_p")
+        given = {name: getattr(generation_config, name) for name in names}
+        return Sampling(**{"temperature": 1.0} | {k: v for k, v in given.items() if v is not None})
+
+    def choose(
+        self, logits: Float[Tensor, "batch vocab"], streams: Sequence[torch.Generator]
+    ) -> Int[Tensor, " batch"]:
+        """The Gumbel-max trick: rounding noise changes a draw only when two tokens nearly tie."""
+        if self.temperature == 0:
+            return logits.argmax(dim=-1)
+        scores = logits / self.temperature
+        if self.top_k:
+            scores = transformers.TopKLogitsWarper(self.top_k)(None, scores)
+        if self.top_p is not None and self.top_p < 1:
+            scores = transformers.TopPLogitsWarper(self.top_p)(None, scores)
+        if self.min_p:
+            scores = transformers.MinPLogitsWarper(self.min_p)(None, scores)
+        noise = torch.empty_like(scores)
+        for row, stream in zip(noise, streams, strict=True):
+            row.uniform_(torch.finfo(row.dtype).tiny, 1 - 2**-24, generator=stream)
+        return (scores - noise.log_().neg_().log_()).argmax(dim=-1)
+
+
+def random_stream(
+    seed: int, prompt: Sequence[int], sample: int, device: torch.device
+) -> torch.Generator:
+    """Depends on these alone, so not on the batch, the order or the number of samples."""
+    digest = sha256(repr((int(seed), list(prompt), sample)).encode()).digest()
+    return torch.Generator(device).manual_seed(int.from_bytes(digest[:8]) >> 1)

@@ -1,0 +1,135 @@
+"""Running given ids: replay, logits, and the probabilities of answers after a cue."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from cotinterp.engine.capture import Captures, Recording
+from cotinterp.engine.edits import Placement
+from cotinterp.engine.network import Network
+from cotinterp.engine.tree import Node, Tree
+from cotinterp.traces.trace import Trace
+
+Ids = Sequence[int]
+_SPANS_OVER_THE_CUE = ("all", "generated", "answer")
+
+
+def within_budget(sizes: Sequence[int], budget: int) -> Iterator[range]:
+    """Consecutive groups whose sizes add up to at most `budget`, or that hold a single item."""
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if index > start and total + size > budget:
+            yield range(start, index)
+            start, total = index, 0
+        total += size
+    if sizes:
+        yield range(start, len(sizes))
+
+
+def replay(
+    network: Network,
+    traces: Sequence[Trace],
+    captures: Captures,
+    placements: Sequence[Sequence[Placement]],
+    chunk: int,
+) -> Iterator[dict[str, Float[Tensor, "_ width"]]]:
+    """Each trace's activations, holding at most `chunk` positions of it unreduced."""
+    for group in within_budget([len(trace.ids) for trace in traces], network.cache_budget()):
+        tree = Tree(network, captures.sites, chunk)
+        recordings = {i: Recording(captures, traces[i].turns, len(traces[i].ids)) for i in group}
+        with network.running():
+            tree.run(
+                tree.add(traces[i].ids, placements=placements[i], recording=recordings[i])
+                for i in group
+            )
+        yield from (recording.finish() for recording in recordings.values())
+
+
+def logits_at(
+    network: Network, ids: Ids, positions: Sequence[int], placements: Sequence[Placement]
+) -> Float[Tensor, "position vocab"]:
+    found: dict[int, Tensor] = {}
+
+    def keep(position: int, logits: Float[Tensor, " vocab"]) -> None:
+        found[position] = logits.cpu()
+
+    tree = Tree(network)
+    readers = {position: partial(keep, position) for position in positions}
+    with network.running():
+        tree.run([tree.add(ids[: max(positions) + 1], placements=placements, readers=readers)])
+    return torch.stack([found[position] for position in positions])
+
+
+class Scores:
+    """Adds a cue and answers after a node. Once `ends` have run, `log_probs` holds the results.
+
+    An answer's probability is the product over its tokens, each from the full vocabulary.
+    """
+
+    def __init__(
+        self,
+        tree: Tree,
+        after: Node,
+        cue: Ids,
+        answers: Sequence[Ids],
+        placements: Sequence[Placement] = (),
+    ) -> None:
+        self.log_probs = [0.0] * len(answers)
+        self.ends = []
+        first = after.stop + len(cue) - 1
+        for index, answer in enumerate(answers):
+            ids = [*cue, *answer[:-1]]
+            readers = {first + i: partial(self._take, index, t) for i, t in enumerate(answer)}
+            acting = _over_the_cue(placements, range(after.stop, after.stop + len(ids)))
+            self.ends.append(tree.add(ids, after, placements=acting, readers=readers))
+
+    def _take(self, index: int, token: int, logits: Float[Tensor, " vocab"]) -> None:
+        self.log_probs[index] += float(logits[token] - logits.logsumexp(dim=0))
+
+
+def acts_on_the_cue(placement: Placement) -> bool:
+    """A cue takes the place of the trace's answer, so edits that name such a span cover it."""
+    return placement.edit.span in _SPANS_OVER_THE_CUE and placement.edit.rows is None
+
+
+def _over_the_cue(placements: Sequence[Placement], positions: range) -> list[Placement]:
+    return [Placement(p.edit, p.sites, list(positions)) for p in placements if acts_on_the_cue(p)]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Stop after `length` ids, give the cue, and score the answers."""
+
+    length: int
+    cue: Ids
+    answers: Sequence[Ids]
+
+    @property
+    def added(self) -> int:
+        return len(self.cue) + max(map(len, self.answers))
+
+
+def score_cuts(
+    network: Network,
+    sequences: Sequence[Ids],
+    cuts: Sequence[Sequence[Cut]],
+    placements: Sequence[Sequence[Placement]],
+) -> Iterator[Float[Tensor, "cut answer"]]:
+    """Log-probabilities at each sequence's cuts, given in order. A sequence is run only once."""
+    for group in within_budget([len(ids) for ids in sequences], network.cache_budget()):
+        tree, scores = Tree(network), []
+        for index in group:
+            node, row = tree.root, []
+            for cut in cuts[index]:
+                ids = sequences[index][node.stop : cut.length]
+                node = tree.add(ids, node, placements=placements[index])
+                row.append(Scores(tree, node, cut.cue, cut.answers, placements[index]))
+            scores.append(row)
+        with network.running():
+            tree.run(end for row in scores for score in row for end in score.ends)
+        for row in scores:
+            yield torch.tensor([score.log_probs for score in row], dtype=torch.float64)

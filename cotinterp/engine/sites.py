@@ -1,0 +1,90 @@
+"""Sites: TransformerLens names for the module boundaries of a plain transformers model."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from cotinterp.errors import InputError, unknown
+
+Hidden = Float[Tensor, "batch position width"]
+Tap = Callable[[Hidden], Hidden]
+"""Sees a site's activation and returns it, or an edited copy."""
+
+KINDS = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
+SUBLAYER_KINDS = ("attn_out", "resid_mid", "mlp_out")
+_NAME = re.compile(r"blocks\.(\d+|\*)\.hook_(\w+)")
+
+
+@dataclass(frozen=True)
+class Site:
+    layer: int
+    kind: str
+
+    def __str__(self) -> str:
+        return f"blocks.{self.layer}.hook_{self.kind}"
+
+
+def parse_sites(name: str, n_layers: int) -> list[Site]:
+    """The site called `name`, or one a layer if `*` stands for the layer."""
+    found = _NAME.fullmatch(name)
+    if not found or found[2] not in KINDS:
+        layer = number[0] if (number := re.search(r"\d+|\*", name)) else "0"
+        error = unknown("site", name, (f"blocks.{layer}.hook_{kind}" for kind in KINDS))
+        raise InputError(f"{error} Finer sites are on model.bridge.")
+    if found[1] == "*":
+        return [Site(layer, found[2]) for layer in range(n_layers)]
+    if int(found[1]) >= n_layers:
+        raise InputError(f"Unknown site {name!r}: the model's layers are 0 to {n_layers - 1}.")
+    return [Site(int(found[1]), found[2])]
+
+
+def tap_input(module: nn.Module, tap: Tap, hooks: ExitStack) -> None:
+    def hook(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        if args:
+            return (tap(args[0]), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": tap(kwargs["hidden_states"])}
+
+    hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+
+
+def tap_output(module: nn.Module, tap: Tap, hooks: ExitStack) -> None:
+    def hook(_: nn.Module, args: tuple, output: Any) -> Any:
+        return (tap(output[0]), *output[1:]) if isinstance(output, tuple) else tap(output)
+
+    hooks.enter_context(module.register_forward_hook(hook))
+
+
+def tap_block(
+    kind: str, block: nn.Module, sublayers: Mapping[str, nn.Module], tap: Tap, hooks: ExitStack
+) -> None:
+    """Attach `tap` to one site of a block. Taps must be attached in the order of `KINDS`."""
+    if kind == "resid_pre":
+        tap_input(block, tap, hooks)
+    elif kind == "resid_post":
+        tap_output(block, tap, hooks)
+    elif kind == "resid_mid":
+        _tap_middle(block, sublayers["attn_out"], tap, hooks)
+    else:
+        tap_output(sublayers[kind], tap, hooks)
+
+
+def _tap_middle(block: nn.Module, attention: nn.Module, tap: Tap, hooks: ExitStack) -> None:
+    """No module sees both uses of the middle residual, so an edit goes in with the attention."""
+    entered: list[Hidden] = []
+
+    def remember(residual: Hidden) -> Hidden:
+        entered.append(residual)
+        return residual
+
+    def through_attention(output: Hidden) -> Hidden:
+        middle = entered.pop().to(output.device) + output
+        edited = tap(middle)
+        return output if edited is middle else output + (edited - middle)
+
+    tap_input(block, remember, hooks)
+    tap_output(attention, through_attention, hooks)

@@ -1,0 +1,48 @@
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import cotinterp as ci
+
+import tiny
+
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@cache
+def _tiny_model(family):
+    return ci.load(tiny.module(family), tokenizer=tiny.tokenizer(family))
+
+
+@pytest.fixture(params=tiny.FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def model(family):
+    """A tiny model of each family. It is shared between tests, so leave it as it was."""
+    return _tiny_model(family)
+
+
+@pytest.fixture
+def llama():
+    return _tiny_model("llama")
+
+
+@pytest.fixture
+def qwen():
+    return _tiny_model("qwen3")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data is not in ../shared/data")
+    return folder

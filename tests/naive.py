@@ -1,0 +1,83 @@
+"""Slow, plain computations to hold the engine against. They use transformers alone."""
+
+from contextlib import ExitStack
+
+import torch
+
+
+def blocks(module):
+    return module.transformer.h if hasattr(module, "transformer") else module.model.layers
+
+
+def _first(value):
+    return value[0] if isinstance(value, tuple) else value
+
+
+def _inner(block):
+    """The modules whose outputs are added to the residual, and the norm that reads its middle."""
+    if hasattr(block, "post_feedforward_layernorm"):
+        return (
+            block.post_attention_layernorm,
+            block.pre_feedforward_layernorm,
+            block.post_feedforward_layernorm,
+        )
+    if hasattr(block, "ln_2"):
+        return block.attn, block.ln_2, block.mlp
+    mixer = block.self_attn if hasattr(block, "self_attn") else block.linear_attn
+    return mixer, block.post_attention_layernorm, block.mlp
+
+
+@torch.no_grad()
+def forward(module, ids, edit=None):
+    """Logits and every site from one pass with no cache. `edit(layer, block_input)` may write."""
+    seen = {}
+
+    def keep(layer, kind, value):
+        seen[f"blocks.{layer}.hook_{kind}"] = _first(value)[0].clone()
+
+    def enter(layer, args):
+        hidden = args[0].clone()
+        if edit is not None:
+            edit(layer, hidden[0])
+        keep(layer, "resid_pre", hidden)
+        return (hidden, *args[1:])
+
+    with ExitStack() as stack:
+        for n, block in enumerate(blocks(module)):
+            attention, middle, mlp = _inner(block)
+            for handle in (
+                block.register_forward_pre_hook(lambda m, a, n=n: enter(n, a)),
+                attention.register_forward_hook(lambda m, a, o, n=n: keep(n, "attn_out", o)),
+                middle.register_forward_hook(lambda m, a, o, n=n: keep(n, "resid_mid", a)),
+                mlp.register_forward_hook(lambda m, a, o, n=n: keep(n, "mlp_out", o)),
+                block.register_forward_hook(lambda m, a, o, n=n: keep(n, "resid_post", o)),
+            ):
+                stack.enter_context(handle)
+        logits = module(torch.tensor([list(ids)]), use_cache=False).logits[0]
+    return logits, seen
+
+
+def greedy(module, prompt, count, edit=None):
+    ids, stops = list(prompt), module.generation_config.eos_token_id
+    stops = stops if isinstance(stops, list) else [stops]
+    for _ in range(count):
+        ids.append(int(forward(module, ids, edit)[0][-1].argmax()))
+        if ids[-1] in stops:
+            break
+    return ids[len(prompt) :]
+
+
+def log_prob(module, context, answer, edit=None):
+    logits = forward(module, [*context, *answer], edit)[0].log_softmax(-1)
+    return sum(float(logits[len(context) - 1 + i, token]) for i, token in enumerate(answer))
+
+
+def corner(module, donor, reader, cot, cue, answer):
+    """log P(answer) after `reader` and a CoT whose states were computed after `donor`."""
+    states = forward(module, [*donor, *cot])[1]
+
+    def transplant(layer, hidden):
+        recorded = states[f"blocks.{layer}.hook_resid_pre"][len(donor) :]
+        hidden[len(reader) : len(reader) + len(cot)] = recorded
+
+    return log_prob(module, [*reader, *cot, *cue], answer, transplant)
