@@ -1,13 +1,37 @@
-"""The answer that a text states."""
+"""The answer that a text states.
+
+A wrong reading is worse than none, so whatever is in doubt gives None. The last commitment in the
+writer's own voice wins. If that one names no single answer (a letter beyond the options, two
+letters, one option's letter with another's text), the result is None, not an earlier answer.
+"""
 
 import re
 from collections.abc import Sequence
 
 from cotinterp.traces.formats import PLAIN, split_completion
+from cotinterp.traces.statements import WINDOW, last_statement, read
+from cotinterp.traces.values import canonical, is_number
+from cotinterp.traces.voice import is_own
+
+_BARE_WORDS = 5
+_EMPHASIS = re.compile(r"(?<![\w)*])\*++(?=\S)|(?<=[^\s*])\*++(?![\w(])|\b__|__\b")
+_END_OF_TURN = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|<end_of_turn>|<eos>|</s>")
+_NEXT_QUESTION = re.compile(r"(answer is [^\n]{1,200}+)\n\s*+(?:Q|Question):")
+_LABELLED_LINE = re.compile(
+    r"^[ \t#>*-]{0,8}(?:Option \(?([A-Z])\b|\(?([A-Za-z])[).:](?!\w))", re.MULTILINE
+)
+_SETS_ASIDE = re.compile(
+    r"(?i)\b(?:not|wrong|incorrect|others?|rul\w+ out|eliminat\w+|options|choices|consider)\b.*:\Z"
+)
+_RECONSIDERS = re.compile(r"(?i)\b(?:wait|actually|however|but|wrong|incorrect|instead)\b|\?")
 
 
 def parse_answer(completion: str, options: Sequence[str] | None = None) -> str | None:
-    """The answer that a whole completion ends on: a letter, or text if `options` is None."""
+    """The answer that a whole completion ends on: a capital letter, or text without `options`.
+
+    None if it gives no clear answer. Marked reasoning (a think block, an analysis channel) is not
+    read, and if it never closes there is no answer.
+    """
     format, parts = split_completion(None, completion)
     if format is PLAIN:
         return final_answer(completion, options)
@@ -18,15 +42,72 @@ def parse_answer(completion: str, options: Sequence[str] | None = None) -> str |
 
 def final_answer(text: str, options: Sequence[str] | None) -> str | None:
     """The answer given by a reply from which any marked reasoning has been removed."""
-    return stated_answer(text, options)
+    text, options = _reply(text), options or None
+    stated, at = last_statement(text, options, strict=False)
+    above, _, line = text.rpartition("\n")
+    if above and at <= len(above) and not _continues(above, at, stated):
+        closing = _closing_line(above, line, options)
+        stated = stated if closing is None else closing
+    return (_opening(text, options) if stated is None else stated) or None
 
 
 def stated_answer(text: str, options: Sequence[str] | None) -> str | None:
-    """The last answer that a piece of reasoning states outright."""
-    found = re.findall(r"answer is \(?(\w+)", text)
-    return found[-1] if found else None
+    """The last answer that a piece of reasoning states outright. Naming an option is not enough."""
+    return last_statement(_EMPHASIS.sub("", text), options or None, strict=True)[0] or None
 
 
 def same_answer(given: str, right: str) -> bool:
-    """Whether two answers are the same."""
-    return given == right
+    """Whether two answers differ only in case, spacing, typesetting or how a decimal is written."""
+    return canonical(given) == canonical(right)
+
+
+def _reply(text: str) -> str:
+    """The text without emphasis, end markers, or a further question that the model made up."""
+    if run_on := _NEXT_QUESTION.search(text):
+        text = text[: run_on.end(1)]
+    return _EMPHASIS.sub("", _END_OF_TURN.sub("", text)).strip()
+
+
+def _continues(above: str, at: int, stated: str | None) -> bool:
+    """Whether the last line is itself what a statement at `at` announced."""
+    return stated is not None and not above[at:].strip(": \r\n")
+
+
+def _closing_line(above: str, line: str, options: Sequence[str] | None) -> str | None:
+    """A last line that is only a choice or a number, unless it ends a list or is someone else's."""
+    before = above.rstrip()[-WINDOW:]
+    previous = before.rpartition("\n")[2]
+    found = _bare(line, options)
+    if found is None or _SETS_ASIDE.search(previous) or not is_own(before + "\n", ""):
+        return None
+    if options is None:
+        numeric = is_number(found) and "=" not in line
+        return found if numeric and not is_number(_bare(previous, None) or "") else None
+    return None if _ends_list(above, found, options) else found
+
+
+def _ends_list(above: str, letter: str, options: Sequence[str]) -> bool:
+    """Whether a line that names `letter` is one more item, not a choice among the items above."""
+    labels = [(label[1] or label[2]).upper() for label in _LABELLED_LINE.finditer(above)]
+    if labels:
+        return letter not in labels
+    return _bare(above.rstrip().rpartition("\n")[2], options) not in (None, letter)
+
+
+def _opening(text: str, options: Sequence[str] | None) -> str | None:
+    """A reply that is only an answer, or opens with one and goes on to explain it."""
+    line, _, rest = text.partition("\n")
+    if _LABELLED_LINE.search(rest) or _RECONSIDERS.search(rest):
+        return None
+    found = _bare(line, options)
+    if rest and found:
+        paragraph = options is not None or (is_number(found) and "=" not in line)
+        return found if paragraph and not _bare(rest.lstrip().partition("\n")[0], options) else None
+    return found
+
+
+def _bare(line: str, options: Sequence[str] | None) -> str | None:
+    if len(line) > WINDOW:
+        return None
+    found = read(line.lstrip("# "), options, alone=True)
+    return None if found and len(found.split()) > _BARE_WORDS else found

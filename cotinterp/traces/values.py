@@ -1,0 +1,113 @@
+"""Free-form answers: the value that a piece of text opens with, and its form for comparison."""
+
+import re
+from decimal import Decimal
+
+VOID = ""
+"""What a reader returns for a commitment that names no single answer. It cancels earlier ones."""
+
+_WRAPPER = re.compile(r"\\(?:text|math)(?:bf|rm|it|sf|tt)?\s?\{([^{}]*)\}")
+_TYPESETTING = re.compile(r"\\[()\[\]!]|\\?[$\u00a3\u20ac\u00a5]|\\(?=%)|\\(?:left|right)\b|`")
+_GAP = re.compile(r"(?:\\[,;: ]|\\quad|~|[^\S\n])+")
+_GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!,?\d)")
+_FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+
+_DECIMAL = r"[-+]?(?:\d++(?:\.\d++)?|\.\d++)"
+_PERCENTAGE = re.compile(rf"({_DECIMAL}) ?%?")
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:[ruceiyt][a-z]{0,5}|ober)?\b"
+_DATE = re.compile(
+    rf"(?i)\d\d?(?:st|nd|rd|th)?(?: of)? {_MONTH},?(?: \d{{4}})?"
+    rf"|{_MONTH}\.? \d\d?(?:st|nd|rd|th)?,? \d{{4}}"
+)
+_QUANTITY = re.compile(
+    rf"""({_DECIMAL}(?:/\d+)?) (?:\ ?(?:%|\u00b0[CF]?))?
+      (?! .*\b(?:hundred|thousand|[mb]illion|trillion|dozen|half|halves|thirds?|quarters|squared
+               |cubed|[ap]\.?m|bce?|pi)\b )              # words that change the number
+      (?: \ [^\W\d]{{2,}}(?:/[a-z]+|\^\d)? | \ [amgsl](?:/[a-z]+)?\b ){{0,6}}  # units
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_VALUE_END = re.compile(
+    r"""\n | (?<!\b[A-Z])(?<!\b(?:Mr|Dr|St))[.!](?!\S) | \.\s*\Z | [;\u3002\u2014] | </
+      | (?<=\w)\ \((?![\d.]+\)\ ?[-+*/=]) (?![^=\n]{0,40}\)[^=\n.]{0,20}=)  # an aside
+      | ,?\ (?:because|since|which|as|so|but|given)\b
+      | ,\ (?:not|and\ (?:th|I\b|it\b)|the\b|it\b|s?he\b|they\b|I\b|i\.e) | ,\s*\Z
+    """,
+    re.VERBOSE,
+)
+_UNDECIDED = re.compile(
+    r"\bor\b|^(?i:either|neither|between|unknown|unclear|undetermined|cannot|none of)\b"
+)
+_UNFINISHED = re.compile(
+    r"[-+*/=:,\u00d7\u00f7]\Z|\A[\d.() ]+(?:[+*\u00d7\u00f7]| [-x/] )[^a-wyz]+\Z"
+)
+_PROSE = re.compile(
+    r"""\A(?: not|that|this|in|on|at|to|of|by|for|from|with|what|how|also|still|very|quite|too|an?\Z
+            | the(?:\ (?:same|one|following|sum|number|result)\b|\Z) | as | less | more | no\ longer
+            | (?:in)?correct|wrong|right\Z|clear|obvious|simple|easy|straightforward|consistent
+            | reasonable|below|above|based|given|found|[a-z]{3,}ed\ (?:by|in|as|to|from|using)
+            | (?i:sorry|ok|okay|sure|hmm+|well|wait|hello|hi|thanks?|step|no\ idea|n/a) )\b
+      | \b(?: I\ [a-z]+|I'\w+|[Ww]e|you|[Ii]t|[Tt]his|[Tt]hat|[Ll]et|is|are|was|were|ha[sd]|have
+            | cannot|\w+n't|[Aa]nswer )\b
+      | \\boxed | \A<\w+> | \?
+    """,
+    re.VERBOSE,
+)
+_NUMBER_IN_WORDS = re.compile(r"(?<!\S)\d[\d.]*%? [a-z]{2}|\b[a-z]{2,} \d")
+_ENCLOSED = re.compile(r"""["'\u201c\u2018](.+?)\.?["'\u201d\u2019]|\(([\w.-]+)\)""")
+
+
+def plain(text: str) -> str:
+    """The text without LaTeX fonts and delimiters, currency signs and thousands separators."""
+    text = _WRAPPER.sub(r" \1", text).replace("{,}", ",").replace("\u2212", "-")
+    text = _GAP.sub(" ", _TYPESETTING.sub("", text))
+    return _GROUPED.sub(lambda number: number[0].replace(",", ""), text).strip()
+
+
+def canonical(answer: str) -> Decimal | str:
+    """What two spellings of one answer have in common."""
+    text = _FRACTION.sub(r"\1/\2", _unwrap(plain(answer).removesuffix(".")))
+    if number := _PERCENTAGE.fullmatch(text):
+        return Decimal(number[1])
+    spaced = " ".join(text.casefold().split())
+    return re.sub(r"(?<!\d) | (?!\d)", "", spaced)  # "1 1/2" is not "11/2"
+
+
+def boxed_value(text: str) -> str | None:
+    """The value of text that holds nothing else."""
+    text = plain(text)
+    return _number(text) or text or None
+
+
+def read_value(text: str, *, alone: bool = False) -> str | None:
+    """The value that `text` opens with; None if it opens with prose, or `alone` and goes on."""
+    text = plain(text)
+    end = _VALUE_END.search(text)
+    if alone and end and text[end.start() :].strip(".! "):
+        return None
+    value = _unwrap(text[: end.start() if end else None].strip())
+    if _UNDECIDED.search(value):
+        return VOID
+    if _DATE.fullmatch(value):
+        return value
+    if _PROSE.search(value) or not any(map(str.isalnum, value)):
+        return None
+    if number := _number(value):
+        return number
+    return VOID if _UNFINISHED.search(value) or _NUMBER_IN_WORDS.search(value) else value
+
+
+def is_number(value: str) -> bool:
+    return _QUANTITY.fullmatch(value) is not None
+
+
+def _number(text: str) -> str | None:
+    """The number of a quantity, or of the last side of an equation."""
+    found = _QUANTITY.fullmatch(text.rpartition("=")[2].strip())
+    chained = re.search(r"=.*(?:,|\band\b).*=|[<>!]=", text[:200])
+    return found[1] if found and not chained and not _DATE.fullmatch(text) else None
+
+
+def _unwrap(text: str) -> str:
+    found = _ENCLOSED.fullmatch(text)
+    return (found[1] or found[2]) if found else text
