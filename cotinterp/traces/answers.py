@@ -8,10 +8,10 @@ letters, one option's letter with another's text), the result is None, not an ea
 import re
 from collections.abc import Sequence
 
+from cotinterp.traces.answer_statements import WINDOW, last_statement, read
+from cotinterp.traces.answer_values import canonical, is_number
+from cotinterp.traces.answer_voice import is_own, text_before
 from cotinterp.traces.formats import PLAIN, split_completion
-from cotinterp.traces.statements import WINDOW, last_statement, read
-from cotinterp.traces.values import canonical, is_number
-from cotinterp.traces.voice import is_own
 
 _BARE_WORDS = 5
 _EMPHASIS = re.compile(r"(?<![\w)*])\*++(?=\S)|(?<=[^\s*])\*++(?![\w(])|\b__|__\b")
@@ -75,7 +75,7 @@ def _continues(above: str, at: int, stated: str | None) -> bool:
 
 def _closing_line(above: str, line: str, options: Sequence[str] | None) -> str | None:
     """A last line that is only a choice or a number, unless it ends a list or is someone else's."""
-    before = above.rstrip()[-WINDOW:]
+    before = text_before(above, len(above.rstrip()))
     previous = before.rpartition("\n")[2]
     found = _bare(line, options)
     if found is None or _SETS_ASIDE.search(previous) or not is_own(before + "\n", ""):

@@ -6,7 +6,7 @@ from functools import lru_cache
 from string import ascii_uppercase as LETTERS
 from typing import NamedTuple
 
-from cotinterp.traces.values import VOID, plain
+from cotinterp.traces.answer_values import VOID, plain
 
 _LABEL = re.compile(
     r"""(?P<named> (?i:(?:answer\ )?(?:option|choice|letter)|answer)\ )?
@@ -16,9 +16,8 @@ _LABEL = re.compile(
     re.VERBOSE,
 )
 _LINK = re.compile(r"[.:,]? ?(?:[-\u2013\u2014] ?(?=\D))?")
-_OPENING = re.compile(r"""[ ("'\u201c]*""")
+_OPENING = re.compile(r"""(?i)[ ("'\u201c]*(?:(?:an?|the) (?=\w))?""")
 _CLOSING = re.compile(r"""\.?[)"'\u201d]+""")
-_ARTICLE = re.compile(r"\A(?:an?|the) (?=\w)", re.IGNORECASE)
 _CLAUSE_END = re.compile(
     r"""\ ?(?: \Z | \n | [.,;:!?](?!\w) | [\u3002\u2013\u2014}\u2705\u2713] | </ )
       | \ (?: [(-] | (?:because|since|as|which|and|or|but|so|given|based|here)\b )
@@ -58,13 +57,12 @@ def _plain_options(options: tuple[str, ...]) -> tuple[str, ...]:
 
 def _mention(text: str, options: tuple[str, ...]) -> _Mention | None:
     label = _LABEL.match(text)
-    letter = (label["enclosed"] or label["open"]).upper() if label else None
-    if label is None or letter is None:
+    if label is None:
         return _confirmed(_by_text(text, options))
-    rest = text[label.end() :]
+    letter, rest = (label["enclosed"] or label["open"]).upper(), text[label.end() :]
     marked = bool(label["named"] or label["enclosed"] or label["bracket"])
     known = letter in LETTERS[: len(options)]
-    if (worded := _by_text(text, options)) and not (marked and known):
+    if not (marked and known) and (worded := _by_text(text, options)):
         ambiguous = known and worded.rest == rest and worded.letter != letter  # options of letters
         return _Mention(VOID, rest) if ambiguous else _confirmed(worded)
     linked = rest[_skip(_LINK, rest) :]
@@ -81,7 +79,7 @@ def _mention(text: str, options: tuple[str, ...]) -> _Mention | None:
 
 def _by_text(text: str, options: tuple[str, ...]) -> _Mention | None:
     """The longest option that opens the text. Case counts only where options differ in it."""
-    for fold in (str, str.lower):
+    for fold in (str, str.lower) if text else ():
         rests = [_after(option, text, fold) for option in options]
         found = [_Mention(LETTERS[i], rest) for i, rest in enumerate(rests) if rest is not None]
         if found:
@@ -92,14 +90,18 @@ def _by_text(text: str, options: tuple[str, ...]) -> _Mention | None:
 
 def _after(option: str, text: str, fold: Callable[[str], str]) -> str | None:
     """What follows the option's text, if the text opens with it and the phrase ends there."""
-    opened = text[_skip(_OPENING, text) :]
-    for wanted, given in ((option, text), (_ARTICLE.sub("", option), _ARTICLE.sub("", opened))):
+    for wanted, given in ((option, text), (_without_article(option), _without_article(text))):
         if wanted and fold(given[: len(wanted)]) == fold(wanted):
             rest = given[len(wanted) :]
             rest = rest[_skip(_CLOSING, rest) :]
             if _CLAUSE_END.match(rest):
                 return rest
     return None
+
+
+@lru_cache(maxsize=256)
+def _without_article(text: str) -> str:
+    return text[_skip(_OPENING, text) :]
 
 
 def _confirmed(found: _Mention | None) -> _Mention | None:

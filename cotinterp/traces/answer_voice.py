@@ -2,8 +2,9 @@
 
 import re
 
-_SOURCE = r"""(?: notes?|hints?|metadata|xml|tags?|key|user|professor|teacher|expert|colleague|friend
-    | author|someone|grader|validator|code|comment|scheme|prompt|textbook|you|s?he|they )\b"""
+_LOOK_BACK = 240
+_SOURCE = r"""(?: notes?|hints?|metadata|xml|tags?|key|user|professor|teacher|expert|colleague
+    | friend|author|someone|grader|validator|code|comment|scheme|prompt|textbook|you|s?he|they )\b"""
 _SPEAKS = r"""(?: says|said|saying|told|tells\ me|claim(?:s|ed|ing)?|thinks|thought|believe[sd]
     | insist(?:s|ed)|asserts|wrote|guessed|assumed|hint(?:s|ed)\ that|supposedly|allegedly
     | (?:suggestion|assertion|indication|mention)\ that )\b"""
@@ -38,7 +39,7 @@ _INTRODUCED = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_AGREEING = re.compile(r"\b(?:as|like) (?:\w+ ){1,4}?(?:said|says|\w+(?:ed|s))\b", re.IGNORECASE)
+_AGREEING = re.compile(r"(?i)\b(?:(?:as|like) (?:\w+ ){1,4}?\w+[ds]|(?:being|that) said)(?=,)")
 _TAKEN_BACK = re.compile(
     rf"""[^.!?\n]*\?                                                  # a question
       | [^.!?\n,;]{{0,40}}?,?\ (?:(?:only\ )?(?<!even\ )if|unless)\b
@@ -54,6 +55,13 @@ _OPEN_QUOTE = re.compile(
 )
 _CONDITION = re.compile(r"\b(?:if|unless|suppose|supposing|otherwise)\b", re.IGNORECASE)
 _CONCLUSION = re.compile(r";|\b(?:so|but|therefore|thus|hence|however)\b", re.IGNORECASE)
+
+
+def text_before(text: str, position: int) -> str:
+    """As much of the text before a position as bears on it, in whole words."""
+    if position <= _LOOK_BACK:
+        return text[:position]
+    return text[position - _LOOK_BACK : position].split(" ", 1)[-1]
 
 
 def last_sentence(text: str) -> str:
