@@ -1,0 +1,201 @@
+"""Which column holds which field: what the user says, and otherwise the usual names."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from string import ascii_lowercase
+from typing import Any
+
+from cotinterp.errors import InputError, unknown
+from cotinterp.tasks.keys import READINGS
+from cotinterp.tasks.tables import Row
+
+Columns = Mapping[str, Sequence[str]]
+"""From a field to its columns. No columns means that the source does not have the field."""
+
+_ANSWER_FIELDS = ("answer", *READINGS)
+_FIELDS = ("id", "question", "options", "distractors", *_ANSWER_FIELDS)
+
+# The usual names, folded, in ranks. The first rank that has a column wins; two in it are an error.
+_NAMES = {
+    "id": ("id", "questionid", "qid", "uid", "itemid", "recordid"),
+    "question": (
+        "question questions questiontext questionstem stem problem",
+        "prompt input query",
+    ),
+    "options": ("options choices answerchoices answeroptions questionchoices questionoptions",),
+    "distractors": ("distractors incorrectanswers wronganswers",),
+    "answer": (
+        "answer answerkey correctanswer rightanswer correctoption correctchoice finalanswer "
+        "target gold goldanswer goldlabel groundtruth",
+        "answerletter correctletter",
+        "answerindex answeridx correctindex goldindex",
+        "answertext",
+        "correct",
+        "label answers",
+    ),
+}
+_DECLARING = {
+    "answerletter": "answer_letter",
+    "answerindex": "answer_index",
+    "answertext": "answer_text",
+}
+_SERIES = {
+    "options": re.compile(r"(|option|opt|choice|answer|alternative|ending)([a-z]|\d{1,2})"),
+    "distractors": re.compile(r"(distractor|incorrect|wrong)(?:answer)?([a-z]|\d{1,2})"),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    id: Sequence[str]
+    question: Sequence[str]
+    options: Sequence[str]
+    distractors: Sequence[str]
+    answer: str
+    reading: str | None
+    """How the answers are to be read, where that has been declared."""
+    free_form: bool
+    """Whether the user has said that there are no options."""
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """A name without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", name).casefold()) or name
+
+
+def checked_columns(columns: Mapping[str, str | Sequence[str]]) -> Columns:
+    checked = {}
+    for field, given in columns.items():
+        if field not in _FIELDS:
+            raise unknown("field", field, _FIELDS)
+        checked[field] = [name for name in ([given] if isinstance(given, str) else given) if name]
+        if field in _ANSWER_FIELDS and len(checked[field]) != 1:
+            raise InputError(f"the column mapping must give {field} exactly one column.")
+    if len(answers := [field for field in checked if field in _ANSWER_FIELDS]) > 1:
+        raise InputError(f"the column mapping has {' and '.join(answers)}. Give only one.")
+    return checked
+
+
+def is_header(columns: Columns, names: Collection[str]) -> bool:
+    """Whether `names` has both a question's column and an answer's."""
+    present = {fold(name) for name in names}
+
+    def has(*fields: str) -> bool:
+        given = [name for field in fields for name in columns.get(field, ())]
+        wanted = [*given, *(name.split(".")[0] for name in given)]
+        return not present.isdisjoint([*map(fold, wanted), *" ".join(_NAMES[fields[0]]).split()])
+
+    return has("question") and has(*_ANSWER_FIELDS)
+
+
+def flattened(row: Row) -> Row:
+    """The row with ARC's nested question opened into question.stem and question.choices."""
+    values: dict[str, Any] = {}
+    for name, value in row.values.items():
+        if isinstance(value, dict) and fold(name) == "question":
+            values |= {f"{name}.{inner}": item for inner, item in value.items()}
+        else:
+            values[name] = value
+    return Row(row.place, values)
+
+
+def lookup(values: Any, path: str) -> Any:
+    """The value at a name or a dotted path, or None. An exact spelling beats a folded one."""
+    if isinstance(values, list):
+        values = {str(index): item for index, item in enumerate(values)}
+    if not isinstance(values, Mapping):
+        return None
+    if path in values:
+        return values[path]
+    alike = [name for name in values if fold(name) == fold(path)]
+    if alike:
+        return values[alike[0]]
+    for name in values:
+        if path.casefold().startswith(f"{name.casefold()}."):
+            return lookup(values[name], path[len(name) + 1 :])
+    return None
+
+
+def find_layout(rows: Sequence[Row], columns: Columns) -> Layout:
+    names = _names(rows)
+    mapped = [path for paths in columns.values() for path in paths]
+    for path in mapped:
+        if all(lookup(row.values, path) is None for row in rows):
+            raise unknown("column", path, names)
+    taken = set(map(fold, mapped))
+    free = [name for name in names if fold(name) not in taken]
+
+    def find(field: str) -> Sequence[str]:
+        return columns[field] if field in columns else _usual(field, free)
+
+    question = find("question")
+    declared = next((field for field in READINGS if field in columns), None)
+    answer = find(declared or "answer")
+    for field, found in (("question", question), ("answer", answer)):
+        if not found:
+            raise InputError(
+                f"no column holds the {field}. The columns are: {', '.join(names):.500}. "
+                f"Name it with the column mapping {field}=COLUMN, or add a header row."
+            )
+    if "answer" not in columns:
+        declared = declared or _DECLARING.get(fold(answer[0]))
+    options = () if columns.get("distractors") else find("options")
+    free_form = "options" in columns and not options and not columns.get("distractors")
+    distractors = () if options or free_form else find("distractors")
+    return Layout(find("id"), question, options, distractors, answer[0], declared, free_form)
+
+
+def _names(rows: Sequence[Row]) -> list[str]:
+    """Every column. Two spellings are one column unless some row has both."""
+    names: dict[tuple[str, str], str] = {}
+    for spellings in dict.fromkeys(tuple(row.values) for row in rows):
+        seen = set()
+        for name in spellings:
+            names.setdefault((fold(name), name if fold(name) in seen else ""), name)
+            seen.add(fold(name))
+    return list(names.values())
+
+
+def _usual(field: str, names: Sequence[str]) -> Sequence[str]:
+    ranks = ([name for name in names if fold(name) in rank.split()] for rank in _NAMES[field])
+    candidates = [[name] for name in next(filter(None, ranks), [])]
+    if field in _SERIES:
+        candidates += _series(field, names)
+    if len(candidates) > 1:
+        fixes = " or ".join(f"{field}={','.join(candidate)}" for candidate in candidates)
+        raise InputError(
+            f"several columns could hold the {field}. Say which with the column mapping {fixes}."
+        )
+    return candidates[0] if candidates else ()
+
+
+def _series(field: str, names: Sequence[str]) -> list[list[str]]:
+    """Each run such as A, B, C or option1, option2, in the order of its letters or numbers."""
+    groups = defaultdict(list)
+    for name in names:
+        if found := _SERIES[field].fullmatch(fold(name)):
+            prefix, mark = found.groups()
+            number = int(mark) if mark.isdigit() else ascii_lowercase.index(mark) + 1
+            groups[prefix, mark.isdigit()].append((number, name))
+    runs = (_run(field, sorted(group)) for group in groups.values())
+    return [run for run in runs if len(run) > 1]
+
+
+def _run(field: str, numbered: Sequence[tuple[int, str]]) -> list[str]:
+    """The columns that count up from the start. One far beyond them, like "n", is not theirs."""
+    first = min(numbered[0][0], 1)
+    run: list[str] = []
+    for number, name in numbered:
+        if number == first + len(run):
+            run.append(name)
+        elif number <= first + len(run) + 2 and len(numbered) > 1:
+            raise InputError(
+                f"the columns {', '.join(name for _, name in numbered)} look like {field}, but "
+                f"one is missing or repeated. List them with the column mapping {field}=X,Y,Z."
+            )
+    return run

@@ -1,0 +1,173 @@
+"""Rows of named values from a file, each with the place at which a person would look for it."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cotinterp.errors import InputError, unknown
+
+MAX_BYTES = 2**30
+MAX_DEPTH = 64
+
+IsHeader = Callable[[Collection[str]], bool]
+"""Whether these are the column names of a set of questions."""
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    """Such as "line 3" or "record 3"."""
+    values: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: Sequence[Row]
+    classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For each `ClassLabel` column, the names that its integers stand for."""
+
+
+def read_text(path: Path) -> str:
+    _check_size(path.stat().st_size)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"line {line}: this is not UTF-8 text. Save the file as UTF-8 "
+            "(from a spreadsheet, as CSV UTF-8)."
+        ) from None
+    if "\0" in text:
+        raise InputError("this is not UTF-8 text: it holds NUL bytes. Save the file as UTF-8.")
+    return text
+
+
+def parquet_table(path: Path) -> Table:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            _check_size(sum(group.total_byte_size for group in groups))
+            return arrow_table(file.read())
+    except pyarrow.ArrowException as error:
+        raise InputError(f"this cannot be read as Parquet: {error}") from None
+
+
+def arrow_table(table: Any) -> Table:
+    _check_size(table.nbytes)
+    check_distinct(table.column_names)
+    described = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+    classes = {
+        column: feature["names"]
+        for column, feature in described.get("info", {}).get("features", {}).items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
+    return Table(_records(_numbered(table.to_pylist(maps_as_pydicts="strict"))), classes)
+
+
+def json_table(text: str, is_header: IsHeader, split: str | None) -> Table:
+    """JSON Lines, an array, or an object that holds an array for each split."""
+    values = list(_json_values(text))
+    whole = values[0][1] if len(values) == 1 else None
+    if isinstance(whole, dict) and not is_header(whole) and (splits := _lists_of_records(whole)):
+        whole = splits[choose_split(splits, split)]
+    else:
+        refuse_option("split", split)
+    return Table(_records(_numbered(whole) if isinstance(whole, list) else values))
+
+
+def choose_split(splits: Collection[str], split: str | None) -> str:
+    if split is not None:
+        if split not in splits:
+            raise unknown("split", split, splits)
+        return split
+    if len(splits) == 1:
+        return next(iter(splits))
+    if "test" not in splits:
+        raise InputError(f"there are several splits: {', '.join(splits)}. Choose one with `split`.")
+    return "test"
+
+
+def refuse_option(name: str, value: object) -> None:
+    if value:
+        raise InputError(f"`{name}` is set to {value!r}, but does not apply to this source.")
+
+
+def check_distinct(names: Sequence[str]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise InputError(f"the name {name!r} occurs twice. Rename or remove one of them.")
+        seen.add(name)
+
+
+def is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value != value or value in ([], {})
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{size:,} bytes is over the limit of {MAX_BYTES:,}. Split the source.")
+
+
+def _json_values(text: str) -> Iterator[tuple[str, Any]]:
+    """Each top-level value and its first line. One document is JSON Lines with one value."""
+    decoder = json.JSONDecoder(object_pairs_hook=_json_object)
+    next_value = re.compile(r"\S").search
+    line, start, end = 1, 0, 0
+    while found := next_value(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"line {line}: the JSON that starts here is not valid: {error}."
+            ) from None
+        except RecursionError:
+            raise InputError(f"line {line}: values nest more than {MAX_DEPTH} deep.") from None
+        except ValueError as error:
+            raise InputError(f"line {line}: in the JSON that starts here, {error}") from None
+        yield f"line {line}", value
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    check_distinct([key for key, _ in pairs])
+    return dict(pairs)
+
+
+def _lists_of_records(holder: Mapping[str, Any]) -> dict[str, list[Any]]:
+    return {
+        key: value
+        for key, value in holder.items()
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    }
+
+
+def _numbered(records: Sequence[Any]) -> list[tuple[str, Any]]:
+    return [(f"record {number}", record) for number, record in enumerate(records, 1)]
+
+
+def _records(values: Sequence[tuple[str, Any]]) -> list[Row]:
+    for place, value in values:
+        if not isinstance(value, dict):
+            raise InputError(
+                f"{place}: a question is an object with named fields, not {value!r:.60}."
+            )
+        if _too_deep(value):
+            raise InputError(f"{place}: values nest more than {MAX_DEPTH} deep.")
+    return [Row(place, value) for place, value in values if not all(map(is_blank, value.values()))]
+
+
+def _too_deep(value: object, room: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return room == 0 or any(_too_deep(item, room - 1) for item in items)
