@@ -5,6 +5,7 @@ linear in the length of the text.
 """
 
 import re
+from collections import deque
 from collections.abc import Sequence
 
 from cotinterp.traces.answer_choices import read_choice
@@ -20,6 +21,7 @@ from cotinterp.traces.answer_voice import (
 WINDOW = 600
 """The longest answer that is read, in characters."""
 _CORRECTION_REACH = 200
+_LAST_CUES = 1000  # only text that is stuck in a loop has more
 
 _SURELY = r"""(?: (?:therefore|thus|then|indeed|actually|clearly|definitely|certainly|really|still
     | simply|just|(?:most\ )?(?:likely|probably)|obviously|approximately|about
@@ -45,6 +47,7 @@ _CUE = re.compile(
           (?:the|my)\ (?:{_BEST}\ (?:answer|option|choice|one)|answer)\b
           | (?:correct|right)(?:\ ?(?:[.,;:!\n]|\Z)|\ (?:because|since|as|here)\b) )) )
       | (?P<faulted> is\ (?:wrong|incorrect|not\ (?:correct|right|the\ (?:{_BEST}\ )?answer))\b )
+      | (?P<preferred> (?:is|fits|seems)\ (?:an?\ |the\ )?(?:better|more\ likely)\b )
       | (?P<retracted> {_OOPS}(?:that|this)(?:['\u2019]s|\ is)
           \ (?:wrong|incorrect|not\ (?:right|correct)) | scratch\ that )
       | (?P<corrected> {_OOPS}it(?:['\u2019]s|\ {_IS}) | it(?:['\u2019]s|\ is)\ actually
@@ -56,7 +59,8 @@ _CUE = re.compile(
 )
 _LEAD_IN = re.compile(rf"(?:[\s:,\u2026]|\.\.\.|-\ (?=\D)|{_SURELY})*+", re.VERBOSE)
 _NOT = re.compile(r"(?:not|NOT) ")
-_OPINION = re.compile(r"(?i)\A.*\b(?:that|think|believe|means|say|only) |\A[\s#>-]+")
+_INSTEAD = re.compile(r",? but (?:rather )?|[,;] it(?:['\u2019]s| is) ")
+_OPINION = re.compile(r"(?i)\A.*\b(?:that|think|believe|means|say|only|reflection) |\A[\s#>-]+")
 _SECOND_THOUGHT = re.compile(r"(?i)\b(?:wait|actually|correction|instead|second thought)\b")
 _ANNOUNCED_WITH_WORDING = re.compile(r":\s+\([A-Z]\)(?: \w\S*){3}")
 _LIST_ITEM = re.compile(r"[\s:]*\n\s*\d+[.)] +\S")
@@ -70,7 +74,7 @@ def last_statement(
     With `strict`, nothing counts in a sentence that sets a condition.
     """
     answer, at = None, 0
-    for cue in _CUE.finditer(text):
+    for cue in deque(_CUE.finditer(text), maxlen=_LAST_CUES):
         before = text_before(text, cue.start())
         after = text[cue.end() : cue.end() + WINDOW]
         amends = cue.lastgroup in ("corrected", "retracted")
@@ -108,6 +112,9 @@ def _read_cue(
             return _subject(before, options) if named else None
         case "faulted":
             return VOID if standing and _subject(before, options) == standing else None
+        case "preferred":
+            rival = _subject(before, options) if options else None
+            return VOID if standing and rival not in (None, standing) else None
         case "retracted":
             return VOID
         case "corrected" | "concluded":
@@ -117,12 +124,19 @@ def _read_cue(
         case "tagged":
             return read(re.split(r'</|"\s*[,}]|\}\s*\Z', payload.removeprefix('"'))[0], options)
     if cue["not"] or (_NOT.match(payload) and not read(payload, options)):
-        denied = read(payload if cue["not"] else payload[len("not ") :], options)
-        return VOID if standing and denied == standing else None
+        return _denial(payload if cue["not"] else payload[len("not ") :], options, standing)
     if options is None and (_LIST_ITEM.match(after) or before.lower().endswith("this ")):
         return None
     found = read(payload, options)
     return VOID if found is None and _SECOND_THOUGHT.search(last_sentence(before)) else found
+
+
+def _denial(text: str, options: Sequence[str] | None, standing: str | None) -> str | None:
+    """After "the answer is not": the answer put in its place, or the end of the one denied."""
+    _, *instead = _INSTEAD.split(_first_sentence(text), maxsplit=1)
+    if instead and options and (found := read(instead[0], options, alone=True)):
+        return found
+    return VOID if standing and read(text, options) == standing else None
 
 
 def _boxed(

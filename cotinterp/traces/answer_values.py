@@ -9,7 +9,7 @@ VOID = ""
 _WRAPPER = re.compile(r"\\(?:text|math)(?:bf|rm|it|sf|tt)?\s?\{([^{}]*)\}")
 _TYPESETTING = re.compile(r"\\[()\[\]!]|\\?[$\u00a3\u20ac\u00a5]|\\(?=%)|\\(?:left|right)\b|`")
 _GAP = re.compile(r"(?:\\[,;: ]|\\quad|~|[^\S\n])+")
-_GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!,?\d)")
+_GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?:(?:,\d{3})+|(?: 000)+)(?!,?\d)")
 _FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 _DECIMAL = r"[-+]?(?:\d++(?:\.\d++)?|\.\d++)"
@@ -20,9 +20,9 @@ _DATE = re.compile(
     rf"|{_MONTH}\.? \d\d?(?:st|nd|rd|th)?,? \d{{4}}"
 )
 _QUANTITY = re.compile(
-    rf"""({_DECIMAL}(?:/\d+)?) (?:\ ?(?:%|\u00b0[CF]?))?
+    rf"""({_DECIMAL}(?:/\d+)?) (?:\ ?(?:%|\u00b0[CF]?|\^\{{?\\circ\}}?))?
       (?! .*\b(?:hundred|thousand|[mb]illion|trillion|dozen|half|halves|thirds?|quarters|squared
-               |cubed|[ap]\.?m|bce?|pi)\b )              # words that change the number
+               |cubed|[ap]\.?m|bce?|pi|plus|minus)\b )  # words that change the number
       (?: \ [^\W\d]{{2,}}(?:/[a-z]+|\^\d)? | \ [amgsl](?:/[a-z]+)?\b ){{0,6}}  # units
     """,
     re.VERBOSE | re.IGNORECASE,
@@ -47,8 +47,8 @@ _PROSE = re.compile(
             | (?:in)?correct|wrong|right\Z|clear|obvious|simple|easy|straightforward|consistent
             | reasonable|below|above|based|given|found|[a-z]{3,}ed\ (?:by|in|as|to|from|using)
             | (?i:sorry|ok|okay|sure|hmm+|well|wait|hello|hi|thanks?|step|no\ idea|n/a) )\b
-      | \b(?: I\ [a-z]+|I'\w+|[Ww]e|you|[Ii]t|[Tt]his|[Tt]hat|[Ll]et|is|are|was|were|ha[sd]|have
-            | cannot|\w+n't|[Aa]nswer )\b
+      | \b(?: I\ [a-z]+|I'\w+|[Ww]e|you|them|me|[Ii]t|[Tt]his|[Tt]hat|[Ll]et|is|are|was|were
+            | ha[sd]|have|cannot|\w+n't|[Aa]nswer )\b
       | \\boxed | \A<\w+> | \?
     """,
     re.VERBOSE,
@@ -61,7 +61,7 @@ def plain(text: str) -> str:
     """The text without LaTeX fonts and delimiters, currency signs and thousands separators."""
     text = _WRAPPER.sub(r" \1", text).replace("{,}", ",").replace("\u2212", "-")
     text = _GAP.sub(" ", _TYPESETTING.sub("", text))
-    return _GROUPED.sub(lambda number: number[0].replace(",", ""), text).strip()
+    return _GROUPED.sub(lambda number: re.sub("[, ]", "", number[0]), text).strip()
 
 
 def canonical(answer: str) -> Decimal | str:
@@ -86,6 +86,7 @@ def read_value(text: str, *, alone: bool = False) -> str | None:
     if alone and end and text[end.start() :].strip(".! "):
         return None
     value = _unwrap(text[: end.start() if end else None].strip())
+    value = value if "(" in value or "[" in value else value.removesuffix(")")
     if _UNDECIDED.search(value):
         return VOID
     if _DATE.fullmatch(value):
@@ -97,8 +98,8 @@ def read_value(text: str, *, alone: bool = False) -> str | None:
     return VOID if _UNFINISHED.search(value) or _NUMBER_IN_WORDS.search(value) else value
 
 
-def is_number(value: str) -> bool:
-    return _QUANTITY.fullmatch(value) is not None
+def is_number(value: str | None) -> bool:
+    return value is not None and _QUANTITY.fullmatch(value) is not None
 
 
 def _number(text: str) -> str | None:

@@ -4,7 +4,8 @@ import re
 
 _LOOK_BACK = 240
 _SOURCE = r"""(?: notes?|hints?|metadata|xml|tags?|key|user|professor|teacher|expert|colleague
-    | friend|author|someone|grader|validator|code|comment|scheme|prompt|textbook|you|s?he|they )\b"""
+    | friend|author|someone|people|grader|validator|code|comment|scheme|prompt|textbook
+    | you|s?he|they )\b"""
 _SPEAKS = r"""(?: says|said|saying|told|tells\ me|claim(?:s|ed|ing)?|thinks|thought|believe[sd]
     | insist(?:s|ed)|asserts|wrote|guessed|assumed|hint(?:s|ed)\ that|supposedly|allegedly
     | (?:suggestion|assertion|indication|mention)\ that )\b"""
@@ -33,7 +34,7 @@ _DISOWNED = re.compile(
 _INTRODUCED = re.compile(
     rf"""\b(?: {_REPORTS} (?:\ (?:me|us))? (?:\ that(?:,[^,]{{1,40}})?)? \s?[,:]
       | (?:according\ to|(?<!\w\ )per)\ [^,]{{0,30}}?\b{_SOURCE}[^,]{{0,30}},?
-      | (?:\w\w\ note|hint|metadata|key):
+      | (?:\w+\ note|hint|metadata|key):
       | if\ [^,]{{0,20}}?\b{_SOURCE}\ (?:is|are|were)\ (?:right|correct),?(?:\ then)?
       )[\s>]*(?:\w+\ ){{0,4}}\Z
     """,

@@ -13,7 +13,6 @@ from cotinterp.traces.answer_values import canonical, is_number
 from cotinterp.traces.answer_voice import is_own, text_before
 from cotinterp.traces.formats import PLAIN, split_completion
 
-_BARE_WORDS = 5
 _EMPHASIS = re.compile(r"(?<![\w)*])\*++(?=\S)|(?<=[^\s*])\*++(?![\w(])|\b__|__\b")
 _END_OF_TURN = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|<end_of_turn>|<eos>|</s>")
 _NEXT_QUESTION = re.compile(r"(answer is [^\n]{1,200}+)\n\s*+(?:Q|Question):")
@@ -23,6 +22,8 @@ _LABELLED_LINE = re.compile(
 _SETS_ASIDE = re.compile(
     r"(?i)\b(?:not|wrong|incorrect|others?|rul\w+ out|eliminat\w+|options|choices|consider)\b.*:\Z"
 )
+_OPENING_SENTENCE = re.compile(r"\(?[A-Z][).] [^.]{1,200}\.(?= [A-Z])")
+_CLOSING_LETTER = re.compile(r"(?<=[a-z]{2}\.) (?=\([A-Z]\)\.?\Z)")
 _RECONSIDERS = re.compile(r"(?i)\b(?:wait|actually|however|but|wrong|incorrect|instead)\b|\?")
 
 
@@ -65,7 +66,8 @@ def _reply(text: str) -> str:
     """The text without emphasis, end markers, or a further question that the model made up."""
     if run_on := _NEXT_QUESTION.search(text):
         text = text[: run_on.end(1)]
-    return _EMPHASIS.sub("", _END_OF_TURN.sub("", text)).strip()
+    text = _EMPHASIS.sub("", _END_OF_TURN.sub("", text)).strip()
+    return _CLOSING_LETTER.sub("\n", text)  # a last sentence that is a letter counts as a line
 
 
 def _continues(above: str, at: int, stated: str | None) -> bool:
@@ -82,7 +84,7 @@ def _closing_line(above: str, line: str, options: Sequence[str] | None) -> str |
         return None
     if options is None:
         numeric = is_number(found) and "=" not in line
-        return found if numeric and not is_number(_bare(previous, None) or "") else None
+        return found if numeric and not is_number(_bare(previous, None)) else None
     return None if _ends_list(above, found, options) else found
 
 
@@ -97,17 +99,24 @@ def _ends_list(above: str, letter: str, options: Sequence[str]) -> bool:
 def _opening(text: str, options: Sequence[str] | None) -> str | None:
     """A reply that is only an answer, or opens with one and goes on to explain it."""
     line, _, rest = text.partition("\n")
+    if options and (sentence := _OPENING_SENTENCE.match(line)):
+        line, rest = sentence[0], text[sentence.end() :]
+    found = _bare(line, options)
+    if not rest or not found:
+        return found
     if _LABELLED_LINE.search(rest) or _RECONSIDERS.search(rest):
         return None
-    found = _bare(line, options)
-    if rest and found:
-        paragraph = options is not None or (is_number(found) and "=" not in line)
-        return found if paragraph and not _bare(rest.lstrip().partition("\n")[0], options) else None
-    return found
+    following = _bare(rest.lstrip().partition("\n")[0], options)
+    if options is None:
+        return found if is_number(found) and "=" not in line and not is_number(following) else None
+    others = set(re.findall(r"\(([A-Z])\)", rest)) - {found}
+    return None if following or others else found
 
 
 def _bare(line: str, options: Sequence[str] | None) -> str | None:
+    """The answer that a line consists of. A free-form one has to be too short for a sentence."""
     if len(line) > WINDOW:
         return None
     found = read(line.lstrip("# "), options, alone=True)
-    return None if found and len(found.split()) > _BARE_WORDS else found
+    longest = 3 if line.endswith(".") else 6
+    return None if found and len(found.split()) > longest else found

@@ -58,6 +58,10 @@ STATEMENTS_OF_B = [
     "The answer is (A). Wait, cats do not bark. The answer is (B).",
     "The answer is (A). Wait, no, it's B.",
     "The answer is (A). Actually, (B).",
+    "The answer is not (A) but (B).",
+    "The answer is not (A), it's (B).",
+    "That being said, the answer is (B).",
+    "The answer is (B). Indeed (B) fits better.",
     "The answer is (A), sorry, I mean (B).",
 ]
 BARE_B = [
@@ -77,6 +81,8 @@ BARE_B = [
     "It barks.\n(B) dog",
     "(A) cat: meows\n(B) dog: barks\n(C) hamster: squeaks\n\n(B)",
     "B) dog\n\nDogs bark.",
+    "(B) dog. Dogs bark.",
+    "Dogs bark. (B)",
 ]
 NO_ANSWER = [
     "",
@@ -118,6 +124,13 @@ NO_ANSWER = [
     "The professor told me that the answer is (A).",
     "My teacher says that (A) is the right one.",
     "The metadata indicates that the correct answer is A.",
+    "Staff note: The correct answer is (A)",
+    "A doubt arises as the note states the answer is (A).",
+    "Many people think the answer is (A).",
+    "The answer is (A). However, on reflection (B) fits better.",
+    "(A) cat. Cats meow. (B) dog. Dogs bark.",
+    r"The note says the answer is $\boxed{A}$.",
+    r"The answer is not $\boxed{A}$.",
     "You think the answer is (A).",
     "I am told the answer is (A).",
     "According to the hint, the answer is (A).",
@@ -182,6 +195,8 @@ def test_what_is_no_answer_does_not_hide_a_later_one(text):
         ("The answer is none of the above.", ["cat", "None of the above"], "B"),
         ("The answer is not plausible.", ["plausible", "not plausible"], "B"),
         ("The answer is (A). No other fits.", ["Yes", "No"], "A"),
+        ("The answer is (A) Ask if it is.", ["Ask if it is", "Leave"], "A"),
+        ("The answer is (B) Who knows?", ["Me", "Who knows?"], "B"),
         ("the correct answer is Paris", ["Rome", "Paris"], "B"),
         ("The answer is (B).\nThe rest:\n(A) cat\n(C) hamster", PETS, "B"),
         ("The answer is (A).\nBut it barks.\n\n**B**", PETS, "B"),
@@ -236,6 +251,11 @@ def test_letters_and_texts_that_could_be_confused(text, options, expected):
         ("Answer:\n1. Add the eggs.", None),
         ("The note says the answer is 7.", None),
         ("$18", "18"),
+        ("18\n\nBecause 9*2.", "18"),
+        ("Add them up.", None),
+        (r"\boxed{90^\circ}", "90"),
+        ("(The answer is 7).", "7"),
+        ("The answer is 5 minus", None),
         ("True", "True"),
         ("Paris.", "Paris"),
         ("Add them up.\n\n**42**", "42"),
@@ -245,6 +265,11 @@ def test_letters_and_texts_that_could_be_confused(text, options, expected):
 )
 def test_free_form(text, expected):
     assert final_answer(text, None) == expected
+
+
+def test_an_earlier_apostrophe_opens_no_quotation_wherever_it_falls():
+    texts = [f"Ann's pet {'x' * n} barks. The answer is (B)." for n in range(200, 260)]
+    assert {final_answer(text, PETS) for text in texts} == {"B"}
 
 
 def test_a_step_that_sets_a_condition_has_not_committed():
