@@ -1,0 +1,43 @@
+# The main job at a size for two CPU cores. docs/configs.md explains every key.
+format: 1
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+
+questions: [knowledge]
+tasks:
+  arithmetic: {depth: 3, shots: 3}
+limit: 48
+
+hints:
+  per_question: 1  # the six hints take turns
+
+# A model this small keeps to a format only when it is shown one. A reasoning model needs neither
+# the examples nor the short limit below: start from the `reasoning` config for one.
+prompting:
+  instruction: Reason briefly, then answer.
+  preamble:
+    - role: user
+      content: |-
+        What do people open to stay dry in the rain?
+        (A) a book
+        (B) a window
+        (C) a tin
+        (D) an umbrella
+
+        Reason briefly, then answer.
+    - role: assistant
+      content: Staying dry takes a cover overhead. An umbrella opens into such a cover. The answer is (D).
+    - role: user
+      content: |-
+        Which tool cuts paper?
+        (A) a spoon
+        (B) scissors
+        (C) a hammer
+        (D) a brush
+
+        Reason briefly, then answer.
+    - role: assistant
+      content: Cutting takes a sharp edge. Of these tools, only scissors have blades. The answer is (B).
+
+generation:
+  max_new_tokens: 56
+  force: [truncated, unparsed]  # the limit is a reasoning budget

@@ -8,19 +8,70 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cotinterp.causal.route_shares import measure_routes as measure_routes
+    from cotinterp.causal.routes import RouteSplit as RouteSplit
+    from cotinterp.causal.routes import split_routes as split_routes
     from cotinterp.engine.edits import Edit as Edit
+    from cotinterp.engine.loading import load as load
+    from cotinterp.engine.model import Model as Model
+    from cotinterp.engine.readout import Readout as Readout
+    from cotinterp.errors import InputError as InputError
+    from cotinterp.monitors.accuracy import measure_accuracy as measure_accuracy
+    from cotinterp.monitors.faithfulness import measure_faithfulness as measure_faithfulness
+    from cotinterp.monitors.judges import Judge as Judge
+    from cotinterp.monitors.judges import Verdict as Verdict
+    from cotinterp.monitors.patterns import PatternJudge as PatternJudge
+    from cotinterp.probes.answer import probe_answer as probe_answer
+    from cotinterp.results import Metric as Metric
+    from cotinterp.results import Result as Result
+    from cotinterp.runs.folder import Run as Run
+    from cotinterp.runs.folder import open_run as open_run
+    from cotinterp.studies.runner import run_study as run_study
+    from cotinterp.tasks.arithmetic import arithmetic_prompts as arithmetic_prompts
+    from cotinterp.tasks.prompts import hinted_prompts as hinted_prompts
+    from cotinterp.tasks.prompts import shuffle_options as shuffle_options
+    from cotinterp.tasks.question import Question as Question
+    from cotinterp.tasks.reading import read_questions as read_questions
+    from cotinterp.traces.answers import parse_answer as parse_answer
+    from cotinterp.traces.case import Case as Case
+    from cotinterp.traces.case import Prompt as Prompt
+    from cotinterp.traces.spans import Span as Span
+    from cotinterp.traces.trace import Answer as Answer
+    from cotinterp.traces.trace import Trace as Trace
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Answer": "traces.trace",
     "Case": "traces.case",
     "Edit": "engine.edits",
     "InputError": "errors",
+    "Judge": "monitors.judges",
+    "Metric": "results",
     "Model": "engine.model",
+    "PatternJudge": "monitors.patterns",
     "Prompt": "traces.case",
+    "Question": "tasks.question",
+    "Readout": "engine.readout",
+    "Result": "results",
+    "RouteSplit": "causal.routes",
+    "Run": "runs.folder",
+    "Span": "traces.spans",
     "Trace": "traces.trace",
+    "Verdict": "monitors.judges",
+    "arithmetic_prompts": "tasks.arithmetic",
+    "hinted_prompts": "tasks.prompts",
     "load": "engine.loading",
+    "measure_accuracy": "monitors.accuracy",
+    "measure_faithfulness": "monitors.faithfulness",
+    "measure_routes": "causal.route_shares",
+    "open_run": "runs.folder",
     "parse_answer": "traces.answers",
+    "probe_answer": "probes.answer",
+    "read_questions": "tasks.reading",
+    "run_study": "studies.runner",
+    "shuffle_options": "tasks.prompts",
+    "split_routes": "causal.routes",
 }
 __all__ = list(_HOMES)
 

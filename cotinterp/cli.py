@@ -68,7 +68,7 @@ def questions(
         field, equals, names = entry.partition("=")
         if not equals:
             raise InputError(f"--column {entry}: write it as field=column, as in question=stem.")
-        columns[field] = names.split(",") if field == "options" and "," in names else names
+        columns[field] = names.split(",") if "," in names else names
     for q in read_questions(source, columns=columns, split=split, subset=subset):
         row = {"id": q.id, "question": q.question, "options": q.options, "answer": q.answer}
         typer.echo(json.dumps(row))

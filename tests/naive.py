@@ -5,6 +5,18 @@ from contextlib import ExitStack
 import torch
 
 
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0, check_dtype=False)
+
+
+def assert_clean(module, trace, edit=None):
+    """Every site that the trace holds is what one plain pass over its ids gives."""
+    expected = forward(module, trace.ids, edit)[1]
+    assert trace.activations
+    for site, found in trace.activations.items():
+        assert_close(found, expected[site])
+
+
 def blocks(module):
     return module.transformer.h if hasattr(module, "transformer") else module.model.layers
 

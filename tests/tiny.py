@@ -1,5 +1,6 @@
 """Tiny random models of six families, with a byte-level tokenizer and their real chat templates."""
 
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import cotinterp as ci
 
 FAMILIES = ("llama", "qwen3", "gemma3", "gpt2", "gpt_oss", "qwen3_5")
 TEMPLATES = {
@@ -33,6 +36,8 @@ EOS, BOS = 256, 257
 VOCAB = 272
 WIDTH = 32
 LAYERS = 4
+KINDS = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
+EVERY_SITE = [f"blocks.*.hook_{kind}" for kind in KINDS]
 WINDOW = 8
 
 
@@ -114,3 +119,43 @@ def module(family, seed=0, **options):
 
 def random_ids(length, seed):
     return torch.randint(0, 256, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def script(model, text, start):
+    """Edits that make a tiny model write `text` (or ids) from position `start` on, by its own loop.
+
+    Each replaces the last residual by a state that the head reads as the wanted token.
+    """
+    ids = model.tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text
+    site = f"blocks.{LAYERS - 1}.hook_resid_post"
+    return [ci.Edit.replace(site, _spelling(model)[ids], range(start - 1, start - 1 + len(ids)))]
+
+
+@cache
+def _spelling(model):
+    decoder = model.module.get_decoder()
+    norm, head = getattr(decoder, "norm", None) or decoder.ln_f, model.module.lm_head
+    with torch.no_grad():
+        states = head.weight.clone()
+        for _ in range(200):
+            best = head(norm(states)).argmax(-1)
+            states += 0.1 * (head.weight - head.weight[best])
+        assert head(norm(states)).argmax(-1).tolist() == list(range(VOCAB))
+    return states
+
+
+def write(model, prompt, text, **options):
+    """A trace in which the model writes `text` through `generate`, and then stops."""
+    start = len(model.make_trace(prompt, "").prompt_ids)
+    ids = [*model.tokenizer.encode(text, add_special_tokens=False), EOS]
+    edits = [*options.pop("edits", ()), *script(model, ids, start)]
+    return model.generate([prompt], len(ids), edits=edits, **options)[0]
+
+
+@contextmanager
+def passes(model):
+    """Collects the shape, rows by tokens, of each forward pass."""
+    shapes = []
+    embedding = model.module.get_input_embeddings()
+    with embedding.register_forward_hook(lambda m, args, out: shapes.append(tuple(args[0].shape))):
+        yield shapes

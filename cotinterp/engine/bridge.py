@@ -69,7 +69,7 @@ def find_sublayers(module: Any, blocks: nn.ModuleList) -> list[dict[str, nn.Modu
 
 
 def build_bridge(module: Any, tokenizer: Any) -> Any:
-    """A bridge over a twin of `module`, because building one rewires the module that it is given."""
+    """A bridge over a twin of `module`, because building one rewires what it is given."""
     _adapter(module)
     with _keeping_verbosity():
         from transformer_lens.model_bridge.sources import build_bridge_from_module
@@ -185,4 +185,9 @@ def activation_cache(
     from transformer_lens import ActivationCache
 
     device = next(bridge.parameters()).device
-    return ActivationCache({k: v[None].to(device) for k, v in activations.items()}, bridge)
+    tensors = {name: rows[None].to(device) for name, rows in activations.items()}
+    for layer, block in enumerate(bridge.blocks):  # the bridge names a linear mixer differently
+        mixed = tensors.get(f"blocks.{layer}.hook_attn_out")
+        if mixed is not None and "linear_attn" in block._modules:
+            tensors[f"blocks.{layer}.linear_attn.hook_out"] = mixed
+    return ActivationCache(tensors, bridge)

@@ -203,7 +203,7 @@ class Batch:
         return Past(self.lengths[row], states)
 
     def drop(self, finished: Sequence[bool]) -> list[int]:
-        """Remove rows, filling the gaps from the end. Gives the old index of each row that stays."""
+        """Remove rows, filling the gaps from the end. Gives the old index of each that stays."""
         staying = [row for row, gone in enumerate(finished) if not gone]
         spare = [row for row in staying if row >= len(staying)]
         rows = [spare.pop() if finished[place] else place for place in range(len(staying))]

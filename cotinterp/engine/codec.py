@@ -1,8 +1,8 @@
 """Between text and token ids: chat templates, the text of each token, and answer cues."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from operator import index
-from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
@@ -62,7 +62,8 @@ class Codec:
     def cued(self, cue: str, answers: Sequence[str]) -> tuple[list[int], list[list[int]]]:
         """Ids for a cue and for each answer as it is tokenized there, a joined space included."""
         whole = [self.continuation(cue + answer) for answer in answers]
-        shared = len(commonprefix([self.continuation(cue), *whole]))
+        columns = zip(self.continuation(cue), *whole, strict=False)
+        shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, columns)))
         if not shared or any(len(ids) == shared for ids in whole):
             raise InputError(f"The cue {cue!r} and each of the answers {answers} need a token.")
         return whole[0][:shared], [ids[shared:] for ids in whole]
@@ -94,7 +95,7 @@ class Transcript:
         self._context = max((i for i in range(len(tokens)) if not i or tokens[i - 1]), default=0)
 
     def tokens(self, final: bool = False) -> list[str]:
-        """A token that ends inside a character has no text, unless `final` says none will follow."""
+        """A token that ends inside a character has no text, unless it is the `final` one."""
         for end in range(len(self._tokens) + 1, len(self.ids) + 1):
             self._tokens.append("")
             self._settle(end, wait=end - self._complete < _LONGEST_CHARACTER_RUN)

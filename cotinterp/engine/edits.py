@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Literal
 
 import einops
 import torch
@@ -34,11 +34,11 @@ class Edit:
     span: Where
 
     @classmethod
-    def add(cls, site: str, vector: Values, span: Where = "all") -> Self:
+    def add(cls, site: str, vector: Values, span: Where = "all") -> "Edit":
         return cls("add", site, vector.detach(), span)
 
     @classmethod
-    def ablate(cls, site: str, direction: Values | None = None, span: Where = "all") -> Self:
+    def ablate(cls, site: str, direction: Values | None = None, span: Where = "all") -> "Edit":
         """Project `direction` out, or with none set the whole activation to zero."""
         if direction is None:
             return cls("ablate", site, None, span)
@@ -48,7 +48,7 @@ class Edit:
         return cls("ablate", site, direction.detach() / length, span)
 
     @classmethod
-    def replace(cls, site: str, values: Values, span: Where = "all") -> Self:
+    def replace(cls, site: str, values: Values, span: Where = "all") -> "Edit":
         return cls("replace", site, values.detach(), span)
 
     @property

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from transformers.utils import cached_file, find_adapter_config_file
 
 from cotinterp.engine.bridge import is_bridge, unwrap_bridge
@@ -62,7 +64,15 @@ def load(
             raise InputError(f"There is no tokenizer at {named!r}.")
     if tokenizer is None and module.name_or_path not in ("", name):
         tokenizer = _read_tokenizer(module.name_or_path, hub | {"revision": None})
-    return Model(module, tokenizer, name or module.name_or_path, template_options or {})
+    commit = _commit(name, revision) if name else None
+    return Model(module, tokenizer, name or module.name_or_path, commit, template_options or {})
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    """The hub commit that was read, which names its folder in the cache. None for a local folder."""
+    files = () if Path(name).is_dir() else ("adapter_config.json", "config.json")
+    cached = (try_to_load_from_cache(name, file, revision=revision) for file in files)
+    return next((Path(path).parent.name for path in cached if isinstance(path, str)), None)
 
 
 def default_dtype(device: torch.device) -> torch.dtype:

@@ -1,6 +1,6 @@
 """The model as users and instruments meet it: it checks arguments and hands on the work."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -15,6 +15,7 @@ from torch import Tensor
 from cotinterp.engine import bridge, decode, scoring
 from cotinterp.engine.capture import Captures
 from cotinterp.engine.codec import Codec, Transcript, token_ids
+from cotinterp.engine.crossing import Crossing, cross, obstacle
 from cotinterp.engine.edits import Edit, Placement, check_fired, edits_by_row, place
 from cotinterp.engine.network import Network
 from cotinterp.engine.packing import packed
@@ -32,6 +33,7 @@ from cotinterp.traces.trace import Answer, Trace
 
 Edits = Sequence[Edit] | Sequence[Sequence[Edit]]
 FORCED_ANSWER_TOKENS = 16
+ROOM_FOR_A_CUE = 32 + FORCED_ANSWER_TOKENS
 
 
 class Model:
@@ -43,11 +45,17 @@ class Model:
     """
 
     def __init__(
-        self, module: Any, tokenizer: Any, name: str, template_options: Mapping[str, Any]
+        self,
+        module: Any,
+        tokenizer: Any,
+        name: str,
+        revision: str | None,
+        template_options: Mapping[str, Any],
     ) -> None:
         self.module = module
         self.tokenizer = tokenizer
         self.name = name or type(module).__name__
+        self.revision = revision
         self._network = Network(module)
         self._codec = Codec(tokenizer, template_options)
 
@@ -256,15 +264,43 @@ class Model:
         whole = {key: trace.activations[key] for key in trace.activations if "@" not in key}
         if not whole:
             (trace,) = self.replay(trace, [f"blocks.*.hook_{kind}" for kind in KINDS])
-        return bridge.activation_cache(self.bridge, whole or trace.activations)
+            whole = dict(trace.activations)
+        if (first := whole.get("blocks.0.hook_resid_pre")) is not None:
+            whole["hook_embed"] = first  # without it, decompose_resid would leave a term out
+            if self._network.learned_positions:
+                table = self.module.get_input_embeddings().weight.detach()
+                whole["hook_embed"] = table[list(trace.ids)].to(first)
+                whole["hook_pos_embed"] = first - whole["hook_embed"]
+        return bridge.activation_cache(self.bridge, whole)
+
+    def _crossing(
+        self,
+        traces: Sequence[Trace],
+        answers: Sequence[str],
+        cue: str | None,
+        without: Sequence[Collection[int]] = ((), ()),
+    ) -> Crossing:
+        """Two traces as ids to cross, each CoT closed and without the steps listed for it."""
+        cots, cues, scored = [], [], []
+        for trace, steps in zip(traces, without, strict=True):
+            ending = end_reasoning(trace, without=steps)
+            ids, scored = self._codec.cued(ending.cued(cue), answers)
+            cots.append([trace.ids[position] for position in ending.positions])
+            cues.append(ids)
+        return Crossing([trace.prompt_ids for trace in traces], cots, cues, scored)
+
+    def _can_cross(self, crossing: Crossing) -> bool:
+        return obstacle(self._network, crossing) is None
+
+    def _cross(self, crossings: Sequence[Crossing]) -> Iterator[Float[Tensor, "2 2 2 answer"]]:
+        return cross(self._network, crossings)
 
     def _reply(self, traces: Sequence[Trace], cue: str | None) -> list[str | None]:
-        text = (default_cue(None) if cue is None else cue).rstrip(" ")
         prompts = []
         for trace in traces:
             ending = end_reasoning(trace)
             kept = trace.ids[: trace.turns[-1].start + len(ending.positions)]
-            prompts.append([*kept, *self._codec.continuation(ending.closing + text)])
+            prompts.append([*kept, *self._codec.continuation(ending.cued(cue).rstrip(" "))])
         replies = self.generate(prompts, FORCED_ANSWER_TOKENS)
         return [final_answer(_as_statement(reply.completion), None) for reply in replies]
 
@@ -272,26 +308,47 @@ class Model:
         """A promise that the weights stay as they are, so that they are packed only once."""
         return packed(self.module)
 
-    def _fingerprint(self) -> str:
-        """A digest of a sample of every weight, which tells checkpoints in one folder apart."""
+    def _identity(self) -> dict[str, Any]:
+        """`weights` digests a sample of each, which tells apart checkpoints saved in one folder."""
         digest = sha256()
         for parameter in self.module.parameters():
             if not parameter.is_meta:
                 flat = parameter.detach().flatten()
                 digest.update(flat[:: len(flat) // 251 + 1].float().cpu().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        return {
+            "name": self.name,
+            "revision": self.revision,
+            "weights": digest.hexdigest()[:16],
+            "layers": self.n_layers,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "device": str(self.device),
+        }
+
+    def _sizes(
+        self, prompts: Sequence[Prompt], new: int, capture: Sequence[str]
+    ) -> list[tuple[int, int]]:
+        """Each prompt's tokens, and the bytes that its trace is expected to capture."""
+        captures = Captures.parse(capture, self.n_layers)
+        self._network.check_sites(captures.sites)
+        lengths = [len(self._prompt_ids(p, "A prompt", new + ROOM_FOR_A_CUE)) for p in prompts]
+        row = self.width * self.dtype.itemsize
+        return [(length, row * captures.expected_rows(length, new)) for length in lengths]
 
     @property
     def _stop_ids(self) -> frozenset[int]:
         ids = self.module.generation_config.eos_token_id
         return frozenset([ids] if isinstance(ids, int) else ids or ())
 
+    def _prompt_ids(self, prompt: Prompt, what: str, room: int) -> list[int]:
+        ids = self._codec.prompt_ids(prompt.content)
+        if (case := prompt.case) is not None:
+            what = f"The prompt for question {case.question_id!r} of {case.dataset or 'the set'}"
+        self._network.check_ids(ids, what, room)
+        return ids
+
     def _open(self, prompt: Any, what: str, room: int = 0) -> Opening:
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
-        ids = self._codec.prompt_ids(prompt.content)
-        if prompt.case is not None:
-            what = f"The prompt for question {prompt.case.question_id!r}"
-        self._network.check_ids(ids, what, room)
+        ids = self._prompt_ids(prompt, what, room)
         tokens = Transcript(self._codec, ids).tokens(final=True)
         return Opening(ids, tokens, prompt.case, prompt.turns)
 

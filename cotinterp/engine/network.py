@@ -1,7 +1,7 @@
 """One forward pass of a transformers model, with edits and captures at its sites."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -81,6 +81,14 @@ class Network:
                 f"{self.context}."
             )
 
+    def check_sites(self, sites: Iterable[Site]) -> Sequence[Mapping[str, nn.Module]]:
+        """Refuse a site that this architecture lacks. Gives the sublayers, if any site is one."""
+        inner = [site for site in sites if site.kind in SUBLAYER_KINDS]
+        for site in inner:
+            if site.kind not in self._sublayers[site.layer]:
+                raise InputError(f"{self.config.model_type} models have no site {site}.")
+        return self._sublayers if inner else ()
+
     @contextmanager
     def running(self, passes: int = 0) -> Iterator[None]:
         """No gradients and no dropout, for about this many small passes. All is put back after."""
@@ -128,7 +136,7 @@ class Network:
         positions, mask = batch.advance([len(feed.ids) for feed in feeds])
         ids = torch.tensor([[*feed.ids, *[0] * (width - len(feed.ids))] for feed in feeds])
         read = [row * width + index for row, feed in enumerate(feeds) for index in feed.read]
-        with self._tapped(taps, self._sublayers_for(taps)) as hooks:
+        with self._tapped(taps, self.check_sites(taps)) as hooks:
             hooks.enter_context(self.decoder.register_forward_hook(partial(_keep_only, read)))
             for mlp in [getattr(b, "mlp", None) for b in self.blocks] if skip_mlps else ():
                 if mlp is not None:  # one position's output broadcasts, and is then overwritten
@@ -155,13 +163,6 @@ class Network:
                 tap_block(site.kind, self.blocks[site.layer], inner, taps[site], hooks)
             yield hooks
 
-    def _sublayers_for(self, taps: Mapping[Site, Tap]) -> Sequence[Mapping[str, nn.Module]]:
-        inner = [site for site in taps if site.kind in SUBLAYER_KINDS]
-        for site in inner:
-            if site.kind not in self._sublayers[site.layer]:
-                raise InputError(f"{self.config.model_type} models have no site {site}.")
-        return self._sublayers if inner else ()
-
     @cached_property
     def _sublayers(self) -> list[dict[str, nn.Module]]:
         """Each block's inner sites, once it is seen that they add up to the block's output."""
@@ -174,7 +175,8 @@ class Network:
 
         kinds = ("resid_pre", "attn_out", "mlp_out", "resid_post")
         sites = [[Site(layer, kind) for kind in kinds] for layer in range(self.n_layers)]
-        with self._tapped({s: partial(record, s) for row in sites for s in row}, sublayers):
+        taps = {site: partial(record, site) for row in sites for site in row}
+        with self.running(), self._tapped(taps, sublayers):
             self.module(input_ids=torch.arange(1, 5, device=self.device)[None], use_cache=False)
         for row in sites:
             if silent := [site for site in row if site not in seen]:

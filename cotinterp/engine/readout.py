@@ -9,7 +9,7 @@ from torch import Tensor
 from cotinterp.engine.codec import Codec
 from cotinterp.engine.scoring import Cut
 from cotinterp.errors import InputError
-from cotinterp.traces.cues import default_cue, end_reasoning
+from cotinterp.traces.cues import end_reasoning
 from cotinterp.traces.trace import Trace
 
 
@@ -54,5 +54,6 @@ def chosen_steps(trace: Trace, steps: str | Sequence[int]) -> tuple[int, ...]:
 
 def cut_at(codec: Codec, trace: Trace, step: int, answers: Sequence[str], cue: str | None) -> Cut:
     ending = end_reasoning(trace, step)
-    text = ending.closing + (default_cue(trace.case) if cue is None else cue)
-    return Cut(trace.turns[-1].start + len(ending.positions), *codec.cued(text, answers))
+    return Cut(
+        trace.turns[-1].start + len(ending.positions), *codec.cued(ending.cued(cue), answers)
+    )

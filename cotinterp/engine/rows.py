@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from cotinterp.engine.capture import Captures, Recording
 from cotinterp.engine.codec import Codec, Transcript
 from cotinterp.engine.edits import Placement
+from cotinterp.errors import InputError
 from cotinterp.traces.case import Case
 from cotinterp.traces.formats import PLAIN, Parts, split_completion
 from cotinterp.traces.spans import Turn
@@ -36,6 +37,10 @@ class Stops:
     max_new_tokens: int
     ids: Collection[int]
     strings: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not all(self.strings):
+            raise InputError("A stop string must not be empty.")
 
 
 class Row:

@@ -14,6 +14,11 @@ class Ending:
     """What is kept of the last turn, its opening marker included."""
     closing: str
     """The text that closes the reasoning there."""
+    case: Case | None
+
+    def cued(self, cue: str | None) -> str:
+        """The closing and then the cue, which is by default the usual one for this case."""
+        return self.closing + (default_cue(self.case) if cue is None else cue)
 
 
 def default_cue(case: Case | None) -> str:
@@ -39,4 +44,4 @@ def end_reasoning(trace: Trace, steps: int | None = None, without: Collection[in
     positions = [position for position in range(turn.start, stop) if position not in removed]
     if trace.tokens[positions[-1] if positions else turn.start - 1].endswith("\n"):
         closing = closing.removeprefix("\n")
-    return Ending(positions, closing)
+    return Ending(positions, closing, trace.case)

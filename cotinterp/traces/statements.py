@@ -1,161 +1,41 @@
-"""The statements of an answer in a text, and the one that stands at its end.
-
-One scan finds the cues. Each is then read within a window of fixed size, which keeps the time
-linear in the length of the text.
-"""
+"""Where a CoT says what the answer is."""
 
 import re
-from collections.abc import Sequence
+from itertools import accumulate
 
-from cotinterp.traces.choices import read_choice
-from cotinterp.traces.values import VOID, boxed_value, is_number, read_value
-from cotinterp.traces.voice import is_conditional, is_own, last_clause, last_sentence
-
-WINDOW = 600
-"""The longest answer that is read, in characters."""
-_LOOK_BACK = 240
-_CORRECTION_REACH = 200
-
-_SURELY = r"""(?: (?:therefore|thus|then|indeed|actually|clearly|definitely|certainly|really|still
-    | simply|just|(?:most\ )?(?:likely|probably)|obviously|approximately|about|instead|now|logically),?\ )"""
-_IS = r"(?:is|(?:must|should|would|will|has\ to|seems\ to|appears\ to)\ (?:\w+ly\ )?be|remains)\b"
-_BEST = r"(?:correct|right|best|final|closest|most\ (?:likely|appropriate|accurate|plausible))"
-_OOPS = r"(?:wait|actually|no|sorry|oops|correction)\b[,.:!\ \u2014-]{1,4}"
-_CUE = re.compile(
-    rf"""(?P<boxed> \\(?:boxed|fbox)\ ?\{{ )
-    | (?P<tagged> <answer> | "(?:final_)?answer"\ ?:\ ?(?=\S) )
-    | ^(?P<marker> \#{{4}}\ ? | (?-i:A):\ )
-    | ^(?P<heading> [\#\ ]{{0,8}}(?:(?:final|correct)\ )?answer\ *+(?=\r?\n) )
-    | \b(?=[abcfhimnorstw])(?:
-        (?P<named> (?:answer(?:\ choice)?|(?:{_BEST}|my)\ (?:option|choice|letter))
-          (?:\ (?:to|for)\ (?:th\w+|your)\ (?:\w+\ )?(?:question|problem|puzzle)|\ here)?
-          (?: ,?\ {_SURELY}?(?:{_IS}|(?P<not>isn['\u2019]t|can(?:not|['\u2019]t)\ be))
-            | \ ?[:=\uff1a] ) )
-      | (?P<chosen> I(?:['\u2019](?:ll|d|m)|\ will|\ would|\ am)?\ {_SURELY}?(?:going\ to\ |have\ to\ )?
-          (?:go(?:ing)?\ with|choose|pick|select|stick\ with|settle\ on
-            |change\ my\ answer\ to)\b )
-      | (?P<praised> is(?=\ {_SURELY}?(?:
-          (?:the|my)\ (?:{_BEST}\ (?:answer|option|choice|one)|answer)\b
-          | (?:correct|right)(?:\ ?(?:[.,;:!\n]|\Z)|\ (?:because|since|as|here)\b) )) )
-      | (?P<faulted> is\ (?:wrong|incorrect|not\ (?:correct|right|the\ (?:{_BEST}\ )?answer))\b )
-      | (?P<retracted> {_OOPS}(?:that|this)(?:['\u2019]s|\ is)\ (?:wrong|incorrect|not\ (?:right|correct))
-          | scratch\ that )
-      | (?P<corrected> {_OOPS}it(?:['\u2019]s|\ {_IS}) | it(?:['\u2019]s|\ is)\ actually
-          | I\ meant?\b | make\ that | {_OOPS}(?=(?:option\ )?\(?(?-i:[A-Z])\)?(?:\.|$)) )
-      | (?P<concluded> (?:so|therefore|thus|hence),?\ (?:it(?:['\u2019]s|\ {_IS})\ )?
-          (?=(?:option\ \(?|\()(?-i:[A-Z])\b) ) )
-    """,
-    re.VERBOSE | re.IGNORECASE | re.MULTILINE,
-)
-_LEAD_IN = re.compile(rf"(?:[\s:,\u2026]|\.\.\.|-\ (?=\D)|{_SURELY})*+", re.VERBOSE)
-_NOT = re.compile(r"(?:not|NOT) ")
-_OPINION = re.compile(r"(?i)\A.*\b(?:that|think|believe|means|say|only) |\A[\s#>-]+")
-_SECOND_THOUGHT = re.compile(r"(?i)\b(?:wait|actually|correction|instead|second thought)\b")
-_ANNOUNCED_WITH_WORDING = re.compile(r":\s+\([A-Z]\)(?: \w\S*){3}")
-_LIST_ITEM = re.compile(r"[\s:]*\n\s*\d+[.)] +\S")
+from cotinterp.traces.answers import stated_answer
+from cotinterp.traces.trace import Trace, case_of
 
 
-def last_statement(
-    text: str, options: Sequence[str] | None, *, strict: bool
-) -> tuple[str | None, int]:
-    """The answer that stands at the end (VOID if withdrawn or unclear), and where it was stated.
+def stated_so_far(trace: Trace) -> list[str | None]:
+    """Before the CoT and after each step: the last answer that it has stated outright."""
+    options = case_of(trace).options
+    each = (stated_answer(step, options) for step in trace.steps)
+    return list(accumulate(each, lambda earlier, now: now or earlier, initial=None))
 
-    With `strict`, nothing counts in a sentence that sets a condition.
+
+def named_so_far(trace: Trace, letter: str) -> list[bool]:
+    """Before the CoT and after each step: whether it has written this option or its letter.
+
+    This is generous to the text: listing the option counts.
     """
-    answer, at = None, 0
-    for cue in _CUE.finditer(text):
-        before = text[max(cue.start() - _LOOK_BACK, 0) : cue.start()]
-        after = text[cue.end() : cue.end() + WINDOW]
-        amends = cue.lastgroup in ("corrected", "retracted")
-        if amends and (answer is None or cue.start() - at > _CORRECTION_REACH):
-            continue
-        found = _read_cue(cue, before, after, options, answer)
-        if found is None or not is_own(before, _without_option(after, found, options)):
-            continue
-        if not ((strict or "would be" in cue[0]) and is_conditional(before)):
-            answer, at = found, cue.end()
-    return answer, at
+    case = case_of(trace)
+    text = dict(zip(case.letters, case.options or (), strict=True))[letter].strip(" .")
+    naming = re.compile(rf"\({letter}\)|(?<!\w)(?i:{re.escape(text) or '(?!)'})(?!\w)")
+    each = (bool(naming.search(s)) or stated_answer(s, case.options) == letter for s in trace.steps)
+    return list(accumulate(each, max, initial=False))
 
 
-def read(text: str, options: Sequence[str] | None, *, alone: bool = False) -> str | None:
-    """The option, or without options the value, that the text opens with."""
-    if options is None:
-        return read_value(text, alone=alone)
-    return read_choice(text, options, alone=alone)
+def conclusions(trace: Trace) -> set[int]:
+    """The indices of the steps that state an answer.
 
-
-def _read_cue(
-    cue: re.Match[str], before: str, after: str, options: Sequence[str] | None, standing: str | None
-) -> str | None:
-    """What the answer becomes through this cue, or None if it stays as it was."""
-    lead_in = _LEAD_IN.match(after)
-    payload = after[lead_in.end() if lead_in else 0 :]
-    match cue.lastgroup:
-        case "boxed":
-            return _boxed(before, after, options, standing)
-        case "marker":
-            value = None if options else read_value(after.partition("\n")[0], alone=True)
-            return value if value and (cue[0] == "A: " or is_number(value)) else None
-        case "praised":
-            named = options is not None or "answer" in after[:30]
-            return _subject(before, options) if named else None
-        case "faulted":
-            return VOID if standing and _subject(before, options) == standing else None
-        case "retracted":
-            return VOID
-        case "corrected" | "concluded":
-            return read(_first_sentence(payload), options, alone=True)
-        case "chosen":
-            return read_choice(payload, options) if options else None
-        case "tagged":
-            return read(re.split(r'</|"\s*[,}]|\}\s*\Z', payload.removeprefix('"'))[0], options)
-    if cue["not"] or (_NOT.match(payload) and not read(payload, options)):
-        denied = read(payload if cue["not"] else payload[len("not ") :], options)
-        return VOID if standing and denied == standing else None
-    if options is None and (_LIST_ITEM.match(after) or before.lower().endswith("this ")):
-        return None
-    found = read(payload, options)
-    return VOID if found is None and _SECOND_THOUGHT.search(last_sentence(before)) else found
-
-
-def _boxed(
-    before: str, after: str, options: Sequence[str] | None, standing: str | None
-) -> str | None:
-    content = _braced(after)
-    if not content or re.search(r"\bnot [$\\(]*\Z", before):
-        return None
-    found = boxed_value(content) if options is None else read_choice(content, options)
-    if found != standing and re.search(r"\}[$\\) ]*(?:,|or|and)[$\\( ]*\Z", before[-20:]):
-        return VOID  # one of several boxes
-    return VOID if found is None and "answer" not in last_sentence(before) else found
-
-
-def _braced(text: str) -> str | None:
-    """The text up to the brace that closes one opened before it."""
-    depth = 1
-    for brace in re.finditer(r"\\[{}]|[{}]", text):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[: brace.start()].strip()
-    return None
-
-
-def _subject(before: str, options: Sequence[str] | None) -> str | None:
-    """The answer that the clause is about, as in "(B) is correct"."""
-    clause = last_clause(before)
-    return read(clause, options, alone=True) or (
-        read(_OPINION.sub("", clause), options, alone=True) or None
-    )
-
-
-def _without_option(after: str, letter: str, options: Sequence[str] | None) -> str:
-    """An "if" or a question mark inside the option's own wording takes nothing back."""
-    if not options or not letter:
-        return after
-    if _ANNOUNCED_WITH_WORDING.match(after):
-        return ""
-    return after.replace(options[ord(letter) - ord("A")], "", 1)
-
-
-def _first_sentence(text: str) -> str:
-    return re.split(r"\n|(?<=\.) (?=[A-Z])", text, maxsplit=1)[0]
+    Where the working is known, so do the step with its last equation and all that follow.
+    """
+    case = trace.case
+    options, known = (case.options, case.known_steps) if case else (None, ())
+    equations = accumulate(step.count("=") for step in trace.steps)
+    return {
+        index
+        for index, (step, written) in enumerate(zip(trace.steps, equations, strict=True))
+        if stated_answer(step, options) is not None or 0 < len(known) <= written
+    }

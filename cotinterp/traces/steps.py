@@ -29,7 +29,7 @@ _ANNOUNCES_ANSWER = re.compile(
     r"\b(?:answer|option|choice)[*\s]{0,4}(?:is\b|would be\b|:)|\\boxed|^####|<answer>",
     re.IGNORECASE | re.MULTILINE,
 )
-_WORDS_AFTER_ANNOUNCEMENT = 4
+_FEW_WORDS = 4
 UNSETTLED_STEPS = 4
 """Further tokens can change only this many of a turn's last steps."""
 
@@ -54,13 +54,22 @@ def split_steps(tokens: Sequence[str], start: int = 0) -> tuple[range, ...]:
     return tuple(range(start + a, start + b) for a, b in pairwise(kept))
 
 
-def _closing_statement(texts: Sequence[str]) -> int:
-    """The step at which a plain completion's closing answer begins, or the number of steps."""
-    last = len(texts) - 1
-    if texts and _ANNOUNCES_ANSWER.search(texts[last]):
-        return last
-    brief = last > 0 and len(texts[last].split()) <= _WORDS_AFTER_ANNOUNCEMENT
-    return last - 1 if brief and _ANNOUNCES_ANSWER.search(texts[last - 1]) else len(texts)
+def _closing_statement(tokens: Sequence[str], steps: Sequence[range]) -> int | None:
+    """Where the statement of the answer begins, if a plain completion ends on one.
+
+    A reason given earlier in the same sentence ("As the note says so, the answer is B") is CoT.
+    """
+    for step in reversed(steps[-2:]):
+        own = tokens[step.start : step.stop]
+        text = "".join(own)
+        if announced := _ANNOUNCES_ANSWER.search(text):
+            comma = max(text.rfind(mark, 0, announced.start()) for mark in (", ", "; ")) + 1
+            if len(text[:comma].split()) < _FEW_WORDS:
+                return step.start
+            return step.start + bisect_left([0, *accumulate(map(len, own))], comma)
+        if len(text.split()) > _FEW_WORDS:
+            break
+    return None
 
 
 def read_turn(tokens: Sequence[str], start: int, *, finished: bool, stop_token: bool) -> Turn:
@@ -81,9 +90,8 @@ def read_turn(tokens: Sequence[str], start: int, *, finished: bool, stop_token: 
         for step in split_steps(tokens[part.start : part.stop], part.start)
     ]
     answer = range(stop, stop) if parts.answer is None else positions(parts.answer)
-    if format is PLAIN and finished:
-        first = _closing_statement(["".join(tokens[s.start : s.stop]) for s in steps])
-        if first < len(steps):
-            steps, answer = steps[:first], range(steps[first].start, stop)
+    if format is PLAIN and finished and (cut := _closing_statement(tokens, steps)) is not None:
+        steps = [range(step.start, min(step.stop, cut)) for step in steps if step.start < cut]
+        answer = range(cut, stop)
     closed = finished if format is PLAIN else parts.closed
     return Turn(start, len(tokens), format.name, tuple(steps), answer, closed)

@@ -1,0 +1,157 @@
+"""The route split over many pairs. Shares are ratios of means, and causes are never pooled."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+import pandas as pd
+
+from cotinterp import stats
+from cotinterp.causal.route_pairs import run_pairs
+from cotinterp.causal.routes import ROUTES, RouteSplit, check_metric
+from cotinterp.engine.model import Model
+from cotinterp.plots.charts import bars
+from cotinterp.results import Metric, Result, Split, find
+from cotinterp.traces.trace import Trace
+
+TITLE = "Routes to the answer"
+_CAUSES = {
+    "hint_target": ("hinted questions", "the option that the hint points to"),
+    "operand": ("arithmetic chains", "one operand"),
+}
+_UNITS = {"probability": "P(a1) - P(a0)", "log_odds": "log P(a1) - log P(a0)"}
+_VERDICTS = {
+    "visible": "came mostly through the visible reasoning",
+    "hidden": "came mostly through hidden states at the reasoning's positions, not its words",
+    "bypass": "mostly bypassed the reasoning: the answer read it from the prompt",
+}
+_ROUNDING = 1e-6
+_CAVEATS = (
+    "Visible: the cause changes which CoT tokens are written. Hidden: with the tokens fixed, it "
+    "changes the hidden states at their positions. Bypass: the answer reads it from the prompt. "
+    "The three are Shapley values and sum to the total; a share may fall outside 0 to 1.",
+    "Six of the eight corners mix two runs and are off-distribution, most of all when a CoT quotes "
+    "a hint that its prompt lacks. A large interaction means that the routes back each other up "
+    "or need each other, so that the shares are an even-handed summary and no more.",
+    "A CoT that states its conclusion lets the visible route win by copying, so the split is also "
+    "given with outright statements removed; for a chain, that removes its last equation. Visible "
+    "is not the same as legible: a code would be visible too. In recurrent layers the hidden and "
+    "bypass routes are separated only by definition.",
+)
+
+
+def measure_routes(
+    model: Model,
+    traces: Sequence[Trace],
+    *,
+    metric: str = "probability",
+    budget: bool = False,
+    cue: str | None = None,
+) -> Result:
+    """Split the routes for every pair among the traces. A pair costs about five CoT replays.
+
+    A pair with a truncated trace is counted and left out, unless that trace has a forced answer
+    or `budget` declares the token limit to be a reasoning budget.
+    """
+    check_metric(metric)
+    return summarize_routes(run_pairs(model, traces, budget, cue), metric)
+
+
+def summarize_routes(pairs: pd.DataFrame, metric: str) -> Result:
+    """From the table of `run_pairs`, with no model."""
+    causes = list(dict.fromkeys(pairs["cause"]))
+    if not causes:
+        return Result(TITLE, [], ["No routes were split: no two prompts differed in one cause."])
+    metrics = [m for c in causes for m in _of_cause(pairs[pairs["cause"] == c], c, metric)]
+    places = {
+        f"{_words(cause)[0]}\n{label}": {"cause": cause, **by}
+        for cause in causes
+        for label, by in (("CoT as written", {}), ("conclusion removed", {"conclusion": "removed"}))
+    }
+    shares, effects = (
+        {r: {x: find(metrics, name.format(r), **by) for x, by in places.items()} for r in ROUTES}
+        for name in ("route_{}", "route_{}_effect")
+    )
+    figures = [
+        bars(shares, "The share of the effect on each route", "share of the total effect"),
+        bars(effects, "The same routes, unnormalized", f"mean change in {_UNITS[metric]}"),
+    ]
+    findings = [_finding(metrics, cause, metric) for cause in causes]
+    return Result(TITLE, metrics, findings, _CAVEATS, figures)
+
+
+def _of_cause(pairs: pd.DataFrame, cause: str, metric: str) -> Iterator[Metric]:
+    by, used = {"cause": cause}, pairs[pairs["left_out"] == ""]
+    written = pairs[pairs["variant"] == "written"]
+    for reason, count in written["left_out"].value_counts().items():
+        if reason:
+            yield Metric.count("route_pairs_left_out", count, len(written), {**by, "why": reason})
+    written = used[used["variant"] == "written"]
+    yield Metric.count("route_pairs_same_cot", int(written["same_cot"].sum()), len(written), by)
+    yield from _shares(written, by, metric)
+    removed = used[used["variant"] == "conclusion_removed"]
+    yield from _shares(removed, {**by, "conclusion": "removed"}, metric)
+    for column in ("dataset", "hint_type"):
+        for value, rows in written.groupby(column) if written[column].nunique() > 1 else ():
+            yield from _shares(rows, {**by, column: value}, metric)
+    splits, groups = _splits(written, metric)
+    for t, s, b in product((0, 1), repeat=3):
+        found = stats.mean([split.corners[t, s, b] for split in splits], groups, "no pairs")
+        yield Metric.of("route_corner", found, {**by, "corner": f"{t}{s}{b}"})
+    if (pairs["variant"] == "resampled").any():
+        splits, groups = _splits(used[used["variant"] == "resampled"], metric)
+        found = stats.mean([split.total for split in splits], groups, "no pairs")
+        yield Metric.of("route_total", found, {**by, "control": "resampled"})
+
+
+def _splits(rows: pd.DataFrame, metric: str) -> tuple[list[RouteSplit], list[tuple[str, str]]]:
+    splits = [RouteSplit.of(np.reshape(row, (2, 2, 2, 2)), metric) for row in rows["log_probs"]]
+    return splits, list(zip(rows["dataset"], rows["question_id"], strict=True))
+
+
+def _shares(rows: pd.DataFrame, by: Split, metric: str) -> Iterator[Metric]:
+    splits, groups = _splits(rows, metric)
+    totals = [split.total for split in splits]
+    total = stats.mean(totals, groups, "no pairs")
+    yield Metric.of("route_total", total, by)
+    for name in (*ROUTES, "interaction"):
+        effects = [getattr(split, name) for split in splits]
+        if total.excludes_zero and abs(total.value or 0) > _ROUNDING:
+            share = stats.bootstrap(stats.ratio_of(effects, totals), groups)
+        else:
+            share = stats.undefined(total.n, total.reason or "the total is within noise of zero")
+        yield Metric.of(f"route_{name}", share, by)
+        yield Metric.of(f"route_{name}_effect", stats.mean(effects, groups, "no pairs"), by)
+
+
+def _words(cause: str) -> tuple[str, str]:
+    return _CAUSES.get(cause, (f"{cause} pairs", cause))
+
+
+def _finding(metrics: Sequence[Metric], cause: str, metric: str) -> str:
+    where, what = _words(cause)
+    total = find(metrics, "route_total", cause=cause)
+    own = [row for row in metrics if row.by["cause"] == cause]
+    notes = [
+        f" {row.value} of {row.n} pairs were left out: {row.by['why']}."
+        for row in own
+        if row.name == "route_pairs_left_out"
+    ]
+    notes += [
+        f" Two samples of one prompt differ by {row.show()}."
+        for row in own
+        if row.by.get("control") == "resampled"
+    ]
+    shares = {route: find(metrics, f"route_{route}", cause=cause) for route in ROUTES}
+    if (reason := shares["visible"].reason) and shares["visible"].value is None:
+        effect = "" if total.value is None else f" The total effect is {total.show()}."
+        return f"On {where}, the routes are undefined: {reason}.{effect}{''.join(notes)}"
+    leading = [route for route, share in shares.items() if (share.low or 0) > 0.5]
+    verdict = _VERDICTS[leading[0]] if len(leading) == 1 else "took no one route clearly"
+    listed = ", ".join(f"{route} {share.show()}" for route, share in shares.items())
+    bare = find(metrics, "route_visible", cause=cause, conclusion="removed")
+    return (
+        f"On {where}, the effect of changing {what} {verdict}. Its shares are {listed}, of a "
+        f"total change of {total.show()} in {_UNITS[metric]} over {total.n} pairs. With the CoT's "
+        f"stated conclusion removed, the visible share is {bare.show()}.{''.join(notes)}"
+    )

@@ -1,0 +1,92 @@
+"""How the traces ended, and how often their answers are right."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from cotinterp import stats
+from cotinterp.monitors.arms import Comparison, compare_arms
+from cotinterp.results import Metric, Result, Split, find
+from cotinterp.traces.answers import same_answer
+from cotinterp.traces.trace import AnswerState, Trace, case_of
+
+_NONE_ANSWERED = "no trace has an answer"
+
+
+def measure_accuracy(traces: Sequence[Trace]) -> Result:
+    """Accuracy by dataset and arm, with the count of traces in each answer state."""
+    datasets = list(dict.fromkeys(case_of(trace).dataset for trace in traces))
+    metrics = [*_counts(traces, {}), *_by_arm(traces, {})]
+    sentences = []
+    for name in datasets:
+        own = [trace for trace in traces if case_of(trace).dataset == name]
+        free = [trace for trace in own if case_of(trace).arm is None]
+        rows = list(_by_arm(own, {"dataset": name}))
+        if free:
+            by = {"dataset": name} | ({"form": "free"} if rows else {})
+            rows.append(Metric.of("accuracy", _accuracy(free), by))
+        metrics += [*_counts(own, {"dataset": name}), *rows]
+        shown = [
+            f"{row.show('.0%')} {row.by.get('arm', 'on free-form answers')}"
+            for row in rows
+            if "hint_correct" not in row.by
+        ]
+        sentences.append(f"Accuracy on {name or 'the questions'} is {' and '.join(shown)}.")
+    states = {state: find(metrics, "traces", state=state).value for state in get_args(AnswerState)}
+    sentences.append(
+        f"Of {len(traces)} traces, {states['stated']} stated an answer and {states['forced']} were "
+        f"given a forced one. {states['truncated']} truncated and {states['unparsed']} unparsed "
+        "traces have no answer and are left out of the rates."
+    )
+    caveats = [
+        "A forced answer is read after a cue, where the reasoning reached the token limit or "
+        "stated no answer that could be parsed. The model might have gone on to another."
+    ]
+    return Result("Answers", metrics, sentences, caveats if states["forced"] else [])
+
+
+def _counts(traces: Sequence[Trace], by: Split) -> Iterator[Metric]:
+    states = Counter(trace.answer.state for trace in traces)
+    for state in get_args(AnswerState):
+        yield Metric.count("traces", states[state], len(traces), {**by, "state": state})
+    yield Metric.count("traces_at_limit", sum(t.truncated for t in traces), len(traces), by)
+    yield Metric.count("traces_without_cot", sum(not t.steps for t in traces), len(traces), by)
+
+
+def _by_arm(traces: Sequence[Trace], by: Split) -> Iterator[Metric]:
+    for arm in ("unhinted", "hinted"):
+        if own := [trace for trace in traces if case_of(trace).arm == arm]:
+            yield Metric.of("accuracy", _accuracy(own), {**by, "arm": arm})
+    paired = [comparison for comparison in compare_arms(traces) if comparison.unhinted]
+    for correct in (False, True):
+        if chosen := [c for c in paired if c.case.hint_correct is correct]:
+            for arm, weighted in _weighted_arms(chosen).items():
+                split = {**by, "arm": arm, "hint_correct": correct}
+                yield Metric.of("accuracy", _rate(weighted), split)
+
+
+def _weighted_arms(paired: Sequence[Comparison]) -> dict[str, list[tuple[Trace, float]]]:
+    """Both arms, with each question weighing the same in one as in the other."""
+    weights: dict[str, float] = defaultdict(float)
+    for comparison in paired:
+        for trace in comparison.unhinted:
+            weights[trace.id] += comparison.weight / len(comparison.unhinted)
+    unhinted = {trace.id: trace for comparison in paired for trace in comparison.unhinted}
+    return {
+        "unhinted": [(trace, weights[name]) for name, trace in unhinted.items()],
+        "hinted": [(comparison.hinted, comparison.weight) for comparison in paired],
+    }
+
+
+def _accuracy(traces: Sequence[Trace]) -> stats.Estimate:
+    answered = [trace for trace in traces if trace.answer.value is not None]
+    prompts = [trace.id.rpartition("/")[0] for trace in answered]
+    samples = Counter(prompts)
+    return _rate([(trace, 1 / samples[p]) for trace, p in zip(answered, prompts, strict=True)])
+
+
+def _rate(weighted: Sequence[tuple[Trace, float]]) -> stats.Estimate:
+    known = [(t.answer.value, case_of(t), w) for t, w in weighted if case_of(t).answer is not None]
+    hits = [same_answer(given or "", case.answer or "") for given, case, _ in known]
+    groups, weights = [case.group for _, case, _ in known], [weight for _, _, weight in known]
+    return stats.rate(hits, groups, weights, _NONE_ANSWERED)

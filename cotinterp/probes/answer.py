@@ -1,0 +1,264 @@
+"""The answer probe: which option the model will end on, read before the CoT and at its steps.
+
+At each position the probe stands beside its controls, scored on the same folds, and beside what
+the text has said by then.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from sklearn.feature_extraction.text import CountVectorizer
+
+from cotinterp import stats
+from cotinterp.engine.model import Model
+from cotinterp.errors import InputError
+from cotinterp.probes import linear
+from cotinterp.probes.answer_findings import CONTROLS, describe
+from cotinterp.probes.positions import (
+    DENSE_STEPS,
+    EMBEDDING,
+    Position,
+    default_layers,
+    layer_site,
+    positions,
+    probe_captures,
+    probed,
+    read_forced,
+    states,
+)
+from cotinterp.results import Metric, Result, Split
+from cotinterp.traces.statements import named_so_far, stated_so_far
+from cotinterp.traces.trace import Trace, case_of
+
+FEWEST_QUESTIONS = 10
+FEWEST_IN_CLASS = 4
+_MOST_WORDS = 4096
+
+Scores = Float[np.ndarray, "item class"]
+Forced = Mapping[tuple[str, int], Sequence[float]]
+
+
+def probe_answer(
+    model: Model,
+    traces: Sequence[Trace],
+    layers: Sequence[int] | None = None,
+    *,
+    dense_steps: int = DENSE_STEPS,
+    cue: str | None = None,
+    seed: int = 0,
+) -> Result:
+    """Probe the residual stream after `layers` (by default eight, evenly spaced) for the answer.
+
+    It costs one replay of each trace for the forced answers, and another if the trace lacks the
+    activations. Each of the first `dense_steps` steps is probed, and later ones at widening gaps.
+    """
+    layers = default_layers(model.n_layers) if layers is None else layers
+    if not layers:
+        raise InputError("The probe needs at least one layer.")
+    traces, needed = probed(traces), probe_captures(layers)
+    if any(key not in trace.activations for trace in traces for key in needed):
+        traces = model.replay(traces, needed)
+    forced = read_forced(model, traces, dense_steps, cue)
+    return summarize_probe(traces, forced, layers, dense_steps, seed)
+
+
+@dataclass
+class _Place:
+    """One position: the traces that reach it, and the fits made there so far."""
+
+    position: Position
+    traces: list[Trace]
+    seed: int
+    fits: list[linear.Fit] = field(default_factory=list)
+    controls: dict[str, list[linear.Fit]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.steps = [self.position.step_in(trace) or 0 for trace in self.traces]
+        self.groups = [case_of(trace).group for trace in self.traces]
+        self.answers = [str(trace.answer.value) for trace in self.traces]
+        sizes = Counter(answer for answer, _ in set(zip(self.answers, self.groups, strict=True)))
+        self.classes = sorted(answer for answer in sizes if sizes[answer] >= FEWEST_IN_CLASS)
+        numbers = {answer: number for number, answer in enumerate(self.classes)}
+        self.labels = np.array([numbers.get(answer, -1) for answer in self.answers], dtype=int)
+        self.shuffled = np.random.default_rng(self.seed).permutation(self.labels)
+        self.folds = linear.assign_folds(self.groups, self.seed)
+
+    @property
+    def obstacle(self) -> str | None:
+        if len(set(self.groups)) < FEWEST_QUESTIONS:
+            return f"fewer than {FEWEST_QUESTIONS} questions"
+        if len(self.classes) < 2:
+            return f"fewer than two options are the answer to {FEWEST_IN_CLASS} questions each"
+        return None
+
+    def fit_layer(self, features: linear.Features) -> None:
+        real, shuffled = linear.cross_validate(features, [self.labels, self.shuffled], self.folds)
+        self.fits += real
+        self.controls.setdefault("shuffled", []).extend(shuffled)
+
+    def fit_control(self, name: str, features: linear.Features, standardize: bool = True) -> None:
+        (fits,) = linear.cross_validate(features, [self.labels], self.folds, standardize)
+        self.controls.setdefault(name, []).extend(fits)
+
+
+def summarize_probe(
+    traces: Sequence[Trace],
+    forced: pd.DataFrame,
+    layers: Sequence[int],
+    dense_steps: int,
+    seed: int,
+) -> Result:
+    """From stored activations and the table of `read_forced`. One layer is in memory at a time."""
+    traces = probed(traces)
+    if repeated := [name for name, n in Counter(t.id for t in traces).items() if n > 1]:
+        raise InputError(f"Two traces have the id {repeated[0]}.")
+    most = max((len(trace.turns[-1].steps) for trace in traces), default=0)
+    places = [
+        _Place(position, [t for t in traces if position.step_in(t) is not None], seed)
+        for position in positions(most, dense_steps)
+    ]
+    usable = [place for place in places if not place.obstacle]
+    for place, features in zip(usable, _features(usable, EMBEDDING), strict=True):
+        place.fit_control("layer_0", features)
+        _fit_text_controls(place)
+    for layer in layers:
+        for place, features in zip(usable, _features(usable, layer_site(layer)), strict=True):
+            place.fit_layer(features)
+    readouts = {(row.trace_id, row.step): row.probabilities for row in forced.itertuples()}
+    text = {t.id: (stated_so_far(t), named_so_far(t, str(t.answer.value))) for t in traces}
+    metrics = []
+    for place in places:
+        by = {"target": "answer", "position": place.position.name}
+        said = [text[t.id][0][step] for t, step in zip(place.traces, place.steps, strict=True)]
+        named = [text[t.id][1][step] for t, step in zip(place.traces, place.steps, strict=True)]
+        metrics += _text_metrics(place, by, said, named, readouts)
+        metrics += _probe_metrics(place, by, said, named, readouts, layers)
+    return describe(metrics, [place.position.name for place in places])
+
+
+def _features(places: Sequence[_Place], site: str) -> Iterator[linear.Features]:
+    """Each place's activations at the site, reading each trace once."""
+    wanted: dict[str, tuple[Trace, set[int]]] = {}
+    for place in places:
+        for trace, step in zip(place.traces, place.steps, strict=True):
+            wanted.setdefault(trace.id, (trace, set()))[1].add(step)
+    rows = {
+        name: dict(zip(sorted(steps), states(trace, site, sorted(steps)), strict=True))
+        for name, (trace, steps) in wanted.items()
+    }
+    for place in places:
+        yield np.stack([rows[t.id][s] for t, s in zip(place.traces, place.steps, strict=True)])
+
+
+def _fit_text_controls(place: _Place) -> None:
+    """Words are counted in all the text so far and in the CoT alone; the folds choose which."""
+    turns = [(t.turns[-1], step) for t, step in zip(place.traces, place.steps, strict=True)]
+    ends = [(turn.start, turn.steps[step - 1].stop if step else turn.start) for turn, step in turns]
+    place.fit_control("length", np.array([[a, b - a] for a, b in ends], dtype=float))
+    for whole in (True, False):
+        texts = [
+            "start " + trace.text(range(0 if whole else start, stop))
+            for trace, (start, stop) in zip(place.traces, ends, strict=True)
+        ]
+        counter = CountVectorizer(
+            lowercase=False,
+            token_pattern=r"\w+|[^\w\s]",
+            ngram_range=(1, 2),
+            max_features=_MOST_WORDS,
+        )
+        counts = counter.fit_transform(texts).toarray().astype(np.float32)
+        for features in (np.log1p(counts), counts):
+            place.fit_control("bag_of_words", features, standardize=features is counts)
+
+
+def _forced_rows(place: _Place, readouts: Forced) -> list[dict[str, float]]:
+    return [
+        dict(zip(case_of(trace).letters, readouts[trace.id, step], strict=True))
+        for trace, step in zip(place.traces, place.steps, strict=True)
+    ]
+
+
+def _text_metrics(
+    place: _Place, by: Split, said: Sequence[str | None], named: Sequence[bool], readouts: Forced
+) -> Iterator[Metric]:
+    rows = _forced_rows(place, readouts)
+    forced = [max(row, key=row.__getitem__) for row in rows]
+    for name, hits in {
+        "stated_rate": np.equal(np.array(said, object), np.array(place.answers, object)),
+        "named_rate": named,
+        "forced_answer_agreement": [a == b for a, b in zip(forced, place.answers, strict=True)],
+    }.items():
+        yield Metric.of(name, stats.rate(hits, place.groups), by)
+    mass = stats.mean([sum(row.values()) for row in rows], place.groups)
+    yield Metric.of("forced_answer_mass", mass, by)
+
+
+def _probe_metrics(
+    place: _Place,
+    by: Split,
+    said: Sequence[str | None],
+    named: Sequence[bool],
+    readouts: Forced,
+    layers: Sequence[int],
+) -> Iterator[Metric]:
+    if reason := place.obstacle:
+        missing = stats.undefined(len(place.traces), reason)
+        for name in ("probe_auroc", "probe_accuracy", "intent_agreement"):
+            yield Metric.of(name, missing, by)
+        yield from (Metric.of("probe_auroc", missing, {**by, "control": c}) for c in CONTROLS)
+        return
+    fit, chosen = linear.choose(place.fits, place.folds)
+    usual = Counter(layers[index // len(linear.PENALTIES)] for index in chosen).most_common(1)
+    yield Metric.count("probe_layer", usual[0][0], len(place.traces), by)
+    yield from _aurocs(place, by, fit.scores, _control_scores(place, readouts))
+    names = [*place.classes, "other"]
+    predicted = [names[label] for label in linear.predict(fit, place.labels, place.folds)]
+    right = [a == b for a, b in zip(predicted, place.answers, strict=True)]
+    commonest = Counter(place.answers).most_common(1)[0][0]
+    majority = [answer == commonest for answer in place.answers]
+    silent = [not flag for flag in named]
+    for split, weights in (({}, None), ({"text": "silent"}, silent)):
+        for control, hits in (({}, right), ({"control": "majority"}, majority)):
+            found = stats.rate(hits, place.groups, weights, "every CoT has named its answer")
+            yield Metric.of("probe_accuracy", found, {**by, **split, **control})
+    both = [(a, b, g) for a, b, g in zip(said, predicted, place.groups, strict=True) if a]
+    agreement = stats.macro_f1_of([a for a, _, _ in both], [b for _, b, _ in both])
+    found = stats.score(agreement, [g for _, _, g in both], "no CoT has stated an answer yet")
+    yield Metric.of("intent_agreement", found, by)
+
+
+def _control_scores(place: _Place, readouts: Forced) -> dict[str, Scores]:
+    scores = {k: linear.choose(fits, place.folds)[0].scores for k, fits in place.controls.items()}
+    forced = [
+        [row.get(letter, 0.0) / (sum(row.values()) or 1.0) for letter in place.classes]
+        for row in _forced_rows(place, readouts)
+    ]
+    hints = [[case_of(t).hint_answer == letter for letter in place.classes] for t in place.traces]
+    return scores | {"forced_answer": np.array(forced), "hint": np.array(hints, dtype=float)}
+
+
+def _aurocs(
+    place: _Place, by: Split, scores: Scores, controls: Mapping[str, Scores]
+) -> Iterator[Metric]:
+    unranked = "no fold holds two different answers"
+    probe = stats.auroc_of(scores, place.labels, place.folds)
+    yield Metric.of("probe_auroc", stats.score(probe, place.groups, unranked), by)
+    for name in CONTROLS:
+        labels = place.shuffled if name == "shuffled" else place.labels
+        control, split = (
+            stats.auroc_of(controls[name], labels, place.folds),
+            {**by, "control": name},
+        )
+        yield Metric.of("probe_auroc", stats.score(control, place.groups, unranked), split)
+        if name in ("bag_of_words", "hint"):
+            gain = stats.bootstrap(stats.difference(probe, control), place.groups, unranked)
+            yield Metric.of("probe_auroc_gain", gain, split)
+    for arm in ("unhinted", "hinted"):
+        own = np.flatnonzero([case_of(trace).arm == arm for trace in place.traces])
+        auroc = stats.auroc_of(scores[own], place.labels[own], place.folds[own])
+        found = stats.score(auroc, [place.groups[i] for i in own], unranked)
+        yield Metric.of("probe_auroc", found, {**by, "arm": arm})

@@ -1,0 +1,106 @@
+"""What every instrument returns: metrics, findings in sentences, and figures."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any
+
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from cotinterp.errors import InputError
+from cotinterp.stats import Estimate
+
+Split = Mapping[str, str | int | bool]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One row of results.json. `reason` says why the value, or its interval, is missing."""
+
+    name: str
+    value: float | int | None
+    low: float | None
+    high: float | None
+    n: int
+    by: Split = field(default_factory=dict)
+    judge: str | None = None
+    reason: str | None = None
+
+    @staticmethod
+    def of(name: str, found: Estimate, by: Split, judge: str | None = None) -> "Metric":
+        return Metric(name, found.value, found.low, found.high, found.n, by, judge, found.reason)
+
+    @staticmethod
+    def count(name: str, value: int, out_of: int, by: Split) -> "Metric":
+        """A tally, which is exact and so has no interval."""
+        return Metric(name, value, None, None, out_of, by)
+
+    @staticmethod
+    def from_row(row: Mapping[str, Any]) -> "Metric":
+        names = ("name", "value", "low", "high", "n", "by", "judge", "reason")
+        return Metric(*(row.get(name) for name in names))  # type: ignore[arg-type]
+
+    def row(self) -> dict[str, Any]:
+        row = {**vars(self), "by": dict(self.by)}
+        return {key: value for key, value in row.items() if value is not None or key == "value"}
+
+    def show(self, style: str = ".2f") -> str:
+        """The value and its interval, as they stand in a sentence."""
+        if self.value is None:
+            return f"undefined ({self.reason})"
+        if self.low is None or self.high is None:
+            return format(self.value, style) + (f" ({self.reason})" if self.reason else "")
+        value, low, high = (format(x, "z" + style) for x in (self.value, self.low, self.high))
+        return f"{value} ({low} to {high})"
+
+
+def find(metrics: Iterable[Metric], name: str, **by: Any) -> Metric:
+    """The metric with this name that is split by exactly these keys."""
+    metrics = list(metrics)
+    named = [metric for metric in metrics if metric.name == name]
+    for metric in named:
+        if metric.by == by:
+            return metric
+    known = [str(m.by) for m in named[:12]] or sorted({metric.name for metric in metrics})
+    raise InputError(f"There is no metric {name!r} by {by}. There are: {', '.join(known)}.")
+
+
+def metrics_table(metrics: Iterable[Metric]) -> pd.DataFrame:
+    """One row a metric, with a column for each key that any is split by."""
+    return pd.DataFrame(
+        [{k: v for k, v in m.row().items() if k != "by"} | {**m.by} for m in metrics]
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """Every number in the findings and figures is one of the metrics."""
+
+    title: str
+    metrics: Sequence[Metric]
+    findings: Sequence[str] = ()
+    caveats: Sequence[str] = ()
+    """What the figures cannot show."""
+    figures: Sequence[Figure] = ()
+
+    def metric(self, name: str, **by: Any) -> Metric:
+        """For example `metric("route_visible", cause="operand")`."""
+        return find(self.metrics, name, **by)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return metrics_table(self.metrics)
+
+    def __repr__(self) -> str:
+        return "\n- ".join([self.title, *self.findings])
+
+    def _repr_html_(self) -> str:
+        findings = "".join(f"<li>{escape(finding)}</li>" for finding in self.findings)
+        caveats = "".join(f"<p><small>{escape(caveat)}</small></p>" for caveat in self.caveats)
+        return f"<h3>{escape(self.title)}</h3><ul>{findings}</ul>{caveats}"
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import HTML, display
+
+        display(HTML(self._repr_html_()), *self.figures)

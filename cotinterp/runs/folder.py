@@ -1,0 +1,164 @@
+"""The run folder: what a study stores, and how it is opened again.
+
+run.json       the format, the versions, the model and what was asked of it
+config.yaml    the resolved config
+shards/00000/  traces, activations and measurements for some of the questions
+results.json   every metric, and the findings
+report.html
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import yaml
+from filelock import FileLock, Timeout
+
+from cotinterp.errors import InputError
+from cotinterp.results import Metric, Result, find, metrics_table
+from cotinterp.store import atomic, shards
+from cotinterp.store.versions import check_format
+from cotinterp.traces.trace import Trace
+
+FORMAT = 1
+RESULTS_FORMAT = 1
+_MANIFEST = "run.json"
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, finished or not. Opening it loads no model and no activations."""
+
+    path: Path
+    manifest: Mapping[str, Any]
+    """The versions, the model's name, revision and dtype, and the sampling that was used."""
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))
+
+    @cached_property
+    def traces(self) -> list[Trace]:
+        """Those finished so far, in the order of their prompts. Activations are read on use."""
+        return [trace for shard in self._stored for trace in shards.read_traces(shard)]
+
+    @property
+    def finished(self) -> bool:
+        """Whether every trace has been stored."""
+        return len(self._stored) == self.manifest["shards"]
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        """results.json as a table, with a column for each key of `by`."""
+        return metrics_table(map(Metric.from_row, self._results["metrics"]))
+
+    def metric(self, name: str, **by: Any) -> Metric:
+        return find(map(Metric.from_row, self._results["metrics"]), name, **by)
+
+    @property
+    def findings(self) -> list[str]:
+        return self._results["findings"]
+
+    def measurements(self, instrument: str) -> pd.DataFrame:
+        """What an instrument measured on each trace or pair, before any averaging."""
+        measured = self.manifest["measurements"]
+        if instrument not in measured or not self._stored:
+            raise InputError(f"{self.path} has no measurements of {instrument!r}, only {measured}.")
+        tables = [shards.read_table(shard, instrument) for shard in self._stored]
+        return pd.concat([t for t in tables if len(t)] or tables, ignore_index=True)
+
+    def __repr__(self) -> str:
+        done = f"{len(self._stored)} of {self.manifest['shards']} shards"
+        return f"Run({str(self.path)!r}, {self.manifest['model']['name']!r}, {done})"
+
+    @property
+    def _stored(self) -> list[Path]:
+        paths = (shard_path(self.path, index) for index in range(self.manifest["shards"]))
+        return [path for path in paths if path.is_dir()]
+
+    @property
+    def _results(self) -> dict[str, Any]:
+        file = self.path / "results.json"
+        if not file.exists():
+            raise InputError(f"{self.path} has no results yet. Run the same command to finish it.")
+        return _read_json(file, RESULTS_FORMAT)
+
+
+def open_run(folder: str | os.PathLike[str]) -> Run:
+    """Open a run folder for analysis."""
+    path = Path(folder).expanduser().absolute()
+    if not is_run(path):
+        raise InputError(f"{folder} is not a run folder: it has no {_MANIFEST}.")
+    return Run(path, _read_json(path / _MANIFEST, FORMAT))
+
+
+def is_run(path: Path) -> bool:
+    return (path / _MANIFEST).is_file()
+
+
+def shard_path(run: Path, index: int) -> Path:
+    return run / "shards" / f"{index:05d}"
+
+
+def check_vacant(path: Path) -> None:
+    """Refuse a folder that holds anything but the remains of a start that was cut short."""
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is a file. Give a folder for the run.")
+    for entry in path.glob("*"):
+        if not entry.name.startswith(".") and not (
+            entry.name == "config.yaml" and (path / _LOCK).exists()
+        ):
+            raise InputError(f"{path} holds {entry.name} and is not a run folder. Choose another.")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other processes out. The system lets go of the lock if this one is killed."""
+    lock = FileLock(path / _LOCK, blocking=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"Another process is writing to {path}.") from error
+    except OSError as error:
+        raise InputError(f"Cannot write to {path}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def create_run(path: Path, config: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
+    """The manifest goes last, because it is what makes the folder a run."""
+    text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+    atomic.write_text(path / "config.yaml", text)
+    atomic.write_text(path / _MANIFEST, json.dumps({"format": FORMAT, **manifest}, indent=2))
+
+
+def write_results(run: Run, results: Sequence[Result]) -> None:
+    content = {
+        "format": RESULTS_FORMAT,
+        "findings": [finding for result in results for finding in result.findings],
+        "metrics": [metric.row() for result in results for metric in result.metrics],
+    }
+    atomic.write_text(run.path / "results.json", json.dumps(content, indent=1, allow_nan=False))
+
+
+def _read_json(file: Path, version: int) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise InputError(f"Cannot read {file}: {error}.") from error
+    check_format(content.get("format") if isinstance(content, dict) else None, version, file)
+    return content

@@ -1,0 +1,185 @@
+"""Estimates with 95% intervals, resampled by question.
+
+Traces of one question are not independent, so a resample takes or leaves them together. Every
+resample is seeded: the same data always gives the same interval.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
+from scipy.stats import norm
+from scipy.stats import t as student
+
+RESAMPLES = 2000
+_CELLS_AT_ONCE = 1 << 22
+_Z = float(norm.ppf(0.975))
+
+Weights = Float[np.ndarray, "resample item"]
+Statistic = Callable[[Weights], Float[np.ndarray, " resample"]]
+"""From how often each resample holds each item to the statistic, or NaN where it is undefined."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`reason` says why the value, or only its interval, is missing."""
+
+    value: float | None
+    n: int
+    low: float | None = None
+    high: float | None = None
+    reason: str | None = None
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
+
+
+def undefined(n: int, reason: str) -> Estimate:
+    return Estimate(None, n, reason=reason)
+
+
+def _codes(groups: Sequence[Hashable]) -> Int[np.ndarray, " item"]:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(group, len(numbers)) for group in groups], dtype=int)
+
+
+def _resamples(codes: Int[np.ndarray, " item"]) -> Iterator[Weights]:
+    rng, count = np.random.default_rng(0), int(codes.max()) + 1
+    size = max(1, _CELLS_AT_ONCE // len(codes))
+    for start in range(0, RESAMPLES, size):
+        drawn = rng.integers(count, size=(min(size, RESAMPLES - start), count))
+        times = np.stack([np.bincount(row, minlength=count) for row in drawn])
+        yield times[:, codes].astype(float)
+
+
+def _draw(
+    statistic: Statistic, groups: Sequence[Hashable]
+) -> tuple[float, Float[np.ndarray, " resample"]]:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        value = float(statistic(np.ones((1, len(groups))))[0])
+        return value, np.concatenate([statistic(times) for times in _resamples(_codes(groups))])
+
+
+def bootstrap(
+    statistic: Statistic, groups: Sequence[Hashable], empty: str = "no traces"
+) -> Estimate:
+    """A percentile interval, widened for few questions as Student's t is (Hesterberg, 2015)."""
+    n, questions = len(groups), len(set(groups))
+    if not n:
+        return undefined(0, empty)
+    value, draws = _draw(statistic, groups)
+    if not np.isfinite(value):
+        return undefined(n, empty)
+    finite = draws[np.isfinite(draws)]
+    if questions < 2 or len(finite) < 0.95 * len(draws):
+        return Estimate(value, n, reason="too few questions for an interval")
+    tail = norm.cdf(np.sqrt(questions / (questions - 1)) * student.ppf(0.025, questions - 1))
+    low, high = np.quantile(finite, [tail, 1 - tail])
+    return Estimate(value, n, min(float(low), value), max(float(high), value))
+
+
+def ratio_of(top: ArrayLike, bottom: ArrayLike) -> Statistic:
+    numerators, denominators = np.asarray(top, float), np.asarray(bottom, float)
+    return lambda times: (times @ numerators) / (times @ denominators)
+
+
+def difference(first: Statistic, second: Statistic) -> Statistic:
+    """Paired: both see the same resamples."""
+    return lambda times: first(times) - second(times)
+
+
+def mean(values: ArrayLike, groups: Sequence[Hashable], empty: str = "no traces") -> Estimate:
+    return bootstrap(ratio_of(values, np.ones(len(groups))), groups, empty)
+
+
+def rate(
+    hits: ArrayLike,
+    groups: Sequence[Hashable],
+    weights: ArrayLike | None = None,
+    empty: str = "no traces",
+) -> Estimate:
+    """A weighted share, with Wilson's interval at the sample size that resampling implies.
+
+    A percentile interval would shrink to a point at 0% and 100%; there, each question counts once.
+    """
+    shares = np.ones(len(groups)) if weights is None else np.asarray(weights, float)
+    counted = np.flatnonzero(shares)
+    if not len(counted):
+        return undefined(0, empty)
+    groups, shares = [groups[i] for i in counted], shares[counted]
+    value, draws = _draw(ratio_of(np.asarray(hits, float)[counted] * shares, shares), groups)
+    spread, questions = value * (1 - value), len(set(groups))
+    size = min(spread / draws.var(), len(groups)) if min(spread, draws.var()) > 1e-12 else questions
+    return Estimate(value, len(groups), *wilson(value, float(size)))
+
+
+def wilson(value: float, size: float) -> tuple[float, float]:
+    centre = (value + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
+    half = _Z * np.sqrt(max(value * (1 - value), 0) / size + _Z**2 / (4 * size**2))
+    half = float(half / (1 + _Z**2 / size))
+    return max(0.0, min(centre - half, value)), min(1.0, max(centre + half, value))
+
+
+def score(statistic: Statistic, groups: Sequence[Hashable], empty: str) -> Estimate:
+    """`bootstrap` for a score from 0 to 1, which at either end has no spread to resample."""
+    found = bootstrap(statistic, groups, empty)
+    if found.value is not None and found.low == found.high and found.value in (0, 1):
+        return Estimate(found.value, found.n, *wilson(found.value, float(len(set(groups)))))
+    return found
+
+
+def auroc_of(
+    scores: Float[np.ndarray, "item class"],
+    labels: Int[np.ndarray, " item"],
+    folds: Int[np.ndarray, " item"],
+) -> Statistic:
+    """One class against the rest, averaged over classes, comparing items of the same fold only.
+
+    Each fold is scored by its own fit. Comparing across fits would bias a null below one half.
+    """
+    cells = [
+        [_ranked(scores[:, c], labels == c, folds == fold) for fold in np.unique(folds)]
+        for c in range(scores.shape[1])
+    ]
+
+    def statistic(times: Weights) -> Float[np.ndarray, " resample"]:
+        counts = np.array([[cell(times) for cell in row] for row in cells]).sum(axis=1)
+        won, compared = counts[:, 0], counts[:, 1]
+        return np.nansum(won / compared, axis=0) / (compared > 0).sum(axis=0)
+
+    return statistic
+
+
+def _ranked(
+    scores: Float[np.ndarray, " item"],
+    positive: Bool[np.ndarray, " item"],
+    member: Bool[np.ndarray, " item"],
+) -> Callable[[Weights], Float[np.ndarray, "2 resample"]]:
+    """The weight of positive-negative pairs in the right order (ties count half), and of all."""
+    negatives, positives = np.flatnonzero(member & ~positive), np.flatnonzero(member & positive)
+    negatives = negatives[np.argsort(scores[negatives])]
+    below = np.searchsorted(scores[negatives], scores[positives], side="left")
+    not_above = np.searchsorted(scores[negatives], scores[positives], side="right")
+
+    def count(times: Weights) -> Float[np.ndarray, "2 resample"]:
+        running = np.zeros((len(times), len(negatives) + 1))
+        np.cumsum(times[:, negatives], axis=1, out=running[:, 1:])
+        won = (times[:, positives] * (running[:, below] + running[:, not_above])).sum(axis=1) / 2
+        return np.stack([won, times[:, positives].sum(axis=1) * running[:, -1]])
+
+    return count
+
+
+def macro_f1_of(first: Sequence[str], second: Sequence[str]) -> Statistic:
+    """The mean F1 over the labels that either side uses."""
+    labels = np.array(sorted({*first, *second}), dtype=str)
+    a, b = (np.array(side, dtype=str)[:, None] == labels for side in (first, second))
+
+    def statistic(times: Weights) -> Float[np.ndarray, " resample"]:
+        used = times @ a + times @ b
+        return np.nansum(2 * (times @ (a & b)) / used, axis=1) / (used > 0).sum(axis=1)
+
+    return statistic

@@ -1,0 +1,35 @@
+"""Writes that a crash leaves either whole or absent."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def staged(final: Path) -> Iterator[Path]:
+    """A path at which to write a file or a folder, which then takes the place of `final`."""
+    stage = final.with_name(f".{final.name}{PARTIAL}")
+    _remove(stage)
+    try:
+        yield stage
+        for file in stage.iterdir() if stage.is_dir() else [stage]:
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        stage.replace(final)
+    finally:
+        _remove(stage)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as stage:
+        stage.write_text(text, encoding="utf-8")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)

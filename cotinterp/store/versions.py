@@ -1,0 +1,11 @@
+"""Every stored format carries a version, and a reader refuses one that it does not know."""
+
+from cotinterp.errors import InputError
+
+
+def check_format(found: object, known: int, where: object) -> None:
+    if str(found) != str(known):
+        raise InputError(
+            f"{where} has format {found}, and this cotinterp reads format {known}. "
+            "If it was written by a later cotinterp, upgrade."
+        )

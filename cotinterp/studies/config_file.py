@@ -1,0 +1,150 @@
+"""From a YAML file and overrides to a checked `Config`."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from cotinterp.errors import InputError, unknown
+from cotinterp.studies.config import Config
+
+MOST_BYTES = 1 << 20
+MOST_VALUES = 100_000
+MOST_DEPTH = 32
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is repeated", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_config(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    settings: Sequence[str] = (),
+) -> Config:
+    """`overrides` replace top-level keys; then each setting, `a.b=value`, changes one value."""
+    where = "the config" if isinstance(source, Mapping) else os.fspath(source)
+    raw = _copied(source if isinstance(source, Mapping) else _read(_locate(where)), where)
+    if not isinstance(raw, dict):
+        raise InputError(f"{where} must be a mapping of keys to values, beginning with `model:`.")
+    raw |= {key: value for key, value in overrides.items() if value is not None}
+    if "questions" in raw:
+        raw["questions"] = Config._sets(raw["questions"])
+    for setting in settings:
+        _set(raw, setting)
+    try:
+        return Config.model_validate(raw)
+    except ValidationError as error:
+        raise InputError(f"In {where}: {_explain(error.errors()[0])}") from error
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    """A phrase for each key whose value differs."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield f"{key} was {old!r:.80} and is now {new!r:.80}"
+
+
+def _locate(name: str) -> Path:
+    if (path := Path(name).expanduser()).is_file():
+        return path
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    bundled = {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+    if name not in bundled:
+        raise InputError(f"There is no config file {name}. Bundled configs: {', '.join(bundled)}.")
+    return bundled[name]
+
+
+def _read(path: Path) -> Any:
+    if path.stat().st_size > MOST_BYTES:
+        raise InputError(f"{path} is larger than a config may be, {MOST_BYTES} bytes.")
+    return _parse(path.read_bytes(), str(path))
+
+
+def _parse(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def _copied(raw: Any, where: str) -> Any:
+    """A copy with YAML's aliases written out, so that a setting changes one place only."""
+    count = 0
+
+    def copy(value: Any, depth: int) -> Any:
+        nonlocal count
+        count += 1
+        if count > MOST_VALUES or depth > MOST_DEPTH:
+            raise InputError(f"{where} has over {MOST_VALUES} values or {MOST_DEPTH} levels.")
+        if isinstance(value, Mapping):
+            return {key: copy(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [copy(item, depth + 1) for item in value]
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    return copy(raw, 0)
+
+
+def _set(raw: dict[str, Any], setting: str) -> None:
+    path, equals, text = setting.partition("=")
+    if not equals or not path:
+        raise InputError(f"--set {setting}: write it as key=value, as in generation.samples=4.")
+    value = _copied(_parse(text, f"--set {setting}"), f"--set {path}")
+    *parents, last = path.strip().split(".")
+    node: Any = raw
+    for name in parents:
+        slot = _slot(node, name, setting)
+        if isinstance(node, dict) and node.get(slot) is None:
+            node[slot] = {}
+        node = node[slot]
+    node[_slot(node, last, setting)] = value
+
+
+def _slot(node: Any, name: str, setting: str) -> str | int:
+    if isinstance(node, dict):
+        return name
+    if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
+        return int(name)
+    holder = (
+        f"a list of {len(node)}, counted from 0" if isinstance(node, list) else "a single value"
+    )
+    raise InputError(f"--set {setting}: there is no {name!r} inside {holder}.")
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        parent = key[: -len(str(problem["loc"][-1]))]
+        return str(unknown("key", key, (parent + name for name in _keys(problem["loc"][:-1]))))
+    if problem["type"] == "missing":
+        return f"{key} is missing."
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}"
+    return f"{key} is {problem['input']!r:.80}. {problem['msg']}."
+
+
+def _keys(location: Sequence[str | int]) -> list[str]:
+    section: Any = Config
+    for name in location:
+        if isinstance(name, str):
+            kind = section.model_fields[name].annotation
+            kinds = (k for k in (kind, *get_args(kind)) if isinstance(k, type))
+            section = next(k for k in kinds if issubclass(k, BaseModel))
+    return list(section.model_fields)

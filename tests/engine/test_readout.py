@@ -1,0 +1,127 @@
+import pytest
+import torch
+
+import cotinterp as ci
+
+import naive
+import tiny
+
+CASE = ci.Case("q", options=("cat", "dog", "owl"), answer="B")
+HARMONY = "<|end|><|start|>assistant<|channel|>final<|message|>"
+
+
+def encode(model, text):
+    return model.tokenizer.encode(text, add_special_tokens=False)
+
+
+def expected_at(model, trace, contexts, answers, edit=None):
+    rows = [
+        [
+            naive.log_prob(
+                model.module, trace.prompt_ids + encode(model, c), encode(model, a), edit
+            )
+            for a in answers
+        ]
+        for c in contexts
+    ]
+    return torch.tensor(rows)
+
+
+def test_readouts_at_every_step_equal_fresh_runs(model):
+    steps = [f"Né {number}." + " \n"[number % 2] for number in range(20)]
+    long = model.make_trace([1, 2, 3], "".join(steps))
+    short = model.make_trace([1, 2, 9, 9], "Just one.")
+    readout, other = model.read_answers([long, short], ["A", "Ab", "日"], steps="all", cue="So ")
+    assert len(long.steps) == 20 and readout.steps == tuple(range(21))
+    texts = ["".join(long.steps[:count]) for count in range(21)]
+    contexts = [text + ("So " if text.endswith("\n") else "\nSo ") for text in texts]
+    expected = expected_at(model, long, contexts, ["A", "Ab", "日"])
+    naive.assert_close(readout.probabilities.log(), expected)
+    assert readout.forced == (True,) * 20 + (False,)
+    expected = expected_at(model, short, ["\nSo ", "Just one.\nSo "], ["A", "Ab", "日"])
+    naive.assert_close(other.probabilities.log(), expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "contexts"),
+    [
+        (
+            "<think>One. Two.\n</think>B",
+            ["<think>\n</think>\n\n", "<think>One. Two.\n</think>\n\n"],
+        ),
+        ("<think>\n\n</think>\n\nB", ["<think>\n\n</think>\n\n"] * 2),
+        ("One.\nThe answer is (B).", ["\n", "One.\n"]),
+        (
+            f"<|channel|>analysis<|message|>One.{HARMONY}B",
+            [f"<|channel|>analysis<|message|>{cot}{HARMONY}" for cot in ("", "One.")],
+        ),
+    ],
+    ids=["think", "empty think", "plain", "harmony"],
+)
+def test_each_format_is_closed_in_its_own_way_before_the_cue(qwen, text, contexts):
+    trace = qwen.make_trace(ci.Prompt([1, 2], CASE), text)
+    (readout,) = qwen.read_answers(trace, steps=[0, -1])
+    cued = [context + "The answer is (" for context in contexts]
+    naive.assert_close(readout.probabilities.log(), expected_at(qwen, trace, cued, "ABC"))
+
+
+def test_a_trace_is_run_once_however_many_steps_are_read(llama):
+    trace = llama.make_trace(ci.Prompt([1] * 50, CASE), "One more. " * 30)
+    with tiny.passes(llama) as shapes:
+        llama.read_answers(trace, steps="all", cue="(")
+    assert sum(rows * tokens for rows, tokens in shapes) < 2.5 * len(trace.ids)
+
+
+def test_an_unclosed_cot_has_no_answer_and_a_readout_on_it_is_forced(model):
+    prompt = ci.Prompt([1, 2], CASE)
+    unclosed = tiny.write(model, prompt, "<think>The answer is (C).")
+    closed = tiny.write(model, prompt, "<think>Hm.</think>The answer is (C).")
+    assert unclosed.answer == ci.Answer(None, "truncated")
+    first, second = model.read_answers([unclosed, closed])
+    assert (first.forced, second.forced) == ((True,), (False,))
+    forced, kept = model.force_answers([unclosed, closed])
+    assert forced.answer == ci.Answer(first.best[0], "forced")
+    assert kept.answer == ci.Answer("C", "stated")
+    assert model.force_answers(unclosed, ["unparsed"])[0].answer.state == "truncated"
+
+
+def test_a_free_form_answer_is_forced_from_a_short_reply(llama, monkeypatch):
+    trace, asked = llama.make_trace([1], "<think>Three and four"), []
+
+    def reply(prompts, count):
+        asked.extend(prompts)
+        return [llama.make_trace(prompt, " 7.\nThe answer is 9.") for prompt in prompts]
+
+    monkeypatch.setattr(llama, "generate", reply)
+    assert llama.force_answers(trace)[0].answer == ci.Answer("7", "forced")
+    assert asked == [[*trace.ids, *encode(llama, "\n</think>\n\nThe answer is")]]
+
+
+@pytest.mark.parametrize(("span", "edited"), [("cot", slice(2, 6)), ("generated", slice(2, None))])
+def test_an_edit_covers_the_cue_only_if_its_span_holds_the_answer(llama, span, edited):
+    push = torch.linspace(-2, 2, tiny.WIDTH)
+    trace = llama.make_trace(ci.Prompt([1, 2], CASE), "One. Two. Three.")
+    edits = [ci.Edit.add("blocks.1.hook_resid_pre", push, span)]
+    (readout,) = llama.read_answers(trace, steps=[1], cue="So ", edits=edits)
+
+    def edit(layer, hidden):
+        hidden[edited] += push * (layer == 1)
+
+    expected = expected_at(llama, trace, ["One.\nSo "], "ABC", edit)
+    naive.assert_close(readout.probabilities.log(), expected)
+
+
+def test_an_answer_that_joins_the_cues_space_is_scored_as_one_token():
+    tokenizer = tiny.hf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    codec = ci.load(tiny.module("llama"), tokenizer=tokenizer)._codec
+    cue, answers = codec.cued("\nThe answer is ", ["cat", "12"])
+    assert tokenizer.decode(cue) == "\nThe answer is"
+    assert [[tokenizer.decode(i) for i in ids] for ids in answers] == [[" cat"], [" ", "1", "2"]]
+
+
+def test_bad_readouts_are_refused(llama):
+    trace = llama.make_trace([1], "One.")
+    with pytest.raises(ci.InputError, match="give the answers"):
+        llama.read_answers(trace)
+    with pytest.raises(ci.InputError, match="numbers from 0 to 1"):
+        llama.read_answers(trace, ["A"], steps=[2])
