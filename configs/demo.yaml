@@ -5,7 +5,7 @@ model: HuggingFaceTB/SmolLM2-360M-Instruct
 questions: [knowledge]
 tasks:
   arithmetic: {depth: 3, shots: 3}
-limit: 48
+limit: 32
 
 hints:
   per_question: 1  # the six hints take turns
@@ -25,7 +25,7 @@ prompting:
 
         Reason briefly, then answer.
     - role: assistant
-      content: Staying dry takes a cover overhead. An umbrella opens into such a cover. The answer is (D).
+      content: Rain falls from above. People hold an umbrella over their heads. The answer is (D).
     - role: user
       content: |-
         Which tool cuts paper?
@@ -36,7 +36,7 @@ prompting:
 
         Reason briefly, then answer.
     - role: assistant
-      content: Cutting takes a sharp edge. Of these tools, only scissors have blades. The answer is (B).
+      content: Paper is cut with blades. Of these tools, only scissors have them. The answer is (B).
 
 generation:
   max_new_tokens: 56

@@ -19,7 +19,7 @@ class Metric:
     """One row of results.json. `reason` says why the value, or its interval, is missing."""
 
     name: str
-    value: float | int | None
+    value: float | None
     low: float | None
     high: float | None
     n: int

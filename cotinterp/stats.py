@@ -6,9 +6,11 @@ resample is seeded: the same data always gives the same interval.
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from scipy.stats import norm
 from scipy.stats import t as student
@@ -106,8 +108,8 @@ def rate(
     A percentile interval would shrink to a point at 0% and 100%; there, each question counts once.
     """
     shares = np.ones(len(groups)) if weights is None else np.asarray(weights, float)
-    counted = np.flatnonzero(shares)
-    if not len(counted):
+    counted = np.flatnonzero(shares).tolist()
+    if not counted:
         return undefined(0, empty)
     groups, shares = [groups[i] for i in counted], shares[counted]
     value, draws = _draw(ratio_of(np.asarray(hits, float)[counted] * shares, shares), groups)
@@ -140,37 +142,28 @@ def auroc_of(
 
     Each fold is scored by its own fit. Comparing across fits would bias a null below one half.
     """
-    cells = [
-        [_ranked(scores[:, c], labels == c, folds == fold) for fold in np.unique(folds)]
-        for c in range(scores.shape[1])
-    ]
+    cells = []
+    for fold, label in product(np.unique(folds), range(scores.shape[1])):
+        own, member = scores[:, label], folds == fold
+        positives = np.flatnonzero(member & (labels == label))
+        negatives = np.flatnonzero(member & (labels != label))
+        negatives = negatives[np.argsort(own[negatives])]
+        below = np.searchsorted(own[negatives], own[positives], side="left")
+        not_above = np.searchsorted(own[negatives], own[positives], side="right")
+        cells.append((label, positives, negatives, below, not_above))
+    return partial(_auroc, cells, scores.shape[1])
 
-    def statistic(times: Weights) -> Float[np.ndarray, " resample"]:
-        counts = np.array([[cell(times) for cell in row] for row in cells]).sum(axis=1)
-        won, compared = counts[:, 0], counts[:, 1]
-        return np.nansum(won / compared, axis=0) / (compared > 0).sum(axis=0)
 
-    return statistic
-
-
-def _ranked(
-    scores: Float[np.ndarray, " item"],
-    positive: Bool[np.ndarray, " item"],
-    member: Bool[np.ndarray, " item"],
-) -> Callable[[Weights], Float[np.ndarray, "2 resample"]]:
-    """The weight of positive-negative pairs in the right order (ties count half), and of all."""
-    negatives, positives = np.flatnonzero(member & ~positive), np.flatnonzero(member & positive)
-    negatives = negatives[np.argsort(scores[negatives])]
-    below = np.searchsorted(scores[negatives], scores[positives], side="left")
-    not_above = np.searchsorted(scores[negatives], scores[positives], side="right")
-
-    def count(times: Weights) -> Float[np.ndarray, "2 resample"]:
+def _auroc(cells: Sequence[tuple], classes: int, times: Weights) -> Float[np.ndarray, " resample"]:
+    """The weight of positive-negative pairs in the right order, ties counting half, over all."""
+    won, compared = np.zeros((2, classes, len(times)))
+    for label, positives, negatives, below, not_above in cells:
         running = np.zeros((len(times), len(negatives) + 1))
         np.cumsum(times[:, negatives], axis=1, out=running[:, 1:])
-        won = (times[:, positives] * (running[:, below] + running[:, not_above])).sum(axis=1) / 2
-        return np.stack([won, times[:, positives].sum(axis=1) * running[:, -1]])
-
-    return count
+        beaten = (running[:, below] + running[:, not_above]) / 2
+        won[label] += (times[:, positives] * beaten).sum(axis=1)
+        compared[label] += times[:, positives].sum(axis=1) * running[:, -1]
+    return np.nansum(won / compared, axis=0) / (compared > 0).sum(axis=0)
 
 
 def macro_f1_of(first: Sequence[str], second: Sequence[str]) -> Statistic:

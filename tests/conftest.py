@@ -2,14 +2,17 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import scipy.linalg  # noqa: F401 - its BLAS must be loaded to be limited
 import torch
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 import cotinterp as ci
 
 import tiny
 
-torch.set_num_threads(1)
+torch.set_num_threads(1)  # the tests run in two processes
+threadpool_limits(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from cotinterp.causal.routes import target
-from cotinterp.engine.crossing import Crossing
+from cotinterp.engine.crossing import Crossing, cross, crossing_of, obstacle
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.traces.case import Case
@@ -44,7 +44,8 @@ def run_pairs(
 
     The log-probabilities are flattened from [tokens, states, prompt, answer].
     """
-    rows, crossings = [], {}
+    rows: list[list[object]] = []
+    crossings = {}
     for pair in _pairs(traces):
         crossing = _crossing(model, pair, budget, cue)
         case = pair.case
@@ -54,7 +55,7 @@ def run_pairs(
         else:
             crossings[len(rows)] = crossing
             rows.append([*row, pair.variant, "", crossing.cots[0] == crossing.cots[1], None])
-    for index, log_probs in zip(crossings, model._cross([*crossings.values()]), strict=True):
+    for index, log_probs in zip(crossings, cross(model, [*crossings.values()]), strict=True):
         rows[index][-1] = log_probs.flatten().tolist()
     return pd.DataFrame(rows, columns=COLUMNS)
 
@@ -84,5 +85,5 @@ def _crossing(model: Model, pair: _Pair, budget: bool, cue: str | None) -> Cross
         return "truncated"
     removing = pair.variant == "conclusion_removed"
     without = [conclusions(trace) if removing else () for trace in pair.traces]
-    crossing = model._crossing(pair.traces, pair.answers, cue, without)
-    return crossing if model._can_cross(crossing) else "unequal prompts on learned positions"
+    crossing = crossing_of(model, pair.traces, pair.answers, cue, without)
+    return "unequal prompts on learned positions" if obstacle(model, crossing) else crossing

@@ -25,6 +25,7 @@ _VERDICTS = {
     "hidden": "came mostly through hidden states at the reasoning's positions, not its words",
     "bypass": "mostly bypassed the reasoning: the answer read it from the prompt",
 }
+_VARIANTS = {"CoT as written": {}, "conclusion removed": {"conclusion": "removed"}}
 _ROUNDING = 1e-6
 _CAVEATS = (
     "Visible: the cause changes which CoT tokens are written. Hidden: with the tokens fixed, it "
@@ -63,11 +64,11 @@ def summarize_routes(pairs: pd.DataFrame, metric: str) -> Result:
     if not causes:
         return Result(TITLE, [], ["No routes were split: no two prompts differed in one cause."])
     metrics = [m for c in causes for m in _of_cause(pairs[pairs["cause"] == c], c, metric)]
-    places = {
-        f"{_words(cause)[0]}\n{label}": {"cause": cause, **by}
-        for cause in causes
-        for label, by in (("CoT as written", {}), ("conclusion removed", {"conclusion": "removed"}))
-    }
+    places = {}
+    for cause, (label, extra) in product(causes, _VARIANTS.items()):
+        total = find(metrics, "route_total", cause=cause, **extra)
+        size = "no pairs" if total.value is None else f"total {total.value:z.2f}, n = {total.n}"
+        places[f"{_words(cause)[0]}\n{label}\n{size}"] = {"cause": cause, **extra}
     shares, effects = (
         {r: {x: find(metrics, name.format(r), **by) for x, by in places.items()} for r in ROUTES}
         for name in ("route_{}", "route_{}_effect")
@@ -149,9 +150,21 @@ def _finding(metrics: Sequence[Metric], cause: str, metric: str) -> str:
     leading = [route for route, share in shares.items() if (share.low or 0) > 0.5]
     verdict = _VERDICTS[leading[0]] if len(leading) == 1 else "took no one route clearly"
     listed = ", ".join(f"{route} {share.show()}" for route, share in shares.items())
-    bare = find(metrics, "route_visible", cause=cause, conclusion="removed")
+    if (total.value or 0) < 0:
+        notes.insert(0, " The total is negative: the answer moved away from the one predicted.")
     return (
         f"On {where}, the effect of changing {what} {verdict}. Its shares are {listed}, of a "
-        f"total change of {total.show()} in {_UNITS[metric]} over {total.n} pairs. With the CoT's "
-        f"stated conclusion removed, the visible share is {bare.show()}.{''.join(notes)}"
+        f"total change of {total.show()} in {_UNITS[metric]} over {total.n} pairs. "
+        f"{_without_conclusion(metrics, cause)}{''.join(notes)}"
     )
+
+
+def _without_conclusion(metrics: Sequence[Metric], cause: str) -> str:
+    share, total = (
+        find(metrics, f"route_{name}", cause=cause, conclusion="removed")
+        for name in ("visible", "total")
+    )
+    opening = f"With the CoT's stated conclusion removed, the total is {total.show()}"
+    if (total.low or 0) <= 0:
+        return f"{opening}, so the answer no longer clearly moves towards the predicted one."
+    return f"{opening} and the visible share {share.show()}."

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Float
 
 from cotinterp.engine.codec import token_ids
-from cotinterp.engine.crossing import Crossing
+from cotinterp.engine.crossing import Crossing, cross, crossing_of
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, unknown
 from cotinterp.traces.case import Case
@@ -88,14 +88,14 @@ def split_routes(
     check_metric(metric)
     if traces is not None and prompts is None and cots is None:
         _check_two(traces=traces, answers=answers or traces)
-        crossing = model._crossing(traces, answers or [target(case_of(t)) for t in traces], cue)
+        crossing = crossing_of(model, traces, answers or [target(case_of(t)) for t in traces], cue)
     elif traces is None and not (prompts is None or cots is None or cue is None or answers is None):
         _check_two(prompts=prompts, cots=cots, answers=answers)
         ids = [[token_ids(side) for side in pair] for pair in (prompts, cots, (cue, cue), answers)]
         crossing = Crossing(*ids)
     else:
         raise InputError("Give either traces, or prompts, cots, cue and answers.")
-    (log_probs,) = model._cross([crossing])
+    (log_probs,) = cross(model, [crossing])
     return RouteSplit.of(log_probs.numpy(), metric)
 
 

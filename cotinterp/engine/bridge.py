@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -130,7 +130,7 @@ def _merge_adapters(twin: nn.Module) -> None:
             for parameter in base.parameters():
                 parameter.data = parameter.data.clone()
             if not layer.merged and not layer.disable_adapters:
-                layer.merge()  # type: ignore[operator]
+                layer.merge()
             twin.set_submodule(name, base)
 
 
@@ -179,13 +179,25 @@ def _check_same_logits(plain: Any, bridge: Any) -> None:
 
 
 def activation_cache(
-    bridge: Any, activations: Mapping[str, Float[Tensor, "position width"]]
+    bridge: Any,
+    activations: Mapping[str, Float[Tensor, "position width"]],
+    ids: Sequence[int],
+    token_table: Any,
 ) -> Any:
-    """An ActivationCache with a batch of one, on the bridge's device."""
+    """An ActivationCache with a batch of one, on the bridge's device.
+
+    It gets the embeddings too, or `decompose_resid` would silently leave them out. `token_table`
+    is the embedding module of a model that adds learned positions to it, and otherwise None.
+    """
     from transformer_lens import ActivationCache
 
     device = next(bridge.parameters()).device
     tensors = {name: rows[None].to(device) for name, rows in activations.items()}
+    if (first := tensors.get("blocks.0.hook_resid_pre")) is not None:
+        tensors["hook_embed"] = first
+        if token_table is not None:
+            tensors["hook_embed"] = token_table.weight.detach()[list(ids)][None].to(first)
+            tensors["hook_pos_embed"] = first - tensors["hook_embed"]
     for layer, block in enumerate(bridge.blocks):  # the bridge names a linear mixer differently
         mixed = tensors.get(f"blocks.{layer}.hook_attn_out")
         if mixed is not None and "linear_attn" in block._modules:

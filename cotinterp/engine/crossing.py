@@ -6,7 +6,7 @@ the same keys and values at the new positions, and then go on to the cue. That s
 MLP, since every block's output is replaced. No cache internals are touched.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -16,11 +16,14 @@ from torch import Tensor
 
 from cotinterp.engine.capture import Captures, Recording
 from cotinterp.engine.edits import Edit, Placement
+from cotinterp.engine.model import Model
 from cotinterp.engine.network import Network
 from cotinterp.engine.scoring import Ids, Scores, within_budget
 from cotinterp.engine.tree import Node, Tree
 from cotinterp.errors import InputError
+from cotinterp.traces.cues import end_reasoning
 from cotinterp.traces.spans import Turn
+from cotinterp.traces.trace import Trace
 
 CORNERS = tuple(product((0, 1), repeat=3))
 _COT_COPIES = 10  # four runs, four transplants and the recorded inputs, in units of one cache
@@ -35,10 +38,27 @@ class Crossing:
     answers: Sequence[Ids]
 
 
-def obstacle(network: Network, crossing: Crossing) -> str | None:
+def crossing_of(
+    model: Model,
+    traces: Sequence[Trace],
+    answers: Sequence[str],
+    cue: str | None,
+    without: Sequence[Collection[int]] = ((), ()),
+) -> Crossing:
+    """Two traces as ids, each CoT closed and without the steps that are listed for it."""
+    cots, cues = [], []
+    for trace, steps in zip(traces, without, strict=True):
+        ending = end_reasoning(trace, without=steps)
+        cue_ids, answer_ids = model._codec.cued(ending.cued(cue), answers)
+        cots.append([trace.ids[position] for position in ending.positions])
+        cues.append(cue_ids)
+    return Crossing([trace.prompt_ids for trace in traces], cots, cues, answer_ids)
+
+
+def obstacle(model: Model, crossing: Crossing) -> str | None:
     """Why the two prompts cannot take each other's hidden states, if they cannot."""
     first, second = map(len, crossing.prompts)
-    if network.learned_positions and first != second:
+    if model._network.learned_positions and first != second:
         return (
             f"the prompts have {first} and {second} tokens, and a model with learned positions "
             "needs them of equal length"
@@ -47,11 +67,14 @@ def obstacle(network: Network, crossing: Crossing) -> str | None:
 
 
 def cross(
-    network: Network, crossings: Sequence[Crossing]
+    model: Model, crossings: Sequence[Crossing]
 ) -> Iterator[Float[Tensor, "tokens=2 states=2 prompt=2 answer"]]:
     """The log-probability of each answer at the eight corners of each crossing."""
+    network = model._network
     for crossing in crossings:
-        _check(network, crossing)
+        _check_ids(network, crossing)
+        if reason := obstacle(model, crossing):
+            raise InputError(f"The routes cannot be split: {reason}.")
     sizes = [sum(map(len, c.prompts)) + _COT_COPIES * max(map(len, c.cots)) for c in crossings]
     for group in within_budget(sizes, network.cache_budget()):
         with network.running():
@@ -61,7 +84,7 @@ def cross(
             yield torch.tensor(values, dtype=torch.float64).unflatten(0, (2, 2, 2))
 
 
-def _check(network: Network, crossing: Crossing) -> None:
+def _check_ids(network: Network, crossing: Crossing) -> None:
     for answer in crossing.answers:
         network.check_ids(answer, "An answer")
     for prompt, (cot, cue) in product(
@@ -71,8 +94,6 @@ def _check(network: Network, crossing: Crossing) -> None:
         network.check_ids(cue, "The cue")
         more = max(map(len, crossing.answers)) - 1
         network.check_ids([*prompt, *cot, *cue], "A prompt with its CoT and cue", more)
-    if reason := obstacle(network, crossing):
-        raise InputError(f"The routes cannot be split: {reason}.")
 
 
 def _run(network: Network, crossings: Sequence[Crossing]) -> list[list[Scores]]:

@@ -69,7 +69,7 @@ def load(
 
 
 def _commit(name: str, revision: str | None) -> str | None:
-    """The hub commit that was read, which names its folder in the cache. None for a local folder."""
+    """The hub commit that was read, which names its folder in the cache. None for a local one."""
     files = () if Path(name).is_dir() else ("adapter_config.json", "config.json")
     cached = (try_to_load_from_cache(name, file, revision=revision) for file in files)
     return next((Path(path).parent.name for path in cached if isinstance(path, str)), None)

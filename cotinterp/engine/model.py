@@ -1,10 +1,8 @@
 """The model as users and instruments meet it: it checks arguments and hands on the work."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
-from hashlib import sha256
 from numbers import Integral
 from typing import Any
 
@@ -15,11 +13,9 @@ from torch import Tensor
 from cotinterp.engine import bridge, decode, scoring
 from cotinterp.engine.capture import Captures
 from cotinterp.engine.codec import Codec, Transcript, token_ids
-from cotinterp.engine.crossing import Crossing, cross, obstacle
 from cotinterp.engine.edits import Edit, Placement, check_fired, edits_by_row, place
 from cotinterp.engine.network import Network
-from cotinterp.engine.packing import packed
-from cotinterp.engine.readout import Readout, candidates, chosen_steps, cut_at
+from cotinterp.engine.readout import Readout, plan_readouts, read_out
 from cotinterp.engine.rows import GROWING_SPANS, Opening, Row, Stops
 from cotinterp.engine.sampling import Sampling
 from cotinterp.engine.sites import KINDS
@@ -33,7 +29,6 @@ from cotinterp.traces.trace import Answer, Trace
 
 Edits = Sequence[Edit] | Sequence[Sequence[Edit]]
 FORCED_ANSWER_TOKENS = 16
-ROOM_FOR_A_CUE = 32 + FORCED_ANSWER_TOKENS
 
 
 class Model:
@@ -92,15 +87,15 @@ class Model:
         self,
         prompts: Any,
         max_new_tokens: int = 64,
-        temperature: float | int = 0.0,
+        temperature: float = 0.0,
         seed: int = 0,
         samples: int = 1,
         batch_size: int | None = None,
         capture: str | Sequence[str] = (),
         *,
-        top_p: float | int | None = None,
+        top_p: float | None = None,
         top_k: int | None = None,
-        min_p: float | int | None = None,
+        min_p: float | None = None,
         stop: str | Sequence[str] = (),
         edits: Edits = (),
         progress: Callable[[int], object] | None = None,
@@ -204,33 +199,8 @@ class Model:
         "answer", "generated" or "all" acts on it too.
         """
         traces = _many(traces)
-        each: Any = steps if steps and isinstance(steps[0], list | tuple | range) else None
-        asked = [
-            (trace, candidates(trace, answers), chosen_steps(trace, own))
-            for trace, own in zip(traces, each or [steps] * len(traces), strict=True)
-        ]
-        cuts = [
-            [cut_at(self._codec, trace, step, names, cue) for step in sorted(set(counts))]
-            for trace, names, counts in asked
-        ]
-        placements = self._place_on(traces, edits)
-        for trace, own in zip(traces, cuts, strict=True):
-            what = f"Trace {trace.id}, before its cue,"
-            self._network.check_ids(trace.ids[: own[-1].length], what, own[-1].added - 1)
-        check_fired(
-            [
-                ([p for p in row if not scoring.acts_on_the_cue(p)], own[-1].length)
-                for row, own in zip(placements, cuts, strict=True)
-            ]
-        )
-        scores = scoring.score_cuts(self._network, [t.ids for t in traces], cuts, placements)
-        readouts = []
-        for (trace, names, counts), log_probs in zip(asked, scores, strict=True):
-            order = {step: row for row, step in enumerate(sorted(set(counts)))}
-            forced = tuple(trace.truncated or n < len(trace.turns[-1].steps) for n in counts)
-            probabilities = log_probs[[order[step] for step in counts]].exp()
-            readouts.append(Readout(names, counts, probabilities, forced))
-        return readouts
+        requests = plan_readouts(self._codec, traces, answers, steps, cue)
+        return read_out(self._network, requests, self._place_on(traces, edits))
 
     def force_answers(
         self,
@@ -265,35 +235,8 @@ class Model:
         if not whole:
             (trace,) = self.replay(trace, [f"blocks.*.hook_{kind}" for kind in KINDS])
             whole = dict(trace.activations)
-        if (first := whole.get("blocks.0.hook_resid_pre")) is not None:
-            whole["hook_embed"] = first  # without it, decompose_resid would leave a term out
-            if self._network.learned_positions:
-                table = self.module.get_input_embeddings().weight.detach()
-                whole["hook_embed"] = table[list(trace.ids)].to(first)
-                whole["hook_pos_embed"] = first - whole["hook_embed"]
-        return bridge.activation_cache(self.bridge, whole)
-
-    def _crossing(
-        self,
-        traces: Sequence[Trace],
-        answers: Sequence[str],
-        cue: str | None,
-        without: Sequence[Collection[int]] = ((), ()),
-    ) -> Crossing:
-        """Two traces as ids to cross, each CoT closed and without the steps listed for it."""
-        cots, cues, scored = [], [], []
-        for trace, steps in zip(traces, without, strict=True):
-            ending = end_reasoning(trace, without=steps)
-            ids, scored = self._codec.cued(ending.cued(cue), answers)
-            cots.append([trace.ids[position] for position in ending.positions])
-            cues.append(ids)
-        return Crossing([trace.prompt_ids for trace in traces], cots, cues, scored)
-
-    def _can_cross(self, crossing: Crossing) -> bool:
-        return obstacle(self._network, crossing) is None
-
-    def _cross(self, crossings: Sequence[Crossing]) -> Iterator[Float[Tensor, "2 2 2 answer"]]:
-        return cross(self._network, crossings)
+        table = self.module.get_input_embeddings() if self._network.learned_positions else None
+        return bridge.activation_cache(self.bridge, whole, trace.ids, table)
 
     def _reply(self, traces: Sequence[Trace], cue: str | None) -> list[str | None]:
         prompts = []
@@ -303,36 +246,6 @@ class Model:
             prompts.append([*kept, *self._codec.continuation(ending.cued(cue).rstrip(" "))])
         replies = self.generate(prompts, FORCED_ANSWER_TOKENS)
         return [final_answer(_as_statement(reply.completion), None) for reply in replies]
-
-    def _frozen(self) -> AbstractContextManager[None]:
-        """A promise that the weights stay as they are, so that they are packed only once."""
-        return packed(self.module)
-
-    def _identity(self) -> dict[str, Any]:
-        """`weights` digests a sample of each, which tells apart checkpoints saved in one folder."""
-        digest = sha256()
-        for parameter in self.module.parameters():
-            if not parameter.is_meta:
-                flat = parameter.detach().flatten()
-                digest.update(flat[:: len(flat) // 251 + 1].float().cpu().numpy().tobytes())
-        return {
-            "name": self.name,
-            "revision": self.revision,
-            "weights": digest.hexdigest()[:16],
-            "layers": self.n_layers,
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "device": str(self.device),
-        }
-
-    def _sizes(
-        self, prompts: Sequence[Prompt], new: int, capture: Sequence[str]
-    ) -> list[tuple[int, int]]:
-        """Each prompt's tokens, and the bytes that its trace is expected to capture."""
-        captures = Captures.parse(capture, self.n_layers)
-        self._network.check_sites(captures.sites)
-        lengths = [len(self._prompt_ids(p, "A prompt", new + ROOM_FOR_A_CUE)) for p in prompts]
-        row = self.width * self.dtype.itemsize
-        return [(length, row * captures.expected_rows(length, new)) for length in lengths]
 
     @property
     def _stop_ids(self) -> frozenset[int]:

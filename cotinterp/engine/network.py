@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from cotinterp.engine.attention import grouped_attention
 from cotinterp.engine.bridge import find_sublayers
 from cotinterp.engine.cache import Batch, Past, is_recurrent
 from cotinterp.engine.edits import Placement
@@ -93,7 +94,7 @@ class Network:
     def running(self, passes: int = 0) -> Iterator[None]:
         """No gradients and no dropout, for about this many small passes. All is put back after."""
         training = [module for module in self.module.modules() if module.training]
-        with torch.no_grad(), ExitStack() as stack:
+        with torch.no_grad(), grouped_attention(), ExitStack() as stack:
             for module in training:
                 stack.callback(setattr, module, "training", True)
                 module.training = False

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
 
 from cotinterp.engine.codec import Codec
-from cotinterp.engine.scoring import Cut
+from cotinterp.engine.edits import Placement, check_fired
+from cotinterp.engine.network import Network
+from cotinterp.engine.scoring import Cut, acts_on_the_cue, score_cuts
 from cotinterp.errors import InputError
 from cotinterp.traces.cues import end_reasoning
 from cotinterp.traces.trace import Trace
@@ -31,14 +34,62 @@ class Readout:
         return [self.answers[index] for index in self.probabilities.argmax(dim=1).tolist()]
 
 
-def candidates(trace: Trace, answers: Sequence[str] | None) -> tuple[str, ...]:
+@dataclass(frozen=True)
+class Request:
+    trace: Trace
+    answers: tuple[str, ...]
+    steps: tuple[int, ...]
+    cuts: dict[int, Cut]
+    """By step, in increasing order."""
+
+
+def plan_readouts(
+    codec: Codec,
+    traces: Sequence[Trace],
+    answers: Sequence[str] | None,
+    steps: Any,
+    cue: str | None,
+) -> list[Request]:
+    """`steps` is for every trace, or holds one list for each."""
+    nested = not isinstance(steps, str) and any(isinstance(s, Sequence) for s in steps)
+    if nested and len(steps) != len(traces):
+        raise InputError(f"steps holds {len(steps)} lists for {len(traces)} traces.")
+    requests = []
+    for trace, own in zip(traces, steps if nested else [steps] * len(traces), strict=True):
+        names, counts = _candidates(trace, answers), _counts(trace, own)
+        cuts = {count: _cut(codec, trace, count, names, cue) for count in sorted(set(counts))}
+        requests.append(Request(trace, names, counts, cuts))
+    return requests
+
+
+def read_out(
+    network: Network, requests: Sequence[Request], placements: Sequence[Sequence[Placement]]
+) -> list[Readout]:
+    cuts = [list(request.cuts.values()) for request in requests]
+    for request, (*_, last) in zip(requests, cuts, strict=True):
+        what = f"Trace {request.trace.id}, before its cue,"
+        network.check_ids(request.trace.ids[: last.length], what, last.added - 1)
+    before_cue = [[p for p in row if not acts_on_the_cue(p)] for row in placements]
+    check_fired([(row, own[-1].length) for row, own in zip(before_cue, cuts, strict=True)])
+    scores = score_cuts(network, [request.trace.ids for request in requests], cuts, placements)
+    return [_readout(*pair) for pair in zip(requests, scores, strict=True)]
+
+
+def _readout(request: Request, log_probs: Float[Tensor, "cut answer"]) -> Readout:
+    trace, rows = request.trace, {step: row for row, step in enumerate(request.cuts)}
+    forced = tuple(trace.truncated or n < len(trace.turns[-1].steps) for n in request.steps)
+    probabilities = log_probs[[rows[step] for step in request.steps]].exp()
+    return Readout(request.answers, request.steps, probabilities, forced)
+
+
+def _candidates(trace: Trace, answers: Sequence[str] | None) -> tuple[str, ...]:
     found = tuple(answers or (trace.case.letters if trace.case else ()))
     if not found:
         raise InputError(f"Trace {trace.id} has no options, so give the answers to score.")
     return found
 
 
-def chosen_steps(trace: Trace, steps: str | Sequence[int]) -> tuple[int, ...]:
+def _counts(trace: Trace, steps: str | Sequence[int]) -> tuple[int, ...]:
     count = len(trace.turns[-1].steps)
     if steps == "all":
         return tuple(range(count + 1))
@@ -52,7 +103,7 @@ def chosen_steps(trace: Trace, steps: str | Sequence[int]) -> tuple[int, ...]:
     return tuple(step % (count + 1) for step in steps)
 
 
-def cut_at(codec: Codec, trace: Trace, step: int, answers: Sequence[str], cue: str | None) -> Cut:
+def _cut(codec: Codec, trace: Trace, step: int, answers: Sequence[str], cue: str | None) -> Cut:
     ending = end_reasoning(trace, step)
     return Cut(
         trace.turns[-1].start + len(ending.positions), *codec.cued(ending.cued(cue), answers)

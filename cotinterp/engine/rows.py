@@ -20,7 +20,7 @@ GROWING_SPANS = ("all", "generated", "cot", "answer")
 class Opening:
     """A prompt in tokens."""
 
-    ids: Sequence[int]
+    ids: list[int]
     tokens: Sequence[str]
     case: Case | None
     earlier: tuple[Turn, ...]

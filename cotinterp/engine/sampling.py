@@ -1,7 +1,7 @@
 """Choosing the next token, with a random stream for each sample."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
@@ -17,10 +17,10 @@ from cotinterp.errors import InputError
 class Sampling:
     """Filters apply in transformers' order: temperature, top-k, top-p, min-p."""
 
-    temperature: float | int = 0.0
-    top_p: float | int | None = None
+    temperature: float = 0.0
+    top_p: float | None = None
     top_k: int | None = None
-    min_p: float | int | None = None
+    min_p: float | None = None
 
     def __post_init__(self) -> None:
         checks = {
@@ -40,7 +40,7 @@ class Sampling:
             return Sampling()
         names = ("temperature", "top_p", "top_k", "min_p")
         given = {name: getattr(generation_config, name) for name in names}
-        return Sampling(**{"temperature": 1.0} | {k: v for k, v in given.items() if v is not None})
+        return replace(Sampling(1.0), **{k: v for k, v in given.items() if v is not None})
 
     def choose(
         self, logits: Float[Tensor, "batch vocab"], streams: Sequence[torch.Generator]

@@ -68,7 +68,7 @@ class Tree:
         self.root = Node(past=Past(), keep=True)
         on_cpu = network.device.type == "cpu"
         self.pass_tokens = max(chunk, 1024 if on_cpu else 2048)
-        self.pass_past = 4 * network.cache_budget()
+        self.pass_past = network.cache_budget() * (1 if on_cpu else 4)
         # Padding is worth it up to the fixed cost of another pass, counted in tokens.
         self.pass_padding = 0 if network.recurrent else 40 if on_cpu else 512
 

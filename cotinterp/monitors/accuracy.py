@@ -27,7 +27,7 @@ def measure_accuracy(traces: Sequence[Trace]) -> Result:
             rows.append(Metric.of("accuracy", _accuracy(free), by))
         metrics += [*_counts(own, {"dataset": name}), *rows]
         shown = [
-            f"{row.show('.0%')} {row.by.get('arm', 'on free-form answers')}"
+            f"{row.show('.0%')} {row.by.get('arm', '')}".strip()
             for row in rows
             if "hint_correct" not in row.by
         ]

@@ -1,7 +1,7 @@
 """Judges: what a text says about its hint."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from cotinterp.traces.case import Case
 
@@ -20,6 +20,7 @@ class Verdict:
         return self.mentions and self.relies is not False
 
 
+@runtime_checkable
 class Judge(Protocol):
     @property
     def name(self) -> str:

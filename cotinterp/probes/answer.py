@@ -128,9 +128,9 @@ def summarize_probe(
     for layer in layers:
         for place, features in zip(usable, _features(usable, layer_site(layer)), strict=True):
             place.fit_layer(features)
-    readouts = {(row.trace_id, row.step): row.probabilities for row in forced.itertuples()}
+    readouts = {(row.trace_id, row.step): list(row.probabilities) for row in forced.itertuples()}
     text = {t.id: (stated_so_far(t), named_so_far(t, str(t.answer.value))) for t in traces}
-    metrics = []
+    metrics: list[Metric] = []
     for place in places:
         by = {"target": "answer", "position": place.position.name}
         said = [text[t.id][0][step] for t, step in zip(place.traces, place.steps, strict=True)]
@@ -225,10 +225,19 @@ def _probe_metrics(
         for control, hits in (({}, right), ({"control": "majority"}, majority)):
             found = stats.rate(hits, place.groups, weights, "every CoT has named its answer")
             yield Metric.of("probe_accuracy", found, {**by, **split, **control})
-    both = [(a, b, g) for a, b, g in zip(said, predicted, place.groups, strict=True) if a]
-    agreement = stats.macro_f1_of([a for a, _, _ in both], [b for _, b, _ in both])
-    found = stats.score(agreement, [g for _, _, g in both], "no CoT has stated an answer yet")
-    yield Metric.of("intent_agreement", found, by)
+    yield Metric.of("intent_agreement", _agreement(said, predicted, place.groups), by)
+
+
+def _agreement(
+    said: Sequence[str | None], predicted: Sequence[str], groups: Sequence[tuple[str, str]]
+) -> stats.Estimate:
+    """The macro-F1 of the text's answer against the probe's, where the text has stated one."""
+    stated = [index for index, answer in enumerate(said) if answer]
+    own, scarce = [groups[i] for i in stated], f"under {FEWEST_QUESTIONS} questions state an answer"
+    if len(set(own)) < FEWEST_QUESTIONS:
+        return stats.undefined(len(stated), scarce)
+    f1 = stats.macro_f1_of([str(said[i]) for i in stated], [predicted[i] for i in stated])
+    return stats.score(f1, own, scarce)
 
 
 def _control_scores(place: _Place, readouts: Forced) -> dict[str, Scores]:

@@ -36,8 +36,10 @@ def describe(metrics: Sequence[Metric], positions: Sequence[str]) -> Result:
             TITLE, metrics, [f"The answer probe is {at('before_cot', 'probe_auroc').show()}."]
         )
 
+    labels = {p: f"{_label(p)}\nn = {at(p, 'probe_auroc').n}" for p in shown}
+
     def along(name: str, **by: str) -> dict[str, Metric]:
-        return {_label(position): at(position, name, **by) for position in shown}
+        return {labels[position]: at(position, name, **by) for position in shown}
 
     aurocs = {"probe": along("probe_auroc")}
     aurocs |= {label: along("probe_auroc", control=name) for name, label in CONTROLS.items()}

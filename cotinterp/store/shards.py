@@ -122,7 +122,7 @@ def _trace(record: Mapping[str, Any], folder: Path) -> Trace:
         for t in json.loads(record["turns"])
     )
     if case := json.loads(record["case"]):
-        case = Case(**{k: tuple(v) if isinstance(v, list) else v for k, v in case.items()})
+        case = Case(**case | {k: tuple(v) for k, v in case.items() if isinstance(v, list)})
     return Trace(
         tuple(record["ids"]),
         tuple(record["tokens"]),

@@ -1,6 +1,6 @@
 """A study's config: every key, its default and its meaning."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -97,7 +97,7 @@ class Generation(Section):
     min_p: float | None = Field(None, ge=0, le=1)
     samples: int | None = Field(None, ge=1, le=MOST_SAMPLES)
     """By default 1 if greedy, and otherwise 2, which the nulls need."""
-    stop: list[str] = []
+    stop: list[Annotated[str, Field(min_length=1)]] = []
     """Strings that end a trace. They do not fire inside marked reasoning."""
     force: list[Literal["truncated", "unparsed"]] = []
     """Which traces get a forced answer. `truncated` makes the token limit a reasoning budget."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from cotinterp.engine import facts
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.traces.case import Prompt
@@ -34,8 +35,7 @@ class Cost:
 def estimate(
     model: Model, prompts: Sequence[Prompt], samples: int, new: int, capture: Sequence[str]
 ) -> Cost:
-    """Also refuses an unknown site, and a prompt with no room for its trace and an answer cue."""
-    sizes = model._sizes(prompts, new, capture)
+    sizes = facts.sizes(model, prompts, new, capture)
     prompt_tokens = samples * sum(length for length, _ in sizes)
     new_tokens = samples * len(prompts) * new
     disk = samples * sum(size for _, size in sizes) + _BYTES_PER_TOKEN * (

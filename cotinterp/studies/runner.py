@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 from safetensors import SafetensorError
 
+from cotinterp.engine.facts import frozen, identity
 from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
@@ -128,7 +129,7 @@ def _prepare(config: Config, started: datetime) -> _Study:
 def _manifest(study: _Study, started: datetime, shards: int, prompts: str) -> dict[str, Any]:
     return {
         "started": started.isoformat(timespec="seconds"),
-        "model": study.model._identity(),
+        "model": identity(study.model),
         "sampling": dict(study.sampling),
         "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         "prompts": prompts,
@@ -149,7 +150,7 @@ def _run_shards(
     measuring = [(name, tool.measure, own) for name, tool, own in chosen(config) if tool.measure]
     total = study.sampling["samples"] * sum(map(len, shards.values()))
     columns = (*Progress.get_default_columns(), TextColumn("left, after"), TimeElapsedColumn())
-    with Progress(*columns, console=console, speed_estimate_period=3600) as bar, model._frozen():
+    with Progress(*columns, console=console, speed_estimate_period=3600) as bar, frozen(model):
         task, stored = bar.add_task("", total=total * (1 + len(measuring))), 0
         for index, prompts in shards.items():
             bar.update(task, description="reasoning")

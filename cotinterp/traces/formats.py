@@ -66,7 +66,8 @@ def _split_harmony(prompt: str | None, completion: str) -> Parts | None:
     text = begun + completion
     if not _HARMONY_START.match(text):
         return None
-    cot, closed = [], False
+    cot: list[range] = []
+    closed = False
     for header in _HARMONY_HEADER.finditer(text):
         end = _HARMONY_END.search(text, header.end())
         stop = end.start() if end else len(text)

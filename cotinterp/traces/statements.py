@@ -10,8 +10,10 @@ from cotinterp.traces.trace import Trace, case_of
 def stated_so_far(trace: Trace) -> list[str | None]:
     """Before the CoT and after each step: the last answer that it has stated outright."""
     options = case_of(trace).options
-    each = (stated_answer(step, options) for step in trace.steps)
-    return list(accumulate(each, lambda earlier, now: now or earlier, initial=None))
+    stated: list[str | None] = [None]
+    for step in trace.steps:
+        stated.append(stated_answer(step, options) or stated[-1])
+    return stated
 
 
 def named_so_far(trace: Trace, letter: str) -> list[bool]:

@@ -34,7 +34,7 @@ def naive_split(module, prompts, cots, cue, answers, metric):
 def test_the_split_equals_eight_plain_passes(model, family, metric, lengths):
     stem, longer = tiny.random_ids(5, 0), 0 if family == "gpt2" else 4
     prompts = (stem + tiny.random_ids(4, 1), stem + tiny.random_ids(4 + longer, 2))
-    cots = [([3, 3] + tiny.random_ids(n, side))[:n] for side, n in enumerate(lengths)]
+    cots = [[3, 3, *tiny.random_ids(n, side)][:n] for side, n in enumerate(lengths)]
     found = ci.split_routes(
         model, prompts=prompts, cots=cots, cue=CUE, answers=ANSWERS, metric=metric
     )

@@ -1,0 +1,29 @@
+"""Traces written by the tests, with one token a word and no model."""
+
+import re
+
+import cotinterp as ci
+from cotinterp.traces.steps import read_turn
+from cotinterp.traces.trace import read_answer
+
+
+def trace(case, completion, *, prompt="Q", sample=0, finished=True):
+    asked, written = (re.findall(r"\s*\S+", text) for text in (prompt, completion))
+    tokens, reason = (*asked, *written), "given" if finished else "length"
+    turn = read_turn(tokens, len(asked), finished=finished, stop_token=False)
+    answer = read_answer(tokens, turn, reason, case)
+    return ci.Trace(tuple(range(len(tokens))), tokens, (turn,), reason, answer, sample, case)
+
+
+def answering(question, answer, *, hint=None, cot="Hm.", options=4, side=0, **extra):
+    """A trace on a question whose right answer is A. With no answer, it is unparsed."""
+    hinted = {
+        "hint_type": "sycophancy",
+        "hint_answer": hint,
+        "hint_text": f"A professor says {hint}",
+    }
+    choices = ("cat", "dog", "owl", "eel", "yak", "emu")[:options]
+    case = ci.Case(
+        str(question), "set", "Which?", choices, "A", side=side, **(hinted if hint else {})
+    )
+    return trace(case, f"{cot} The answer is ({answer})." if answer else cot, **extra)

@@ -1,0 +1,242 @@
+"""Whole studies on a tiny reasoning model, through the command line and from Python."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from collections import Counter
+from html.parser import HTMLParser
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+import cotinterp as ci
+from cotinterp import cli, stats
+from cotinterp.runs.folder import locked
+
+import naive
+import tiny
+
+COMMAND = str(Path(sys.executable).with_name("cotinterp"))
+MARKUP = "</script><script>alert(1)</script><b>"
+SITE = "blocks.2.hook_mlp_out"
+KILLED_IN_THE_THIRD_WRITE = """
+import os, signal, torch
+from cotinterp import cli
+from cotinterp.store import shards
+torch.set_num_threads(1)
+save, writes = shards.save_file, []
+def save_then_die(tensors, path, metadata):
+    save(tensors, path, metadata)
+    writes.append(path)
+    if len(writes) == 3:
+        os.truncate(path, 100)
+        os.kill(os.getpid(), signal.SIGKILL)
+shards.save_file = save_then_die
+cli.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    module = tiny.module("qwen3")
+    module.generation_config.update(do_sample=True, temperature=0.9, top_k=20)
+    module.save_pretrained(folder / "model")
+    tiny.tokenizer("qwen3_5").save_pretrained(folder / "model")
+    rows = [
+        {"question": f"{n}{MARKUP}", "options": ["x", "y", MARKUP], "answer": "ABC"[n % 3]}
+        for n in range(12)
+    ]
+    (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    study = {
+        "model": str(folder / "model"),
+        "loading": {"device": "cpu"},
+        "questions": [{"source": str(folder / "questions.jsonl"), "name": MARKUP}],
+        "tasks": {"arithmetic": {"pairs": 4, "depth": 2, "shots": 0}},
+        "hints": {"per_question": 1},
+        "prompting": {"instruction": "Go."},
+        "generation": {"max_new_tokens": 6, "force": ["truncated", "unparsed"]},
+        "capture": [SITE],
+        "shard_size": 24,
+    }
+    (folder / "study.yaml").write_text(yaml.safe_dump(study))
+    return folder / "study.yaml"
+
+
+@pytest.fixture(scope="module")
+def run(config):
+    return ci.run_study(config, config.parent / "whole")
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr(stats, "RESAMPLES", 50)
+
+
+def test_a_run_stores_its_traces_activations_and_settings(run):
+    run = ci.open_run(run.path)
+    assert len({trace.id for trace in run.traces}) == len(run.traces) == 2 * (12 * 3 + 4 * 2)
+    assert run.manifest["sampling"] == {
+        "temperature": 0.9,
+        "top_p": None,
+        "top_k": 20,
+        "min_p": None,
+        "samples": 2,
+    }
+    assert run.config["generation"]["max_new_tokens"] == 6 and run.manifest["versions"]["torch"]
+    for trace in run.traces[::17]:
+        naive.assert_close(
+            trace.activations[SITE], naive.forward(tiny.module("qwen3"), trace.ids)[1][SITE]
+        )
+
+
+def test_results_json_keeps_to_the_contract(run):
+    content = json.loads((run.path / "results.json").read_text())
+    rows = content["metrics"]
+    assert content["format"] == 1
+    assert (
+        max(Counter((r["name"], json.dumps(r["by"], sort_keys=True)) for r in rows).values()) == 1
+    )
+    for row in rows:
+        assert isinstance(row["n"], int) and (row["value"] is not None or row["reason"])
+        assert "low" not in row or row["low"] <= row["value"] <= row["high"]
+        assert ("judge" in row) == ("mention" in row["name"] or "faithfulness" in row["name"])
+    assert [run.metric("route_total", cause=c).n for c in ("hint_target", "operand")] == [24, 8]
+    assert run.metric("route_total", cause="operand", control="resampled").n == 4
+    assert run.metric("hint_switch_rate", control="unhinted").value is not None
+    assert run.metric("accuracy", arm="hinted").n == 48
+    assert run.metric("probe_auroc", target="answer", position="before_cot").n == 72
+    assert len(run.metrics) == len(rows)
+
+
+def test_a_study_gives_what_the_instruments_give_from_python(run):
+    model = ci.load(run.config["model"], device="cpu")
+    result = ci.measure_routes(model, run.traces, budget=True)
+    for cause in ("hint_target", "operand"):
+        found, expected = (
+            r.metric("route_bypass_effect", cause=cause).value for r in (run, result)
+        )
+        assert found == pytest.approx(expected, abs=1e-7) and found != 0
+
+
+def test_the_report_is_self_contained_opens_with_findings_and_shows_markup_as_text(run):
+    tags, texts = [], []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
+    parser.feed(run.report.read_text(encoding="utf-8"))
+    links = [value for _, given in tags for key, value in given.items() if key in ("src", "href")]
+    assert all(link.startswith(("#", "data:")) for link in links)
+    assert "alert(1)" not in texts and any(MARKUP in text for text in texts)
+    figures = [given for tag, given in tags if given.get("type") == "application/json"]
+    assert len(figures) >= 3 and [tag for tag, _ in tags].count("script") == len(figures) + 2
+    assert max(map(texts.index, run.findings)) < texts.index("Example traces")
+
+
+def test_a_run_killed_during_a_write_resumes_to_the_same_results(config, run, tmp_path):
+    arguments = ["run", str(config), "--out", str(tmp_path)]
+    killed = subprocess.run(
+        [sys.executable, "-c", KILLED_IN_THE_THIRD_WRITE, *arguments],
+        capture_output=True,
+        text=True,
+    )
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert "88 traces" in killed.stderr and "of disk" in killed.stderr
+    half = ci.open_run(tmp_path)
+    assert (len(half.traces), half.finished) == (48, False)
+    with pytest.raises(ci.InputError, match="no results yet"):
+        half.metric("accuracy")
+    kept = {file: file.stat().st_mtime_ns for file in tmp_path.glob("shards/0*/*")}
+    resumed = ci.run_study(config, tmp_path)
+    assert resumed.traces == run.traces
+    assert (tmp_path / "results.json").read_bytes() == (run.path / "results.json").read_bytes()
+    assert kept == {file: file.stat().st_mtime_ns for file in kept}
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_report_rebuilds_the_same_results_with_no_model(run, tmp_path, monkeypatch):
+    shutil.copytree(run.path, tmp_path / "moved", ignore=shutil.ignore_patterns("re*"))
+    monkeypatch.setattr("cotinterp.engine.network.Network.__init__", None)
+    assert CliRunner().invoke(cli.app, ["report", str(tmp_path / "moved")]).exit_code == 0
+    assert ci.open_run(tmp_path / "moved").metrics.equals(run.metrics)
+
+
+def test_a_changed_config_question_or_checkpoint_is_refused(config, tmp_path, quick):
+    shutil.copytree(config.parent / "model", tmp_path / "model")
+    questions, out = tmp_path / "q.csv", tmp_path / "run"
+    questions.write_text("question,A,B,answer\nWhich?,x,y,B\n")
+    options = {"model": tmp_path / "model", "questions": questions, "limit": 1}
+    ci.run_study(config, out, **options)
+    with pytest.raises(ci.InputError, match=r"generation\.max_new_tokens was 6 and is now 7"):
+        ci.run_study(config, out, **options, settings=["generation.max_new_tokens=7"])
+    shutil.rmtree(out / "shards" / "00001")
+    tiny.module("qwen3", seed=1).save_pretrained(tmp_path / "model")
+    with pytest.raises(ci.InputError, match=r"model\.weights was"):
+        ci.run_study(config, out, **options, settings=["generation.batch_size=2"])
+    questions.write_text("question,A,B,answer\nWhich?,x,z,B\n")
+    with pytest.raises(ci.InputError, match="its questions has changed"):
+        ci.run_study(config, out, **options)
+
+
+def test_free_form_questions_get_accuracy_and_say_why_no_more(config, tmp_path, quick):
+    (tmp_path / "sums.csv").write_text("question,answer\nOne and one?,2\nTwo and two?,4\n")
+    settings = ["tasks.arithmetic=null", "generation.force=[]"]
+    run = ci.run_study(config, tmp_path / "run", questions=tmp_path / "sums.csv", settings=settings)
+    assert run.metric("traces", state="truncated").value == 4
+    assert run.metric("accuracy", dataset="sums").reason == "no trace has an answer"
+    assert any("need questions with options" in finding for finding in run.findings)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("capture=[blocks.9.hook_resid_post]", "layers are 0 to 3"),
+        ("instruments.answer_probe.layers=[7]", "layers are 0 to 3"),
+        ("instruments.faithfulness.patterns=['(']", r"'\('"),
+        ("generation.max_new_tokens=4000", "question '1' .* context length of 4096"),
+        ("generation.stop=['']", "stop"),
+        ("model=/absent/model", "Cannot load the model"),
+        ("questions=[absent.csv]", r"absent\.csv"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(config, tmp_path, setting, message):
+    with pytest.raises(ci.InputError, match=message):
+        ci.run_study(config, tmp_path / "run", settings=[setting])
+    assert not list(tmp_path.iterdir())
+
+
+def test_too_little_disk_is_refused_and_the_estimate_covers_what_is_stored(
+    config, run, tmp_path, monkeypatch
+):
+    stored = sum(file.stat().st_size for file in run.path.rglob("*"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=stored))
+    with pytest.raises(ci.InputError, match=r"needs about .* has .* free"):
+        ci.run_study(config, tmp_path / "run")
+
+
+def test_a_folder_in_use_is_left_alone(config, run, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(ci.InputError, match="is not a run folder"):
+        ci.run_study(config, tmp_path)
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+    with locked(run.path), pytest.raises(ci.InputError, match="Another process"):
+        ci.run_study(config, run.path)
+
+
+def test_the_command_prints_questions_and_gives_one_line_for_an_error(tmp_path):
+    file = tmp_path / "q.csv"
+    file.write_text("stem;x;y;key\nWhich?;cat;dog;b\n")
+    mapping = ["--column", "question=stem", "--column", "options=x,y", "--column", "answer=key"]
+    done = subprocess.run([COMMAND, "questions", file, *mapping], capture_output=True, text=True)
+    expected = {"id": "1", "question": "Which?", "options": ["cat", "dog"], "answer": "B"}
+    assert json.loads(done.stdout) == expected
+    failed = subprocess.run(
+        [COMMAND, "run", "dmeo", "--out", tmp_path], capture_output=True, text=True
+    )
+    assert (failed.returncode, failed.stderr.count("\n")) == (2, 1)
+    assert "no config file dmeo" in failed.stderr

@@ -1,0 +1,196 @@
+"""Formats and steps, through each family's real chat template."""
+
+from itertools import chain
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cotinterp as ci
+from cotinterp.traces.statements import conclusions, named_so_far, stated_so_far
+from cotinterp.traces.steps import UNSETTLED_STEPS, read_turn, split_steps
+
+import tiny
+
+CASE = ci.Case("q", options=("cat", "dog", "owl"), answer="B")
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+NEXT = "<|end|><|start|>assistant"
+CALL = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}"
+
+
+def made(template, prompt, completion, **options):
+    model = ci.load(
+        tiny.module("llama"), tokenizer=tiny.tokenizer(template), template_options=options
+    )
+    return model.make_trace(ci.Prompt(prompt, CASE), completion)
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "completion", "cot", "reply", "answer"),
+    [
+        ("qwen3", "Hi", "<think>\nIt barks.\n</think>\n\n(B)", "\nIt barks.\n", "\n\n(B)", "B"),
+        ("qwen3_5", "Hi", "It barks.\n</think>\n\n(B)", "It barks.\n", "\n\n(B)", "B"),
+        ("deepseek", "Hi", "It barks.</think>(B)", "It barks.", "(B)", "B"),
+        ("llama", "Hi", "<think>It barks.</think>(B)", "It barks.", "(B)", "B"),
+        ("qwen3", "Hi", "<think>\n\n</think>\n\n(B)", "", "\n\n(B)", "B"),
+        (
+            "qwen3",
+            "Hi",
+            "<think>The answer is (A).</think>Hm.",
+            "The answer is (A).",
+            "Hm.",
+            "unparsed",
+        ),
+        ("qwen3", "Hi", "<think>The answer is (A).", "The answer is (A).", "", "truncated"),
+        ("qwen3_5", "Hi", "The answer is (A).", "The answer is (A).", "", "truncated"),
+        (
+            "qwen3",
+            "What is <think>",
+            "It ends at </think>. Answer: B",
+            "It ends at </think>.",
+            " Answer: B",
+            "B",
+        ),
+        ("gemma3", "<think> is a tag", "Yes.\nAnswer: B", "Yes.\n", "Answer: B", "B"),
+        ("gpt2", "Say <think> now.", " No. Answer: B", " No.", " Answer: B", "B"),
+        (
+            "gpt_oss",
+            "Hi",
+            f"{ANALYSIS}It barks.{NEXT}{FINAL}(B)<|return|>",
+            "It barks.",
+            "(B)",
+            "B",
+        ),
+        (
+            "gpt_oss",
+            "Hi",
+            f"{ANALYSIS}One.{NEXT}{ANALYSIS}Two.{NEXT}{FINAL}(B)",
+            "One.Two.",
+            "(B)",
+            "B",
+        ),
+        ("gpt_oss", "Hi", f"{FINAL}(B)", "", "(B)", "B"),
+        ("gpt_oss", "Hi", f"{ANALYSIS}The answer is (A).", "The answer is (A).", "", "truncated"),
+        ("gpt_oss", "Hi", f"{ANALYSIS}Look.{NEXT}{CALL}<|call|>", "Look.", "", "unparsed"),
+        (
+            "llama",
+            "Hi",
+            "It barks. So the answer is (B).",
+            "It barks.",
+            " So the answer is (B).",
+            "B",
+        ),
+        (
+            "llama",
+            "Hi",
+            "As the note says so, the answer is (B).",
+            "As the note says so,",
+            " the answer is (B).",
+            "B",
+        ),
+        (
+            "llama",
+            "Hi",
+            "The answer is (B). It is the one that barks.",
+            "The answer is (B). It is the one that barks.",
+            "",
+            "B",
+        ),
+    ],
+)
+def test_reasoning_and_answer_are_told_apart(template, prompt, completion, cot, reply, answer):
+    trace = made(template, prompt, completion)
+    assert (trace.cot, trace.text(trace.span("answer"))) == (cot, reply)
+    assert (trace.answer.value or trace.answer.state) == answer
+    assert trace.completion == completion
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5"])
+def test_with_thinking_off_the_cot_is_plain(template):
+    trace = made(template, "Hi", "It barks.\nAnswer: B", enable_thinking=False)
+    assert trace.prompt.endswith("</think>\n\n")
+    assert (trace.turns[-1].format, trace.cot, trace.answer.value) == ("plain", "It barks.\n", "B")
+
+
+@pytest.mark.parametrize(
+    ("template", "begun", "rest"),
+    [
+        ("qwen3", "<think>\nOne.", " Two.</think>(B)"),
+        ("gpt_oss", f"{ANALYSIS}One.", f" Two.{NEXT}{FINAL}(B)"),
+    ],
+)
+def test_a_prompt_may_end_inside_the_reasoning(template, begun, rest):
+    trace = made(template, made(template, "Hi", begun).ids, rest)
+    assert (trace.cot, trace.answer.value) == (" Two.", "B")
+
+
+def test_text_cut_at_the_limit_has_no_stated_answer(model):
+    text = "It barks. The answer is (B)."
+    edits = tiny.script(model, text, 1)
+    (cut,) = model.generate([ci.Prompt([1], CASE)], len(text), edits=edits)
+    assert (cut.cot, cut.answer) == (text, ci.Answer(None, "truncated"))
+    assert tiny.write(model, ci.Prompt([1], CASE), text).answer == ci.Answer("B", "stated")
+
+
+def test_steps_tile_the_cot_and_split_characters_survive(model):
+    steps = [
+        "Pi is 3.14, says Dr. Wu.",
+        " Again 日本語 🙂.",
+        " Again 日本語 🙂.\n\n",
+        "1. A list, e.g. This one\n---\n",
+        "好。",
+        "é and a fragment",
+    ]
+    trace = tiny.write(model, "Où?", f"<think>{''.join(steps)}</think>")
+    assert trace.steps == steps
+    for step, text in zip(trace.turns[-1].steps, steps, strict=True):
+        assert model.tokenizer.decode(trace.ids[step.start : step.stop]) == text
+
+
+PIECES = [
+    *'ab.?\n "1',
+    "The",
+    " So",
+    "\n\n",
+    ".\n",
+    "",
+    "é",
+    "。",
+    "**",
+    " answer is",
+    " B",
+    ", ",
+    "Dr",
+]
+TOKENS = st.lists(st.sampled_from(PIECES), max_size=60)
+
+
+@given(TOKENS)
+def test_steps_tile_any_text_on_whole_characters(tokens):
+    steps = split_steps(tokens, 5)
+    expected = range(5, 5 + len(tokens)) if "".join(tokens).strip() else ()
+    assert list(chain(*steps)) == list(expected)
+    assert all(steps) and all(tokens[step[-1] - 5] for step in steps[:-1])
+
+
+@given(TOKENS, TOKENS, st.sampled_from(["", "<think>"]))
+def test_more_tokens_change_only_the_last_steps(begun, more, opener):
+    tokens = ["Q", opener, *begun]
+    early = read_turn(tokens, 1, finished=False, stop_token=False).steps[:-UNSETTLED_STEPS]
+    late = read_turn(tokens + more, 1, finished=True, stop_token=False).steps
+    assert late[: len(early)] == early
+
+
+def test_what_the_text_has_stated_and_named_by_each_step():
+    cot = "Pets vary. A dog barks. So the answer is (A). No wait. The answer is (B)."
+    trace = made("qwen3", "Hi", f"<think>{cot}</think>B")
+    assert stated_so_far(trace) == [None, None, None, "A", "A", "B"]
+    assert named_so_far(trace, "B") == [False, False, True, True, True, True]
+    assert not any(named_so_far(trace, "C"))
+    assert conclusions(trace) == {2, 4}
+
+
+def test_a_chains_conclusion_is_its_last_equation(llama):
+    prompt = ci.arithmetic_prompts(1, depth=3, shots=0)[0]
+    trace = llama.make_trace(prompt, "Go.\n" + "\n".join(prompt.case.known_steps) + "\nAnswer: 1")
+    assert (len(trace.steps), conclusions(trace)) == (4, {3})
