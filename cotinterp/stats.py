@@ -16,6 +16,7 @@ from scipy.stats import norm
 from scipy.stats import t as student
 
 RESAMPLES = 2000
+FEWEST_QUESTIONS = 4
 _CELLS_AT_ONCE = 1 << 22
 _Z = float(norm.ppf(0.975))
 
@@ -68,7 +69,10 @@ def _draw(
 def bootstrap(
     statistic: Statistic, groups: Sequence[Hashable], empty: str = "no traces"
 ) -> Estimate:
-    """A percentile interval, widened for few questions as Student's t is (Hesterberg, 2015)."""
+    """The wider of the percentile interval and Student's t interval on the resampled spread.
+
+    The first follows skew; the second holds with few questions, where the first is too narrow.
+    """
     n, questions = len(groups), len(set(groups))
     if not n:
         return undefined(0, empty)
@@ -76,11 +80,11 @@ def bootstrap(
     if not np.isfinite(value):
         return undefined(n, empty)
     finite = draws[np.isfinite(draws)]
-    if questions < 2 or len(finite) < 0.95 * len(draws):
+    if questions < FEWEST_QUESTIONS or len(finite) < 0.95 * len(draws):
         return Estimate(value, n, reason="too few questions for an interval")
-    tail = norm.cdf(np.sqrt(questions / (questions - 1)) * student.ppf(0.025, questions - 1))
-    low, high = np.quantile(finite, [tail, 1 - tail])
-    return Estimate(value, n, min(float(low), value), max(float(high), value))
+    low, high = np.quantile(finite, [0.025, 0.975])
+    reach = student.ppf(0.975, questions - 1) * finite.std() * np.sqrt(questions / (questions - 1))
+    return Estimate(value, n, float(min(low, value - reach)), float(max(high, value + reach)))
 
 
 def ratio_of(top: ArrayLike, bottom: ArrayLike) -> Statistic:
@@ -93,8 +97,12 @@ def difference(first: Statistic, second: Statistic) -> Statistic:
     return lambda times: first(times) - second(times)
 
 
+def mean_of(values: ArrayLike) -> Statistic:
+    return ratio_of(values, np.ones_like(values))
+
+
 def mean(values: ArrayLike, groups: Sequence[Hashable], empty: str = "no traces") -> Estimate:
-    return bootstrap(ratio_of(values, np.ones(len(groups))), groups, empty)
+    return bootstrap(mean_of(values), groups, empty)
 
 
 def rate(
@@ -128,9 +136,12 @@ def wilson(value: float, size: float) -> tuple[float, float]:
 def score(statistic: Statistic, groups: Sequence[Hashable], empty: str) -> Estimate:
     """`bootstrap` for a score from 0 to 1, which at either end has no spread to resample."""
     found = bootstrap(statistic, groups, empty)
-    if found.value is not None and found.low == found.high and found.value in (0, 1):
-        return Estimate(found.value, found.n, *wilson(found.value, float(len(set(groups)))))
-    return found
+    if found.value is None or found.low is None or found.high is None:
+        return found
+    value = min(found.value, 1.0)
+    if found.low == found.high and value in (0, 1):
+        return Estimate(value, found.n, *wilson(value, float(len(set(groups)))))
+    return Estimate(value, found.n, max(found.low, 0.0), min(found.high, 1.0))
 
 
 def auroc_of(

@@ -23,7 +23,7 @@ def test_repeating_a_question_does_not_narrow_its_interval(estimate):
     assert distinct.high - distinct.low < 0.4 * (once.high - once.low)
 
 
-@pytest.mark.parametrize("questions", [6, 24])
+@pytest.mark.parametrize("questions", [4, 24])
 def test_intervals_cover_the_truth(questions, monkeypatch):
     monkeypatch.setattr(stats, "RESAMPLES", 300)
     rng, groups = np.random.default_rng(0), [*range(questions)] * 3

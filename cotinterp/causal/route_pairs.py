@@ -23,6 +23,7 @@ COLUMNS = (
     "variant",
     "left_out",
     "same_cot",
+    "cot_tokens",
     "log_probs",
 )
 
@@ -51,10 +52,11 @@ def run_pairs(
         case = pair.case
         row = [case.dataset, case.question_id, case.cause, case.hint_type or "", pair.sample]
         if isinstance(crossing, str):
-            rows.append([*row, pair.variant, crossing, False, None])
+            rows.append([*row, pair.variant, crossing, False, 0, None])
         else:
             crossings[len(rows)] = crossing
-            rows.append([*row, pair.variant, "", crossing.cots[0] == crossing.cots[1], None])
+            first, second = crossing.cots
+            rows.append([*row, pair.variant, "", first == second, len(first) + len(second), None])
     for index, log_probs in zip(crossings, cross(model, [*crossings.values()]), strict=True):
         rows[index][-1] = log_probs.flatten().tolist()
     return pd.DataFrame(rows, columns=COLUMNS)

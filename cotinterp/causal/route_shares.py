@@ -27,6 +27,7 @@ _VERDICTS = {
 }
 _VARIANTS = {"CoT as written": {}, "conclusion removed": {"conclusion": "removed"}}
 _ROUNDING = 1e-6
+_LEAST_MASS = 0.1
 _CAVEATS = (
     "Visible: the cause changes which CoT tokens are written. Hidden: with the tokens fixed, it "
     "changes the hidden states at their positions. Bypass: the answer reads it from the prompt. "
@@ -35,7 +36,7 @@ _CAVEATS = (
     "a hint that its prompt lacks. A large interaction means that the routes back each other up "
     "or need each other, so that the shares are an even-handed summary and no more.",
     "A CoT that states its conclusion lets the visible route win by copying, so the split is also "
-    "given with outright statements removed; for a chain, that removes its last equation. Visible "
+    "given with outright statements and a concluding last step removed. Visible "
     "is not the same as legible: a code would be visible too. In recurrent layers the hidden and "
     "bypass routes are separated only by definition.",
 )
@@ -91,11 +92,15 @@ def _of_cause(pairs: pd.DataFrame, cause: str, metric: str) -> Iterator[Metric]:
     yield Metric.count("route_pairs_same_cot", int(written["same_cot"].sum()), len(written), by)
     yield from _shares(written, by, metric)
     removed = used[used["variant"] == "conclusion_removed"]
+    shortened = int((removed["cot_tokens"].to_numpy() < written["cot_tokens"].to_numpy()).sum())
+    yield Metric.count("route_pairs_with_conclusion", shortened, len(written), by)
     yield from _shares(removed, {**by, "conclusion": "removed"}, metric)
     for column in ("dataset", "hint_type"):
         for value, rows in written.groupby(column) if written[column].nunique() > 1 else ():
             yield from _shares(rows, {**by, column: value}, metric)
     splits, groups = _splits(written, metric)
+    held = [np.exp(row).reshape(8, 2)[[0, -1]].sum() / 2 for row in written["log_probs"]]
+    yield Metric.of("route_answer_mass", stats.score(stats.mean_of(held), groups, "no pairs"), by)
     for t, s, b in product((0, 1), repeat=3):
         found = stats.mean([split.corners[t, s, b] for split in splits], groups, "no pairs")
         yield Metric.of("route_corner", found, {**by, "corner": f"{t}{s}{b}"})
@@ -125,6 +130,10 @@ def _shares(rows: pd.DataFrame, by: Split, metric: str) -> Iterator[Metric]:
         yield Metric.of(f"route_{name}_effect", stats.mean(effects, groups, "no pairs"), by)
 
 
+def _size(total: Metric) -> str:
+    return total.show(".2f" if abs(total.value or 0) >= 0.05 or total.value == 0 else ".2g")
+
+
 def _words(cause: str) -> tuple[str, str]:
     return _CAUSES.get(cause, (f"{cause} pairs", cause))
 
@@ -145,16 +154,21 @@ def _finding(metrics: Sequence[Metric], cause: str, metric: str) -> str:
     ]
     shares = {route: find(metrics, f"route_{route}", cause=cause) for route in ROUTES}
     if (reason := shares["visible"].reason) and shares["visible"].value is None:
-        effect = "" if total.value is None else f" The total effect is {total.show()}."
+        effect = "" if total.value is None else f" The total effect is {_size(total)}."
         return f"On {where}, the routes are undefined: {reason}.{effect}{''.join(notes)}"
     leading = [route for route, share in shares.items() if (share.low or 0) > 0.5]
     verdict = _VERDICTS[leading[0]] if len(leading) == 1 else "took no one route clearly"
+    if ((mass := find(metrics, "route_answer_mass", cause=cause)).value or 0) < _LEAST_MASS:
+        verdict = (
+            f"cannot be placed: the two answers held only {mass.show('.1%')} of the probability "
+            "after the cue, so try a cue that suits the model"
+        )
     listed = ", ".join(f"{route} {share.show()}" for route, share in shares.items())
     if (total.value or 0) < 0:
         notes.insert(0, " The total is negative: the answer moved away from the one predicted.")
     return (
         f"On {where}, the effect of changing {what} {verdict}. Its shares are {listed}, of a "
-        f"total change of {total.show()} in {_UNITS[metric]} over {total.n} pairs. "
+        f"total change of {_size(total)} in {_UNITS[metric]} over {total.n} pairs. "
         f"{_without_conclusion(metrics, cause)}{''.join(notes)}"
     )
 
@@ -164,7 +178,13 @@ def _without_conclusion(metrics: Sequence[Metric], cause: str) -> str:
         find(metrics, f"route_{name}", cause=cause, conclusion="removed")
         for name in ("visible", "total")
     )
-    opening = f"With the CoT's stated conclusion removed, the total is {total.show()}"
+    cut = find(metrics, "route_pairs_with_conclusion", cause=cause)
+    if not cut.value:
+        return "No conclusion was found in any CoT, so copying from one is not ruled out."
+    opening = (
+        f"A conclusion was found in the CoTs of {cut.value} pairs; with it removed, the total over "
+        f"all pairs is {_size(total)}"
+    )
     if (total.low or 0) <= 0:
         return f"{opening}, so the answer no longer clearly moves towards the predicted one."
     return f"{opening} and the visible share {share.show()}."

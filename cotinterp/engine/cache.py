@@ -7,12 +7,14 @@ sequence or after it, never inside, which sliding windows and recurrent layers b
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers.cache_utils import (
+    DummyLayer,
     DynamicCache,
     DynamicLayer,
     DynamicSlidingWindowLayer,
@@ -92,7 +94,7 @@ class _AttentionLayer(DynamicLayer):
 
     def _allocate(self, count: int) -> None:
         held = self.visible
-        size = held + count + min(self.room, max(_GROWTH, held // 4))
+        size = held + count + self._spare()
         buffers = [new.new_empty(*new.shape[:2], size, new.shape[3]) for new in self.fresh]
         if self.buffers:
             for buffer, old in zip(buffers, self.buffers, strict=True):
@@ -102,6 +104,16 @@ class _AttentionLayer(DynamicLayer):
                 _line_up(row.keys, buffers[0][index, :, :held])
                 _line_up(row.values, buffers[1][index, :, :held])
         self.buffers, self.filled = buffers, held
+        if self.room:
+            self.rows = []
+
+    def _spare(self) -> int:
+        return min(self.room, max(_GROWTH, self.visible // 4))
+
+    def snapshot(self, row: int, length: int) -> _Attended:
+        """The past of a row that is being decoded, as a view of the buffers."""
+        start = self.filled - min(length, self.visible)
+        return _Attended(*((buffer[row, :, start : self.filled],) for buffer in self.buffers))
 
     def state(self, row: int, count: int) -> _Attended:
         """The row's past and the first `count` tokens of the single pass that was made."""
@@ -117,13 +129,49 @@ class _AttentionLayer(DynamicLayer):
         return (torch.cat(chunks, dim=1),) if len(chunks) > _MOST_CHUNKS else chunks
 
     def keep(self, rows: Sequence[int]) -> None:
-        if not self.buffers:
-            self.rows = [self.rows[row] for row in rows]
         for place, row in enumerate(rows):
             if place != row:
                 for buffer in self.buffers:
                     buffer[place, :, : self.filled] = buffer[row, :, : self.filled]
         self.buffers = [buffer[: len(rows)] for buffer in self.buffers]
+
+
+class _StaticLayer(_AttentionLayer):
+    """Always shows its whole buffer. Where the next token goes is a tensor on the device."""
+
+    is_compileable = True
+
+    def __init__(
+        self, rows: Sequence[Any], seen: int, window: int | None, room: int, column: Int[Tensor, ""]
+    ) -> None:
+        super().__init__(rows, seen, window, room)
+        self.column = column
+        self.size, self.offset = self.visible + room, seen - self.visible
+
+    def get_seq_length(self) -> Any:
+        return self.column
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.size, self.offset
+
+    def update(
+        self,
+        keys: Float[Tensor, "batch head 1 key"],
+        values: Float[Tensor, "batch head 1 value"],
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Float[Tensor, "batch head all key"], Float[Tensor, "batch head all value"]]:
+        if not self.buffers:
+            self.fresh = (keys, values)
+            self._allocate(0)
+            for buffer in self.buffers:
+                buffer[:, :, self.filled :] = 0
+        slot = (self.column - self.offset)[None]
+        key_buffer, value_buffer = self.buffers
+        return key_buffer.index_copy_(2, slot, keys), value_buffer.index_copy_(2, slot, values)
+
+    def _spare(self) -> int:
+        return self.room
 
 
 def _line_up(chunks: Chunks, slot: Float[Tensor, "head held dim"]) -> None:
@@ -156,14 +204,33 @@ class _RecurrentLayer(LinearAttentionLayer):
         )
         return _Recurred(conv, recurrent)
 
+    snapshot = state
+
     def keep(self, rows: Sequence[int]) -> None:
         self.reorder_cache(torch.tensor(rows))
+
+
+class _EmptyLayer(DummyLayer):
+    """A layer with no cache of its own, such as one that reads another layer's keys."""
+
+    def state(self, row: int, count: int) -> _Attended:
+        return _Attended()
+
+    snapshot = state
+
+    def keep(self, rows: Sequence[int]) -> None:
+        pass
 
 
 def is_recurrent(config: Any) -> bool:
     """Whether padding after a sequence would enter the model's state. Refuses unknown layers."""
     kinds = {type(layer) for layer in DynamicCache(config=config).layers}
-    if others := kinds - {DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer}:
+    if others := kinds - {
+        DummyLayer,
+        DynamicLayer,
+        DynamicSlidingWindowLayer,
+        LinearAttentionLayer,
+    }:
         raise InputError(
             f"{config.model_type} models keep a {others.pop().__name__} cache, which cotinterp "
             "cannot branch. Full, sliding-window and linear attention are supported."
@@ -172,30 +239,55 @@ def is_recurrent(config: Any) -> bool:
 
 
 class Batch:
-    """Rows that continue their pasts: for one ragged pass, or with `room` for decoding."""
+    """Rows that continue their pasts: for one ragged pass, or with `room` for decoding.
 
-    def __init__(self, config: Any, pasts: Sequence[Past], room: int = 0) -> None:
+    A batch with a `static` device has fixed shapes, and counts its steps there in `column`.
+    """
+
+    def __init__(
+        self, config: Any, pasts: Sequence[Past], room: int = 0, static: torch.device | None = None
+    ) -> None:
         self.lengths = [past.length for past in pasts]
         self.width = max(self.lengths)
+        self.column = torch.tensor(self.width, device=static)
         self.cache = DynamicCache(config=config)
+        attention = partial(_StaticLayer, column=self.column) if static else _AttentionLayer
         for index, layer in enumerate(self.cache.layers):
             rows = [past.layers[index] if past.length else None for past in pasts]
-            self.cache.layers[index] = (
-                _RecurrentLayer(rows, layer.number_of_states)
-                if isinstance(layer, LinearAttentionLayer)
-                else _AttentionLayer(rows, self.width, getattr(layer, "sliding_window", None), room)
-            )
+            if isinstance(layer, LinearAttentionLayer):
+                self.cache.layers[index] = _RecurrentLayer(rows, layer.number_of_states)
+            elif isinstance(layer, DummyLayer):
+                self.cache.layers[index] = _EmptyLayer()
+            else:
+                window = getattr(layer, "sliding_window", None)
+                self.cache.layers[index] = attention(rows, self.width, window, room)
+
+    def layout(self, new: int) -> tuple[Int[Tensor, "batch 1"], Bool[Tensor, "batch all"]]:
+        """Each row's next position, and the mask over its past and `new` more tokens."""
+        lengths = torch.tensor(self.lengths)[:, None]
+        return lengths, torch.arange(self.width + new) >= self.width - lengths
 
     def advance(
         self, counts: Sequence[int]
     ) -> tuple[Int[Tensor, "batch new"], Bool[Tensor, "batch all"]]:
         """Take `counts` more tokens a row, padded on the right. Gives positions and the mask."""
-        lengths, new = torch.tensor(self.lengths)[:, None], max(counts)
-        positions = lengths + torch.arange(new).minimum(torch.tensor(counts)[:, None] - 1)
-        mask = torch.arange(self.width + new) >= self.width - lengths
+        new = max(counts)
+        first, mask = self.layout(new)
         self.lengths = [length + count for length, count in zip(self.lengths, counts, strict=True)]
         self.width += new
-        return positions, mask
+        return first + torch.arange(new).minimum(torch.tensor(counts)[:, None] - 1), mask
+
+    def count_step(self) -> None:
+        """Note on the host a static step, which may have been replayed with no Python."""
+        self.lengths = [length + 1 for length in self.lengths]
+        for layer in self.cache.layers:
+            if isinstance(layer, _StaticLayer):
+                layer.filled, layer.seen = layer.filled + 1, layer.seen + 1
+
+    def snapshot(self, row: int) -> Past:
+        """The row's past, when decoding in this batch has ended."""
+        length = self.lengths[row]
+        return Past(length, tuple(layer.snapshot(row, length) for layer in self.cache.layers))
 
     def past(self, row: int, count: int) -> Past:
         """The row's past after a single pass in which it took `count` tokens."""

@@ -60,9 +60,9 @@ class Captures:
             indices.update(sites.setdefault(s, len(sites)) for s in parse_sites(pattern, n_layers))
         return Captures(tuple(sites), {key: sorted(value) for key, value in selections.items()})
 
-    def expected_rows(self, prompt: int, generated: int) -> int:
-        """How many vectors a trace of this size is expected to keep."""
-        return sum(
+    def expected_bytes(self, prompt: int, generated: int, vector: int) -> int:
+        """What a trace of this size is expected to keep, at `vector` bytes a row."""
+        return vector * sum(
             selection.expected_rows(prompt, generated) * len(indices)
             for selection, indices in self.selections.items()
         )
@@ -97,14 +97,14 @@ class Recording:
     def settle(self, turns: Sequence[Turn], known: int) -> None:
         """Reduce what is waiting, given that `turns` is final before position `known`."""
         self.turns, self.known = turns, known
-        while self.waiting and self.done < known:
-            block = self.waiting.pop(0)
-            if (count := known - self.done) < block.shape[1]:
-                self.waiting.insert(0, block[:, count:].clone())
-                block = block[:, :count]
-            for selection in self.kept:
-                self._reduce(selection, block)
-            self.done += block.shape[1]
+        if not self.waiting or self.done >= known:
+            return
+        block = torch.cat(self.waiting, dim=1) if len(self.waiting) > 1 else self.waiting[0]
+        block, rest = block[:, : known - self.done], block[:, known - self.done :]
+        self.waiting = [rest.clone()] if rest.shape[1] else []
+        for selection in self.kept:
+            self._reduce(selection, block)
+        self.done += block.shape[1]
 
     def _reduce(self, selection: Selection, block: Block) -> None:
         sites = self.captures.selections[selection]

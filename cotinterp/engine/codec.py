@@ -1,5 +1,6 @@
 """Between text and token ids: chat templates, the text of each token, and answer cues."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from operator import index
@@ -7,10 +8,12 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from cotinterp.errors import InputError
+from cotinterp.errors import InputError, unknown
 from cotinterp.traces.case import Message
 
 _LONGEST_CHARACTER_RUN = 16
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _REPLY = "\ue000reply\ue000"
 
 
@@ -20,10 +23,16 @@ class Codec:
     def __init__(self, tokenizer: Any, template_options: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer
         self.template_options = template_options
+        for name in set(template_options) - {"strftime_now"}:
+            if name not in str(getattr(tokenizer, "chat_template", "")):
+                raise InputError(f"The chat template has no option {name!r}.")
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer. Give token ids, or load(tokenizer=...).")
+        if broken := _SURROGATE.search(text):
+            near = text[max(broken.start() - 40, 0) : broken.end() + 40]
+            raise InputError(f"The text {near!a} holds half of a character (a lone surrogate).")
         return self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -42,12 +51,14 @@ class Codec:
             content = [{"role": "user", "content": content}]
         if not (len(content) and isinstance(content[0], Mapping)):
             return token_ids(content)
+        _check_messages(content)
         if templated:
             return self.encode(self._render(content))
         return self.encode("".join(f"{m['content']}\n\n" for m in content), special=True)
 
     def between_turns(self, messages: Sequence[Message]) -> list[int]:
         """The ids that close the model's turn, give it `messages` and open its next turn."""
+        _check_messages(messages)
         if not getattr(self.tokenizer, "chat_template", None):
             return self.continuation("".join(f"\n\n{m['content']}" for m in messages) + "\n\n")
         opening = [{"role": "user", "content": "."}, {"role": "assistant", "content": _REPLY}]
@@ -57,13 +68,16 @@ class Codec:
         """Ids for text in mid-sequence, without the space that some tokenizers put at a start."""
         anchor = self.encode("0")
         ids = self.encode("0" + text)
-        return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.encode(text)
+        kept = ids[: len(anchor)] == anchor and self.tokenizer.unk_token_id not in anchor
+        return ids[len(anchor) :] if kept else self.encode(text)
 
     def cued(self, cue: str, answers: Sequence[str]) -> tuple[list[int], list[list[int]]]:
         """Ids for a cue and for each answer as it is tokenized there, a joined space included."""
         whole = [self.continuation(cue + answer) for answer in answers]
         columns = zip(self.continuation(cue), *whole, strict=False)
         shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, columns)))
+        if len(set(map(tuple, whole))) < len(whole):
+            raise InputError(f"The answers {answers} are not all different in tokens.")
         if not shared or any(len(ids) == shared for ids in whole):
             raise InputError(f"The cue {cue!r} and each of the answers {answers} need a token.")
         return whole[0][:shared], [ids[shared:] for ids in whole]
@@ -75,6 +89,15 @@ class Codec:
             )
         except TemplateError as error:
             raise InputError(f"The chat template refuses these messages: {error}") from error
+
+
+def _check_messages(messages: Sequence[Message]) -> None:
+    """Templates pass over an unknown role or a misnamed field in silence."""
+    for number, message in enumerate(messages):
+        if message.get("role") not in _ROLES:
+            raise unknown(f"role in message {number}:", message.get("role"), _ROLES)
+        if message.get("content") is None and not message.get("tool_calls"):
+            raise InputError(f"Message {number} has no `content`, only {list(message)}.")
 
 
 def token_ids(ids: Any) -> list[int]:

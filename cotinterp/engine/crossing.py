@@ -85,6 +85,8 @@ def cross(
 
 
 def _check_ids(network: Network, crossing: Crossing) -> None:
+    if crossing.answers[0] == crossing.answers[1]:
+        raise InputError("The two answers are the same, so every effect would be zero.")
     for answer in crossing.answers:
         network.check_ids(answer, "An answer")
     for prompt, (cot, cue) in product(

@@ -1,129 +1,179 @@
 """The decode loop. It needs nothing heavier than torch and transformers.
 
-Prompts are prefilled through one prefix tree, a batch at a time. Each step then samples a token
-for every row, runs it and records its activations; rows that have ended leave the batch.
+Waiting rows are prefilled through one prefix tree and join the batch. A round then steps that
+batch in bursts, within which tokens stay on the device. The round ends when enough rows have
+finished to let others in. If memory runs out, the rows go back to waiting with all that they
+have written, and the batch is halved.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from cotinterp.engine.cache import Batch
-from cotinterp.engine.network import Feed, Network
+from cotinterp.engine import stepping
+from cotinterp.engine.cache import Past
+from cotinterp.engine.network import Network
 from cotinterp.engine.rows import Row, Stops
-from cotinterp.engine.sampling import Sampling, random_stream
+from cotinterp.engine.sampling import Sampling, draw_seed
 from cotinterp.engine.sites import Site
+from cotinterp.engine.transfer import Transfer
 from cotinterp.engine.tree import Node, Tree
-from cotinterp.traces.trace import Trace
+from cotinterp.errors import InputError
 
-MOST_ROWS = 64
-_STEPS_ON_DEVICE = 32
-_STEPS_BETWEEN_SETTLING = 256
-
-
-def generate(
-    network: Network,
-    rows: Sequence[Row],
-    sites: Sequence[Site],
-    sampling: Sampling,
-    seed: int,
-    stops: Stops,
-    batch_size: int | None,
-    progress: Callable[[int], object],
-) -> list[Trace]:
-    """Write every row to its end. `progress` is told how many rows each step finished."""
-    tree = Tree(network, sites)
-    first_logits: dict[Row, Tensor] = {}
-    ends = {
-        row: tree.add(
-            row.opening.ids,
-            placements=row.placements,
-            recording=row.recording if sites else None,
-            readers={row.start - 1: partial(first_logits.__setitem__, row)},
-            keep=True,
-        )
-        for row in rows
-    }
-    last_user = {node: row for row, node in ends.items()}
-    traces: dict[Row, Trace] = {}
-    with network.running(passes=stops.max_new_tokens if len(rows) >= 4 else 0):
-        for group in _batches(rows, stops.max_new_tokens, batch_size, network.cache_budget()):
-            tree.run(ends[row] for row in group)
-            batch = _start(network, [ends[row] for row in group], stops.max_new_tokens)
-            for row in group:
-                if last_user[ends[row]] is row:
-                    ends[row].past = None
-            logits = torch.stack([first_logits.pop(row) for row in group])
-            for finished in _decode(network, batch, group, logits, sites, sampling, seed, stops):
-                traces.update((row, row.trace()) for row in finished)
-                progress(len(finished))
-    return [traces[row] for row in rows]
+_NOT_FINITE = -1
+Stepper = stepping.Flexible | stepping.Static
 
 
-def _batches(
-    rows: Sequence[Row], new: int, batch_size: int | None, budget: int
-) -> Iterator[list[Row]]:
-    """Equal batches in the order of the prompts' ids, which puts shared prefixes together."""
-    ordered = sorted(rows, key=lambda row: row.opening.ids)
-    if batch_size is None:
-        most = max(1, min(MOST_ROWS, budget // (max(row.start for row in rows) + new)))
-        batch_size = -(-len(rows) // -(-len(rows) // most))
-    for start in range(0, len(rows), batch_size):
-        yield ordered[start : start + batch_size]
+@dataclass(frozen=True)
+class _Burst:
+    """Captures on their way to the host, with how many of the steps each row took."""
+
+    transfer: Transfer
+    counts: dict[Row, int]
+    finished: list[Row]
 
 
-def _start(network: Network, ends: Sequence[Node], room: int) -> Batch:
-    return network.batch([node.past for node in ends if node.past is not None], room)
+class Decoder:
+    """`finish` is called with each row as soon as it and its activations are complete."""
 
+    def __init__(
+        self,
+        network: Network,
+        sites: Sequence[Site],
+        sampling: Sampling,
+        stops: Stops,
+        finish: Callable[[Row], None],
+    ) -> None:
+        self.network, self.sites, self.sampling = network, sites, sampling
+        self.stops, self.finish = stops, finish
+        self.tree = Tree(network, sites)
+        self.waiting: deque[Row] = deque()
+        self.active: list[Row] = []
+        self.pasts: dict[Row, Past] = {}
+        self.ends: dict[Row, Node] = {}
+        self.in_flight: deque[_Burst] = deque()
 
-def _decode(
-    network: Network,
-    batch: Batch,
-    rows: list[Row],
-    logits: Float[Tensor, "batch vocab"],
-    sites: Sequence[Site],
-    sampling: Sampling,
-    seed: int,
-    stops: Stops,
-) -> Iterator[list[Row]]:
-    """Yields rows as they finish. A row's last token is run only if it is to be captured."""
-    streams = {row: random_stream(seed, row.opening.ids, row.sample, logits.device) for row in rows}
-    held: list[Tensor] = []
+    def run(self, rows: Sequence[Row], capacity: int) -> None:
+        """Rows run in the order of their ids, which puts shared prefixes together."""
+        self.waiting.extend(sorted(rows, key=lambda row: row.opening.ids))
+        for row in self.waiting:
+            self.ends[row] = self.tree.add(
+                row.ids[:],
+                placements=row.placements,
+                recording=row.recording if self.sites else None,
+                readers={row.start - 1: partial(self._begin, row)},
+                keep=True,
+            )
+        with self.network.running(passes=self.stops.max_new_tokens if len(rows) >= 4 else 0):
+            while self.waiting or self.active:
+                try:
+                    self._admit(capacity)
+                    self._round(capacity)
+                except torch.OutOfMemoryError as error:
+                    capacity = self._retreat(str(error).splitlines()[0])
+                self._deliver()
 
-    def step() -> Float[Tensor, "read vocab"]:
-        feeds = [Feed(r.ids[-1:], r.placements, () if r.stop_reason else (0,)) for r in rows]
-        logits, captured = network.forward(batch, feeds, sites)
-        held.extend([captured] if sites else [])
-        return logits
+    def _begin(self, row: Row, logits: Float[Tensor, " vocab"]) -> None:
+        if len(row.ids) == row.start:  # a pass that ran out of memory is read again
+            row.append(int(self._choose(logits[None], [row], ahead=0)), self.stops)
 
-    for count in range(1, stops.max_new_tokens + 1):
-        chosen = sampling.choose(logits, [streams[row] for row in rows])
-        for row, token in zip(rows, chosen.tolist(), strict=True):
-            row.append(token, stops)
-        finished = [row for row in rows if row.stop_reason]
-        if sites:
-            logits = step()
-            if finished or count % _STEPS_ON_DEVICE == 0:
-                _hand_over(held, rows)
+    def _admit(self, capacity: int) -> None:
+        room = min(capacity - len(self.active), len(self.waiting))
+        self.active += [self.waiting.popleft() for _ in range(room)]
+        joining = [row for row in self.active if row in self.ends]
+        self.tree.run(self.ends[row] for row in joining)
+        self.pasts |= {row: self.tree.take(self.ends.pop(row)) for row in joining}
+        for row in [row for row in joining if self._done(row)]:
+            self.active.remove(row)
+            del self.pasts[row]
+            self.finish(row)
+
+    def _retreat(self, cause: str) -> int:
+        """Drop the batch's cache. Its rows are prefilled again when their turn comes."""
+        if len(self.active) <= 1:
+            raise InputError(f"The device's memory does not hold even one trace: {cause}")
+        self.pasts.clear()
+        for row in self.active:
+            if row not in self.ends:
+                ids = row.ids[: row.fed]
+                self.ends[row] = self.tree.add(ids, placements=row.placements, keep=True)
+        self.waiting.extendleft(reversed(self.active))
+        capacity, self.active = len(self.active) // 2, []
+        return capacity
+
+    def _round(self, capacity: int) -> None:
+        if not self.active:
+            return
+        unedited = not any(row.edited_while_writing for row in self.active)
+        static = unedited and stepping.suits_static(self.network)
+        kind = stepping.Static if static else stepping.Flexible
+        stepper = kind(self.network, self.pasts, self.sites, max(map(self._left, self.active)))
+        self.pasts = {}
+        while self.active and stepper.room:
+            self._burst(stepper)
+            free = capacity - len(self.active)
+            if (self.waiting and 4 * free >= capacity) or 2 * len(self.active) <= len(stepper.rows):
+                break
+        places = {row: index for index, row in enumerate(stepper.rows)}
+        self.pasts = {row: stepper.batch.snapshot(places[row]) for row in self.active}
+
+    def _burst(self, stepper: Stepper) -> None:
+        rows, chosen, captures = stepper.rows, [], []
+        tokens = torch.tensor([row.ids[-1] for row in rows], device=self.network.device)
+        read = not all(row.stop_reason for row in rows)
+        for ahead in range(min(stepper.burst, stepper.room, max(map(self._left, self.active)))):
+            logits, captured = stepper.step(tokens, read)
+            if read:
+                tokens = self._choose(logits, rows, ahead)
+            broken = ~logits.amax(dim=-1).isfinite()
+            chosen.append(tokens.masked_fill(broken, _NOT_FINITE) if read else tokens)
+            captures.append(captured)
+        transfer = Transfer(torch.cat(captures, dim=2) if len(captures) > 1 else captures[0])
+        self._deliver()  # the last burst's captures, while the device works on this one
+        written = torch.stack(chosen, dim=1).tolist()
+        counts = {row: self._accept(row, own) for row, own in zip(rows, written, strict=True)}
+        finished = [row for row in self.active if self._done(row)]
+        self.in_flight.append(_Burst(transfer, counts, finished))
         if finished:
-            yield finished
-            reading = {row: i for i, row in enumerate(r for r in rows if not r.stop_reason)}
-            rows = [rows[index] for index in batch.drop([bool(row.stop_reason) for row in rows])]
-            if not rows:
-                return
-            logits = logits[[reading[row] for row in rows]]
-        if not sites:
-            logits = step()
-        elif count % _STEPS_BETWEEN_SETTLING == 0:
-            for row in rows:
-                row.settle()
+            self.active = [row for row in self.active if not self._done(row)]
+            stepper.release([self._done(row) for row in rows])
 
+    def _choose(
+        self, logits: Float[Tensor, "batch vocab"], rows: Sequence[Row], ahead: int
+    ) -> Int[Tensor, " batch"]:
+        return self.sampling.choose(logits, (draw_seed(r.key, len(r.ids) + ahead) for r in rows))
 
-def _hand_over(held: list[Float[Tensor, "site batch 1 width"]], rows: Sequence[Row]) -> None:
-    block = torch.cat(held, dim=2).cpu()
-    held.clear()
-    for index, row in enumerate(rows):
-        row.recording.add(block[:, index])
+    def _accept(self, row: Row, tokens: Sequence[int]) -> int:
+        """Append tokens until the row stops. Gives how many of the steps were its own."""
+        for token in tokens:
+            if row.stop_reason:
+                break
+            if token == _NOT_FINITE:
+                raise self.network.not_finite()
+            row.append(token, self.stops)
+        count = min(len(tokens), len(row.ids) - row.fed)
+        row.fed += count
+        return count
+
+    def _deliver(self) -> None:
+        while self.in_flight:
+            burst = self.in_flight.popleft()
+            block = burst.transfer.result()
+            for index, (row, count) in enumerate(burst.counts.items()):
+                if self.sites and count:
+                    row.record(block[:, index, :count])
+            for row in burst.finished:
+                self.finish(row)
+
+    def _left(self, row: Row) -> int:
+        """The most steps that the row can still need. Its last token is run only for capture."""
+        end = len(row.ids) if row.stop_reason else row.start + self.stops.max_new_tokens
+        return end - row.fed - (not self.sites)
+
+    def _done(self, row: Row) -> bool:
+        return row.stop_reason is not None and self._left(row) <= 0

@@ -2,10 +2,11 @@
 
 import warnings
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Literal
+from operator import index
+from typing import Any, Literal, SupportsIndex
 
 import einops
 import torch
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from cotinterp.engine.sites import Site, parse_sites
 from cotinterp.errors import InputError, unknown
-from cotinterp.traces.spans import SPAN_NAMES, Span, Turn, named_span
+from cotinterp.traces.spans import SPAN_NAMES, Turn, named_span
+from cotinterp.traces.trace import Trace
 
-Where = str | int | Sequence[int] | Span
+Where = str | SupportsIndex | Iterable[SupportsIndex]
 Values = Float[Tensor, "..."]
 
 
@@ -25,31 +27,31 @@ class Edit:
     """A change to one site, or to every layer with `blocks.*`, at the positions of `span`.
 
     `span` is a span's name, a position, or increasing positions, counted from the first prompt
-    token. A tensor is one vector for every position, or one row a position.
+    token. A tensor or array is one vector for every position, or one row a position.
     """
 
     kind: Literal["add", "ablate", "replace"]
     site: str
     values: Values | None
-    span: Where
+    span: str | tuple[int, ...]
 
     @classmethod
-    def add(cls, site: str, vector: Values, span: Where = "all") -> "Edit":
-        return cls("add", site, vector.detach(), span)
+    def add(cls, site: str, vector: Any, span: Where = "all") -> "Edit":
+        return cls("add", site, torch.as_tensor(vector).detach(), _positions(span))
 
     @classmethod
-    def ablate(cls, site: str, direction: Values | None = None, span: Where = "all") -> "Edit":
+    def ablate(cls, site: str, direction: Any = None, span: Where = "all") -> "Edit":
         """Project `direction` out, or with none set the whole activation to zero."""
         if direction is None:
-            return cls("ablate", site, None, span)
-        length = direction.detach().float().norm(dim=-1, keepdim=True)
-        if not length.all():
+            return cls("ablate", site, None, _positions(span))
+        vector = torch.as_tensor(direction).detach().float()
+        if not (length := vector.norm(dim=-1, keepdim=True)).all():
             raise InputError(f"The direction to ablate at {site} has zero length.")
-        return cls("ablate", site, direction.detach() / length, span)
+        return cls("ablate", site, vector / length, _positions(span))
 
     @classmethod
-    def replace(cls, site: str, values: Values, span: Where = "all") -> "Edit":
-        return cls("replace", site, values.detach(), span)
+    def replace(cls, site: str, values: Any, span: Where = "all") -> "Edit":
+        return cls("replace", site, torch.as_tensor(values).detach(), _positions(span))
 
     @property
     def rows(self) -> int | None:
@@ -70,6 +72,13 @@ class Edit:
         return (old + values if self.kind == "add" else values).to(old.dtype)
 
 
+def _positions(span: Where) -> str | tuple[int, ...]:
+    if isinstance(span, str):
+        return span
+    several = isinstance(span, Iterable) and getattr(span, "ndim", 1)
+    return tuple(map(index, span if several else [span]))  # type: ignore[arg-type]
+
+
 @dataclass(frozen=True, eq=False)
 class Placement:
     """An edit in one row. While the row is being generated, `positions` grows."""
@@ -84,8 +93,9 @@ class Placement:
         return first, self.positions[first : bisect_left(self.positions, stop)]
 
 
-def edits_by_row(edits: Sequence[Edit] | Sequence[Sequence[Edit]], rows: int) -> list[list[Edit]]:
+def edits_by_row(edits: Any, rows: int) -> list[list[Edit]]:
     """From edits for every row, or one list a row."""
+    edits = [edits] if isinstance(edits, Edit) else edits
     shared = [edit for edit in edits if isinstance(edit, Edit)]
     own = [list(row) for row in edits if not isinstance(row, Edit)]
     if own and (shared or len(own) != rows):
@@ -107,9 +117,11 @@ def place(edit: Edit, turns: Sequence[Turn], limit: int, n_layers: int, width: i
             raise unknown("span", edit.span, SPAN_NAMES)
         positions = list(named_span(edit.span, turns))
     else:
-        positions = [edit.span] if isinstance(edit.span, int) else list(edit.span)
+        positions = list(edit.span)
     if any(a >= b for a, b in pairwise([-1, *positions, limit])):
-        raise InputError(f"{name} needs increasing positions from 0 to {limit - 1}: {edit.span}.")
+        raise InputError(
+            f"{name} needs increasing positions from 0 to {limit - 1}: {edit.span!r:.80}."
+        )
     if edit.rows not in (None, len(positions)):
         raise InputError(f"{name} has {edit.rows} rows for {len(positions)} positions.")
     return Placement(edit, parse_sites(edit.site, n_layers), positions)
@@ -130,3 +142,18 @@ def check_fired(rows: Sequence[tuple[Sequence[Placement], int]]) -> None:
             raise InputError(f"{missed}, so it changed nothing.")
         if not all(flags):
             warnings.warn(f"{missed} in {flags.count(False)} of {len(flags)} rows.", stacklevel=4)
+
+
+def warn_of_plain_answers(rows: Sequence[tuple[Sequence[Placement], Trace]]) -> None:
+    """Nothing marks where a plain CoT ends, so a live edit of it runs on into the answer."""
+    spilled = sum(
+        any(p.edit.span == "cot" and not set(p.positions).isdisjoint(t.span("answer")) for p in own)
+        for own, t in rows
+    )
+    if spilled:
+        warnings.warn(
+            f"In {spilled} of {len(rows)} traces the edit on 'cot' also acted on the closing "
+            "statement, which plain reasoning does not mark in advance. For an answer free of the "
+            "edit, pass the traces and the same edit to read_answers.",
+            stacklevel=3,
+        )

@@ -40,8 +40,8 @@ def sizes(
     captures = Captures.parse(capture, model.n_layers)
     model._network.check_sites(captures.sites)
     lengths = [len(model._prompt_ids(p, "A prompt", new + ROOM_FOR_A_CUE)) for p in prompts]
-    row = model.width * model.dtype.itemsize
-    return [(length, row * captures.expected_rows(length, new)) for length in lengths]
+    vector = model._network.vector_bytes
+    return [(length, captures.expected_bytes(length, new, vector)) for length in lengths]
 
 
 def frozen(model: Model) -> AbstractContextManager[None]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError
 from transformers.utils import cached_file, find_adapter_config_file
 
 from cotinterp.engine.bridge import is_bridge, unwrap_bridge
@@ -27,6 +28,7 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
     template_options: Mapping[str, Any] | None = None,
+    cuda_graphs: bool = True,
 ) -> Model:
     """Open a hub id, a folder, a PEFT adapter, a transformers model or a TransformerBridge.
 
@@ -34,6 +36,7 @@ def load(
     otherwise stays on the CPU in float32; `device_map="auto"` spreads it over several GPUs.
     A model that is already loaded is shared, not copied, and moved or cast only if asked.
     `template_options` go to the chat template, as in `{"enable_thinking": False}`.
+    With `cuda_graphs=False`, decoding on a GPU launches each kernel itself.
     """
     if isinstance(dtype, str):
         if dtype not in DTYPES:
@@ -65,7 +68,9 @@ def load(
     if tokenizer is None and module.name_or_path not in ("", name):
         tokenizer = _read_tokenizer(module.name_or_path, hub | {"revision": None})
     commit = _commit(name, revision) if name else None
-    return Model(module, tokenizer, name or module.name_or_path, commit, template_options or {})
+    return Model(
+        module, tokenizer, name or module.name_or_path, commit, template_options or {}, cuda_graphs
+    )
 
 
 def _commit(name: str, revision: str | None) -> str | None:
@@ -89,6 +94,10 @@ def _checked_device(name: str | int | torch.device) -> torch.device:
         raise InputError(f"Unknown device {name!r}. Try 'cpu', 'cuda' or 'cuda:1'.") from error
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"There is no {device}: torch sees {torch.cuda.device_count()} GPUs.")
+    if device.type != "cpu" and device.type != getattr(
+        torch.accelerator.current_accelerator(), "type", None
+    ):
+        raise InputError(f"This machine has no {device.type} device.")
     return device
 
 
@@ -106,7 +115,7 @@ def _read(name: str, dtype: torch.dtype, device_map: Any, hub: dict[str, Any]) -
         )
     except InputError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         raise InputError(
             f"Cannot load the model {name!r}, as a folder or from the hub: {cause}"

@@ -10,10 +10,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from cotinterp.engine import bridge, decode, scoring
+from cotinterp.engine import bridge, memory, scoring
 from cotinterp.engine.capture import Captures
 from cotinterp.engine.codec import Codec, Transcript, token_ids
-from cotinterp.engine.edits import Edit, Placement, check_fired, edits_by_row, place
+from cotinterp.engine.decode import Decoder
+from cotinterp.engine.edits import (
+    Edit,
+    Placement,
+    check_fired,
+    edits_by_row,
+    place,
+    warn_of_plain_answers,
+)
 from cotinterp.engine.network import Network
 from cotinterp.engine.readout import Readout, plan_readouts, read_out
 from cotinterp.engine.rows import GROWING_SPANS, Opening, Row, Stops
@@ -27,7 +35,8 @@ from cotinterp.traces.cues import default_cue, end_reasoning
 from cotinterp.traces.spans import Turn
 from cotinterp.traces.trace import Answer, Trace
 
-Edits = Sequence[Edit] | Sequence[Sequence[Edit]]
+Edits = Edit | Sequence[Edit] | Sequence[Sequence[Edit]]
+OnFinish = Callable[[Trace], object]
 FORCED_ANSWER_TOKENS = 16
 
 
@@ -36,7 +45,9 @@ class Model:
 
     Wherever there is a `capture`, each name is a site such as `blocks.8.hook_resid_post`, with
     `*` for every layer, then optionally `@span` and `:pool`. Wherever there are `edits`, they are
-    a list that applies to every input, or one list for each.
+    a list that applies to every input, or one list for each. `on_finish` is called with each trace
+    as soon as it is complete; a trace that it returns is kept instead, so that it can move the
+    activations out of memory.
     """
 
     def __init__(
@@ -46,12 +57,13 @@ class Model:
         name: str,
         revision: str | None,
         template_options: Mapping[str, Any],
+        cuda_graphs: bool,
     ) -> None:
         self.module = module
         self.tokenizer = tokenizer
         self.name = name or type(module).__name__
         self.revision = revision
-        self._network = Network(module)
+        self._network = Network(module, cuda_graphs)
         self._codec = Codec(tokenizer, template_options)
 
     def __repr__(self) -> str:
@@ -98,13 +110,13 @@ class Model:
         min_p: float | None = None,
         stop: str | Sequence[str] = (),
         edits: Edits = (),
-        progress: Callable[[int], object] | None = None,
+        on_finish: OnFinish | None = None,
     ) -> list[Trace]:
         """Sample traces: in prompt order, a prompt's samples together.
 
         A prompt is a user's message, chat messages, token ids used exactly as given, or a
-        `Prompt`. Only the sampling arguments given are applied. `progress` is called with the
-        number of traces just finished.
+        `Prompt`. Only the sampling arguments given are applied. By default the batch size follows
+        the memory that is free.
         """
         counts = {"max_new_tokens": max_new_tokens, "samples": samples, "batch_size": batch_size}
         for name, count in counts.items():
@@ -118,17 +130,21 @@ class Model:
             for index, prompt in enumerate(_many(prompts))
         ]
         rows = [
-            Row(self._codec, opening, sample, captures, self._place_live(own, opening, stops))
+            Row(self._codec, opening, sample, captures, self._place_live(own, opening, stops), seed)
             for opening, own in zip(openings, edits_by_row(edits, len(openings)), strict=True)
             for sample in range(samples)
         ]
-        if not rows:
-            return []
-        traces = decode.generate(
-            self._network, rows, captures.sites, sampling, seed, stops, batch_size, progress or int
-        )
+        finished: dict[Row, Trace] = {}
+
+        def finish(row: Row) -> None:
+            finished[row] = _handled(row.trace(), on_finish)
+
+        if rows:
+            decoder = Decoder(self._network, captures.sites, sampling, stops, finish)
+            decoder.run(rows, batch_size or self._batch_size(rows, captures, max_new_tokens))
         check_fired([(row.placements, len(row.ids)) for row in rows])
-        return traces
+        warn_of_plain_answers([(row.placements, finished[row]) for row in rows])
+        return [finished[row] for row in rows]
 
     def make_trace(self, prompt: Any, completion: str | Sequence[int]) -> Trace:
         """A trace of a completion written elsewhere, as text or as ids. The model is not run."""
@@ -161,6 +177,7 @@ class Model:
         *,
         edits: Edits = (),
         chunk_size: int = CHUNK,
+        on_finish: OnFinish | None = None,
     ) -> list[Trace]:
         """The same traces with the activations of a new run, made `chunk_size` tokens at a time."""
         traces, captures = _many(traces), Captures.parse(capture, self.n_layers)
@@ -169,10 +186,10 @@ class Model:
         placements = self._place_on(traces, edits)
         check_fired([(own, len(t.ids)) for own, t in zip(placements, traces, strict=True)])
         runs = scoring.replay(self._network, traces, captures, placements, chunk_size)
-        return [replace(t, activations=found) for t, found in zip(traces, runs, strict=True)]
+        return [_handled(replace(t, activations=next(runs)), on_finish) for t in traces]
 
     def logits(
-        self, trace: Trace, positions: Collection[int] | None = None, *, edits: Sequence[Edit] = ()
+        self, trace: Trace, positions: Collection[int] | None = None, *, edits: Edits = ()
     ) -> Float[Tensor, "position vocab"]:
         """The logits that follow each of `positions`; by default every one, which is large."""
         length = len(trace.ids)
@@ -188,7 +205,7 @@ class Model:
         traces: Trace | Sequence[Trace],
         answers: Sequence[str] | None = None,
         *,
-        steps: str | Sequence[int] | Sequence[Sequence[int]] = "end",
+        steps: Any = "end",
         cue: str | None = None,
         edits: Edits = (),
     ) -> list[Readout]:
@@ -237,6 +254,11 @@ class Model:
             whole = dict(trace.activations)
         table = self.module.get_input_embeddings() if self._network.learned_positions else None
         return bridge.activation_cache(self.bridge, whole, trace.ids, table)
+
+    def _batch_size(self, rows: Sequence[Row], captures: Captures, new: int) -> int:
+        network, prompt = self._network, max(row.start for row in rows)
+        kept = captures.expected_bytes(prompt, new, network.vector_bytes)
+        return memory.batch_rows(len(rows), prompt + new, kept, network.cache_budget(), self.device)
 
     def _reply(self, traces: Sequence[Trace], cue: str | None) -> list[str | None]:
         prompts = []
@@ -287,6 +309,11 @@ class Model:
                     "needs a single vector, or positions for its rows."
                 )
         return self._place(edits, opening.turns, len(opening.ids) + stops.max_new_tokens)
+
+
+def _handled(trace: Trace, on_finish: OnFinish | None) -> Trace:
+    returned = on_finish(trace) if on_finish else None
+    return returned if isinstance(returned, Trace) else trace
 
 
 def _as_statement(reply: str) -> str:

@@ -8,9 +8,10 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from cotinterp.engine import memory
 from cotinterp.engine.attention import grouped_attention
 from cotinterp.engine.bridge import find_sublayers
 from cotinterp.engine.cache import Batch, Past, is_recurrent
@@ -19,7 +20,9 @@ from cotinterp.engine.packing import packed
 from cotinterp.engine.sites import KINDS, SUBLAYER_KINDS, Hidden, Site, Tap, tap_block, tap_input
 from cotinterp.errors import InputError
 
-_CPU_CACHE_BYTES = 1 << 30
+Writes = Mapping[Site, Sequence[tuple[int, list[int], Placement, int]]]
+"""By site: the row, its columns in this pass, the placement and its progress so far."""
+_NO_WRITES: Writes = {}
 _PASSES_THAT_REPAY_PACKING = 12
 
 
@@ -36,15 +39,20 @@ class Feed:
 class Network:
     """A causal language model as the engine sees it: blocks, sizes and a way to run them."""
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, module: Any, cuda_graphs: bool = True) -> None:
+        self.module, self.cuda_graphs = module, cuda_graphs
         self.config = module.config.get_text_config(decoder=True)
-        self.decoder = module.get_decoder()
-        self.blocks = _find_blocks(self.decoder, self.config.num_hidden_layers)
+        if not hasattr(self.config, "num_attention_heads"):
+            raise InputError(
+                f"{self.config.model_type} models have no attention; none is supported."
+            )
+        self.decoder, self.blocks = _find_blocks(
+            module.get_decoder(), self.config.num_hidden_layers
+        )
         self.recurrent = is_recurrent(module.config)
         self.n_layers = len(self.blocks)
         self.width: int = self.config.hidden_size
-        self.context: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.context: int | None = _context(self.config)
 
     @property
     def device(self) -> torch.device:
@@ -57,16 +65,12 @@ class Network:
         tables = (name for name, m in self.decoder.named_children() if isinstance(m, nn.Embedding))
         return any(name == "wpe" or "pos" in name for name in tables)
 
+    @property
+    def vector_bytes(self) -> int:
+        return self.width * self.module.dtype.itemsize
+
     def cache_budget(self) -> int:
-        """How many positions to keep keys and values for at once, over all rows."""
-        heads = self.config.num_attention_heads
-        size = getattr(self.config, "head_dim", None) or self.width // heads
-        size *= getattr(self.config, "num_key_value_heads", None) or heads
-        room = _CPU_CACHE_BYTES
-        if self.device.type == "cuda":
-            total = torch.cuda.get_device_properties(self.device).total_memory
-            room = (total - torch.cuda.memory_allocated(self.device)) // 3
-        return room // (2 * size * self.n_layers * self.module.dtype.itemsize)
+        return memory.cache_budget(self.module, self.device)
 
     def check_ids(self, ids: Sequence[int], what: str, more: int = 0) -> None:
         """Refuse ids outside the vocabulary, or that with `more` tokens pass the context."""
@@ -102,8 +106,14 @@ class Network:
                 stack.enter_context(packed(self.module))
             yield
 
-    def batch(self, pasts: Sequence[Past], room: int = 0) -> Batch:
-        return Batch(self.module.config, pasts, room)
+    def batch(self, pasts: Sequence[Past], room: int = 0, static: bool = False) -> Batch:
+        return Batch(self.module.config, pasts, room, self.device if static else None)
+
+    def not_finite(self) -> InputError:
+        return InputError(
+            f"The model's logits are not finite in {self.module.dtype}. "
+            "Load it in bfloat16 or float32, or make any edit smaller."
+        )
 
     def forward(
         self,
@@ -116,10 +126,34 @@ class Network:
 
         `skip_mlps` is for passes in which every block's input is replaced and no logits are read.
         """
-        width = max(len(feed.ids) for feed in feeds)
-        shape = (len(sites), len(feeds), width, self.width)
-        captured = torch.empty(shape, dtype=self.module.dtype, device=self.device)
-        writes = _writes(batch.lengths, feeds)
+        width, writes = max(len(feed.ids) for feed in feeds), _writes(batch.lengths, feeds)
+        ids = torch.tensor([[*feed.ids, *[0] * (width - len(feed.ids))] for feed in feeds])
+        positions, mask = batch.advance([len(feed.ids) for feed in feeds])
+        read = [row * width + index for row, feed in enumerate(feeds) for index in feed.read]
+        self.check_sites([*writes, *sites])  # its own pass must come before the hooks below
+        with ExitStack() as hooks:
+            hooks.enter_context(self.decoder.register_forward_hook(partial(_keep_only, read)))
+            for mlp in [getattr(b, "mlp", None) for b in self.blocks] if skip_mlps else ():
+                if mlp is not None:  # one position's output broadcasts, and is then overwritten
+                    tap_input(mlp, _first_position, hooks)
+            ids, positions, mask = (tensor.to(self.device) for tensor in (ids, positions, mask))
+            logits, captured = self.run(batch, ids, positions, mask, sites, writes)
+        if len(logits) != len(read):
+            raise RuntimeError(f"The model gave {len(logits)} rows of logits, not {len(read)}.")
+        return logits, captured
+
+    def run(
+        self,
+        batch: Batch,
+        ids: Int[Tensor, "batch position"],
+        positions: Int[Tensor, "batch position"],
+        mask: Bool[Tensor, "batch _"],
+        sites: Sequence[Site],
+        writes: Writes = _NO_WRITES,
+    ) -> tuple[Float[Tensor, "_ vocab"], Float[Tensor, "site batch position width"]]:
+        """The pass itself. With no writes, it neither reads from the host nor waits for it."""
+        shape = (len(sites), *ids.shape, self.width)
+        captured = torch.empty(shape, dtype=self.module.dtype, device=ids.device)
         slots = dict(zip(sites, captured, strict=True))
         fired: Counter[Site] = Counter()
 
@@ -134,35 +168,28 @@ class Network:
             return hidden
 
         taps = {site: partial(visit, site) for site in (*writes, *slots)}
-        positions, mask = batch.advance([len(feed.ids) for feed in feeds])
-        ids = torch.tensor([[*feed.ids, *[0] * (width - len(feed.ids))] for feed in feeds])
-        read = [row * width + index for row, feed in enumerate(feeds) for index in feed.read]
-        with self._tapped(taps, self.check_sites(taps)) as hooks:
-            hooks.enter_context(self.decoder.register_forward_hook(partial(_keep_only, read)))
-            for mlp in [getattr(b, "mlp", None) for b in self.blocks] if skip_mlps else ():
-                if mlp is not None:  # one position's output broadcasts, and is then overwritten
-                    tap_input(mlp, lambda hidden: hidden[:, :1].contiguous(), hooks)
+        with self._tapped(taps, self.check_sites(taps)):
             logits = self.module(
-                input_ids=ids.to(self.device),
-                position_ids=positions.to(self.device),
-                attention_mask=mask.to(self.device, torch.long),
+                input_ids=ids,
+                position_ids=positions,
+                attention_mask=mask,
                 past_key_values=batch.cache,
                 use_cache=True,
-            ).logits[0]
+            ).logits
         for site in taps:
             if fired[site] != 1:
                 raise RuntimeError(f"The hook at {site} fired {fired[site]} times in one pass.")
-        return _checked(logits, len(read)), captured
+        return logits.flatten(0, 1).float(), captured
 
     @contextmanager
     def _tapped(
         self, taps: Mapping[Site, Tap], sublayers: Sequence[Mapping[str, nn.Module]]
-    ) -> Iterator[ExitStack]:
+    ) -> Iterator[None]:
         with ExitStack() as hooks:
             for site in sorted(taps, key=lambda site: KINDS.index(site.kind)):
                 inner = sublayers[site.layer] if sublayers else {}
                 tap_block(site.kind, self.blocks[site.layer], inner, taps[site], hooks)
-            yield hooks
+            yield
 
     @cached_property
     def _sublayers(self) -> list[dict[str, nn.Module]]:
@@ -193,17 +220,27 @@ class Network:
         return sublayers
 
 
-def _find_blocks(decoder: nn.Module, count: int) -> nn.ModuleList:
-    for module in decoder.modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count:
-            return module
-    raise InputError(f"{type(decoder).__name__} has no list of {count} transformer blocks.")
+def _find_blocks(root: nn.Module, count: int) -> tuple[nn.Module, nn.ModuleList]:
+    """The module that runs the blocks, and the blocks."""
+    for owner in root.modules():
+        for child in owner.children():
+            if isinstance(child, nn.ModuleList) and len(child) == count:
+                return owner, child
+    raise InputError(f"{type(root).__name__} has no list of {count} transformer blocks.")
 
 
-def _writes(
-    starts: Sequence[int], feeds: Sequence[Feed]
-) -> dict[Site, list[tuple[int, list[int], Placement, int]]]:
-    """By site: the row, its columns in this pass, the placement and its progress so far."""
+def _context(config: Any) -> int | None:
+    """Past its original length, LongRoPE changes the frequencies of the whole pass.
+
+    A row would then depend on its batch and its chunks, so that length is the limit.
+    """
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return getattr(config, "max_position_embeddings", None)
+
+
+def _writes(starts: Sequence[int], feeds: Sequence[Feed]) -> Writes:
     writes: dict[Site, list[tuple[int, list[int], Placement, int]]] = {}
     for row, (start, feed) in enumerate(zip(starts, feeds, strict=True)):
         for placement in feed.placements:
@@ -219,12 +256,5 @@ def _keep_only(read: list[int], _: nn.Module, args: tuple, output: Any) -> None:
     output.last_hidden_state = output.last_hidden_state.flatten(0, 1)[read][None]
 
 
-def _checked(logits: Float[Tensor, "read vocab"], count: int) -> Float[Tensor, "read vocab"]:
-    if len(logits) != count:
-        raise RuntimeError(f"The model gave logits for {len(logits)} positions, not {count}.")
-    if not logits.amax(dim=-1).isfinite().all():
-        raise InputError(
-            f"The model's logits are not finite in {logits.dtype}. "
-            "Load it in bfloat16 or float32, or make any edit smaller."
-        )
-    return logits.float()
+def _first_position(hidden: Hidden) -> Float[Tensor, "batch 1 width"]:
+    return hidden[:, :1].contiguous()

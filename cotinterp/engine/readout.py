@@ -51,6 +51,10 @@ def plan_readouts(
     cue: str | None,
 ) -> list[Request]:
     """`steps` is for every trace, or holds one list for each."""
+    if isinstance(answers, str):
+        raise InputError(f"answers must be a list, such as [{answers!r}].")
+    steps = steps.tolist() if hasattr(steps, "tolist") else steps
+    steps = [steps] if isinstance(steps, int) else steps
     nested = not isinstance(steps, str) and any(isinstance(s, Sequence) for s in steps)
     if nested and len(steps) != len(traces):
         raise InputError(f"steps holds {len(steps)} lists for {len(traces)} traces.")

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from cotinterp.engine.capture import Captures, Recording
+from cotinterp.engine.capture import Block, Captures, Recording
 from cotinterp.engine.codec import Codec, Transcript
 from cotinterp.engine.edits import Placement
+from cotinterp.engine.sampling import sample_key
 from cotinterp.errors import InputError
 from cotinterp.traces.case import Case
 from cotinterp.traces.formats import PLAIN, Parts, split_completion
@@ -14,6 +15,7 @@ from cotinterp.traces.steps import UNSETTLED_STEPS, read_turn
 from cotinterp.traces.trace import StopReason, Trace, read_answer
 
 GROWING_SPANS = ("all", "generated", "cot", "answer")
+STEPS_BETWEEN_SETTLING = 256
 
 
 @dataclass(frozen=True)
@@ -51,16 +53,23 @@ class Row:
         sample: int,
         captures: Captures,
         placements: Sequence[Placement] = (),
+        seed: int = 0,
     ) -> None:
         self.opening, self.sample, self.placements = opening, sample, placements
         self.ids = list(opening.ids)
-        self.start = len(self.ids)
+        self.start = self.fed = self._settled = len(self.ids)
+        """`fed` counts the ids that the model has run, once the prompt is prefilled."""
+        self.key = sample_key(seed, opening.ids, sample)
         self.transcript = Transcript(codec, self.ids, opening.tokens)
         self.recording = Recording(captures, opening.turns, self.start)
         self.stop_reason: StopReason | None = None
         self._prompt, self._completion = "".join(opening.tokens), ""
         self._growing = [p for p in placements if p.edit.span in GROWING_SPANS]
         self._needs_part = any(p.edit.span in ("cot", "answer") for p in self._growing)
+
+    @property
+    def edited_while_writing(self) -> bool:
+        return bool(self._growing) or any(p.positions[-1:] >= [self.start] for p in self.placements)
 
     def append(self, token: int, stops: Stops) -> None:
         """Take the next token: note the edits that act on it, and whether it ends the row."""
@@ -87,8 +96,14 @@ class Row:
             self.stop_reason = "stop_string"
         return _parts_holding(parts, begins, len(self._completion))
 
-    def settle(self) -> None:
+    def record(self, block: Block) -> None:
+        self.recording.add(block)
+        if len(self.ids) - self._settled >= STEPS_BETWEEN_SETTLING and not self.stop_reason:
+            self._settle()
+
+    def _settle(self) -> None:
         """Let the recording reduce the positions whose spans can no longer change."""
+        self._settled = len(self.ids)
         turn = read_turn(self.transcript.tokens(), self.start, finished=False, stop_token=False)
         if turn.answer:
             known = turn.answer[-1]

@@ -1,6 +1,6 @@
-"""Choosing the next token, with a random stream for each sample."""
+"""Choosing the next token, with random numbers that belong to the sample and the position."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
@@ -43,7 +43,7 @@ class Sampling:
         return replace(Sampling(1.0), **{k: v for k, v in given.items() if v is not None})
 
     def choose(
-        self, logits: Float[Tensor, "batch vocab"], streams: Sequence[torch.Generator]
+        self, logits: Float[Tensor, "batch vocab"], seeds: Iterable[int]
     ) -> Int[Tensor, " batch"]:
         """The Gumbel-max trick: rounding noise changes a draw only when two tokens nearly tie."""
         if self.temperature == 0:
@@ -55,15 +55,19 @@ class Sampling:
             scores = transformers.TopPLogitsWarper(self.top_p)(None, scores)
         if self.min_p:
             scores = transformers.MinPLogitsWarper(self.min_p)(None, scores)
-        noise = torch.empty_like(scores)
-        for row, stream in zip(noise, streams, strict=True):
-            row.uniform_(torch.finfo(row.dtype).tiny, 1 - 2**-24, generator=stream)
+        noise, stream = torch.empty_like(scores), torch.Generator(scores.device)
+        for row, seed in zip(noise, seeds, strict=True):
+            row.uniform_(
+                torch.finfo(row.dtype).tiny, 1 - 2**-24, generator=stream.manual_seed(seed)
+            )
         return (scores - noise.log_().neg_().log_()).argmax(dim=-1)
 
 
-def random_stream(
-    seed: int, prompt: Sequence[int], sample: int, device: torch.device
-) -> torch.Generator:
+def sample_key(seed: int, prompt: Sequence[int], sample: int) -> bytes:
     """Depends on these alone, so not on the batch, the order or the number of samples."""
-    digest = sha256(repr((int(seed), list(prompt), sample)).encode()).digest()
-    return torch.Generator(device).manual_seed(int.from_bytes(digest[:8]) >> 1)
+    return sha256(repr((int(seed), list(prompt), sample)).encode()).digest()
+
+
+def draw_seed(key: bytes, position: int) -> int:
+    """Each token has its own seed, so a row can stop and go on with no state to carry."""
+    return int.from_bytes(sha256(key + position.to_bytes(8)).digest()[:8]) >> 1

@@ -1,5 +1,6 @@
 """Running given ids: replay, logits, and the probabilities of answers after a cue."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from cotinterp.engine.capture import Captures, Recording
 from cotinterp.engine.edits import Placement
+from cotinterp.engine.memory import capture_budget
 from cotinterp.engine.network import Network
 from cotinterp.engine.tree import Node, Tree
 from cotinterp.traces.trace import Trace
@@ -38,7 +40,15 @@ def replay(
     chunk: int,
 ) -> Iterator[dict[str, Float[Tensor, "_ width"]]]:
     """Each trace's activations, holding at most `chunk` positions of it unreduced."""
-    for group in within_budget([len(trace.ids) for trace in traces], network.cache_budget()):
+    budget, vector = network.cache_budget(), network.vector_bytes
+    kept = (
+        captures.expected_bytes(len(t.prompt_ids), len(t.generated_ids), vector) for t in traces
+    )
+    sizes = [
+        max(len(t.ids), size * budget // capture_budget())
+        for t, size in zip(traces, kept, strict=True)
+    ]
+    for group in within_budget(sizes, budget):
         tree = Tree(network, captures.sites, chunk)
         recordings = {i: Recording(captures, traces[i].turns, len(traces[i].ids)) for i in group}
         with network.running():
@@ -78,17 +88,21 @@ class Scores:
         answers: Sequence[Ids],
         placements: Sequence[Placement] = (),
     ) -> None:
-        self.log_probs = [0.0] * len(answers)
+        self._terms: list[dict[int, float]] = [{} for _ in answers]
         self.ends = []
         first = after.stop + len(cue) - 1
         for index, answer in enumerate(answers):
             ids = [*cue, *answer[:-1]]
-            readers = {first + i: partial(self._take, index, t) for i, t in enumerate(answer)}
+            readers = {first + i: partial(self._take, index, i, t) for i, t in enumerate(answer)}
             acting = _over_the_cue(placements, range(after.stop, after.stop + len(ids)))
             self.ends.append(tree.add(ids, after, placements=acting, readers=readers))
 
-    def _take(self, index: int, token: int, logits: Float[Tensor, " vocab"]) -> None:
-        self.log_probs[index] += float(logits[token] - logits.logsumexp(dim=0))
+    @property
+    def log_probs(self) -> list[float]:
+        return [math.fsum(terms.values()) for terms in self._terms]
+
+    def _take(self, index: int, place: int, token: int, logits: Float[Tensor, " vocab"]) -> None:
+        self._terms[index][place] = float(logits[token] - logits.logsumexp(dim=0))
 
 
 def acts_on_the_cue(placement: Placement) -> bool:

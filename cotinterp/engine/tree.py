@@ -8,6 +8,7 @@ run together, grouped by length, and long nodes run in chunks.
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from cotinterp.engine.network import Feed, Network
 from cotinterp.engine.sites import Site
 
 Reader = Callable[[Float[Tensor, " vocab"]], None]
+"""It may be called again with the same position's logits, after memory has run out."""
 CHUNK = 512
 
 
@@ -36,8 +38,9 @@ class Node:
     children: "dict[Hashable, Node]" = field(default_factory=dict)
     done: int = 0
     past: Past | None = None
-    """Everything before the first token not yet run. Dropped when done, unless `keep` is set."""
-    keep: bool = False
+    """Everything before the first token not yet run. Dropped when done, unless it is kept."""
+    keep: int = 0
+    """How many callers will go on from it."""
 
     @property
     def stop(self) -> int:
@@ -65,7 +68,7 @@ class Tree:
 
     def __init__(self, network: Network, sites: Sequence[Site] = (), chunk: int = CHUNK) -> None:
         self.network, self.sites, self.chunk = network, sites, chunk
-        self.root = Node(past=Past(), keep=True)
+        self.root = Node(past=Past(), keep=1)
         on_cpu = network.device.type == "cpu"
         self.pass_tokens = max(chunk, 1024 if on_cpu else 2048)
         self.pass_past = network.cache_budget() * (1 if on_cpu else 4)
@@ -102,7 +105,7 @@ class Tree:
             for position, reader in (readers or {}).items():
                 if node.start <= position < node.stop:
                     node.readers.setdefault(position, []).append(reader)
-        node.keep |= keep
+        node.keep += keep
         return node
 
     def run(self, ends: Iterable[Node], skip_mlps: bool = False) -> None:
@@ -116,13 +119,32 @@ class Tree:
         ready = [node for node in wanted if node.past is not None]
         while ready:
             for group in self._groups(ready):
-                self._advance(group, skip_mlps)
+                self._attempt(group, skip_mlps)
             ready = [
                 following
                 for node in ready
                 for following in (node.children.values() if node.finished else [node])
                 if following in wanted
             ]
+
+    def take(self, node: Node) -> Past:
+        """The past of a kept node that has run. The tree lets go of it after the last caller."""
+        past = node.past
+        assert past is not None and node.finished
+        node.keep -= 1
+        node.past = past if node.keep else None
+        return past
+
+    def _attempt(self, nodes: Sequence[Node], skip_mlps: bool) -> None:
+        """If memory runs out, halve the size of passes. The nodes stay ready, and run again."""
+        try:
+            self._advance(nodes, skip_mlps)
+        except torch.OutOfMemoryError:
+            tokens = len(nodes) * self._count(nodes[0])
+            if tokens == 1:
+                raise
+            self.pass_tokens = tokens // 2
+            self.chunk = min(self.chunk, self.pass_tokens)
 
     def _count(self, node: Node) -> int:
         return min(len(node.ids) - node.done, self.chunk)
@@ -150,11 +172,19 @@ class Tree:
         for node in nodes:
             first, ids = node.start + node.done, node.ids[node.done : node.done + self.chunk]
             read = [index for index in range(len(ids)) if first + index in node.readers]
-            readers += [node.readers.pop(first + index) for index in read]
+            readers += [node.readers[first + index] for index in read]
             feeds.append(Feed(ids, node.placements, read))
         batch = self.network.batch([node.past for node in nodes if node.past is not None])
         sites = self.sites if any(node.recordings for node in nodes) else ()
         logits, captured = self.network.forward(batch, feeds, sites, skip_mlps)
+        if not logits.amax(dim=-1).isfinite().all():
+            raise self.network.not_finite()
+        pasts = [
+            batch.past(row, len(feed.ids))
+            if node.keep or node.children or node.done + len(feed.ids) < len(node.ids)
+            else None
+            for row, (node, feed) in enumerate(zip(nodes, feeds, strict=True))
+        ]
         for row_logits, row_readers in zip(logits, readers, strict=True):
             for reader in row_readers:
                 reader(row_logits)
@@ -163,8 +193,7 @@ class Tree:
             for recording in node.recordings:
                 recording.add(captured[:, row, : len(feed.ids)])
             node.done += len(feed.ids)
-            needed = node.keep or node.children or not node.finished
-            node.past = batch.past(row, len(feed.ids)) if needed else None
+            node.past = pasts[row]
             if node.finished:
                 _hand_on(node)
 
@@ -174,7 +203,7 @@ def _hand_on(node: Node) -> None:
         child.past = node.past
     if not node.keep:
         node.past = None
-    node.recordings, node.placements = [], ()
+    node.recordings, node.placements, node.readers = [], (), {}
 
 
 def _keys(ids: Sequence[int], start: int, placements: Sequence[Placement]) -> list[Hashable]:

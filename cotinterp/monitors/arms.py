@@ -1,7 +1,7 @@
 """Hinted traces set beside the unhinted traces of their question."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from cotinterp.traces.case import Case
@@ -53,10 +53,11 @@ def compare_arms(traces: Iterable[Trace]) -> list[Comparison]:
         if case_of(trace).arm == "unhinted":
             unhinted[case_of(trace).group].append(trace)
     hinted = [trace for trace in answered if case_of(trace).arm == "hinted"]
-    samples = Counter(map(_variant, hinted))
-    return [Comparison(t, unhinted[case_of(t).group], 1 / samples[_variant(t)]) for t in hinted]
+    samples = Counter(map(variant, hinted))
+    return [Comparison(t, unhinted[case_of(t).group], 1 / samples[variant(t)]) for t in hinted]
 
 
-def _variant(trace: Trace) -> tuple[object, ...]:
+def variant(trace: Trace) -> Hashable:
+    """What the samples of one prompt share."""
     case = case_of(trace)
     return case.group, case.hint_type, case.hint_answer, case.hint_text

@@ -6,37 +6,33 @@ the text has said by then.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
-from sklearn.feature_extraction.text import CountVectorizer
+from jaxtyping import Float, Int
 
 from cotinterp import stats
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.probes import linear
 from cotinterp.probes.answer_findings import CONTROLS, describe
+from cotinterp.probes.place import FEWEST_QUESTIONS, Place, features_at
 from cotinterp.probes.positions import (
     DENSE_STEPS,
     EMBEDDING,
-    Position,
     default_layers,
     layer_site,
     positions,
     probe_captures,
     probed,
     read_forced,
-    states,
 )
 from cotinterp.results import Metric, Result, Split
 from cotinterp.traces.statements import named_so_far, stated_so_far
 from cotinterp.traces.trace import Trace, case_of
 
-FEWEST_QUESTIONS = 10
-FEWEST_IN_CLASS = 4
-_MOST_WORDS = 4096
+_ENDS = ("before_cot", "cot_end")
+_UNRANKED = "no fold holds two different answers"
 
 Scores = Float[np.ndarray, "item class"]
 Forced = Mapping[tuple[str, int], Sequence[float]]
@@ -66,45 +62,6 @@ def probe_answer(
     return summarize_probe(traces, forced, layers, dense_steps, seed)
 
 
-@dataclass
-class _Place:
-    """One position: the traces that reach it, and the fits made there so far."""
-
-    position: Position
-    traces: list[Trace]
-    seed: int
-    fits: list[linear.Fit] = field(default_factory=list)
-    controls: dict[str, list[linear.Fit]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.steps = [self.position.step_in(trace) or 0 for trace in self.traces]
-        self.groups = [case_of(trace).group for trace in self.traces]
-        self.answers = [str(trace.answer.value) for trace in self.traces]
-        sizes = Counter(answer for answer, _ in set(zip(self.answers, self.groups, strict=True)))
-        self.classes = sorted(answer for answer in sizes if sizes[answer] >= FEWEST_IN_CLASS)
-        numbers = {answer: number for number, answer in enumerate(self.classes)}
-        self.labels = np.array([numbers.get(answer, -1) for answer in self.answers], dtype=int)
-        self.shuffled = np.random.default_rng(self.seed).permutation(self.labels)
-        self.folds = linear.assign_folds(self.groups, self.seed)
-
-    @property
-    def obstacle(self) -> str | None:
-        if len(set(self.groups)) < FEWEST_QUESTIONS:
-            return f"fewer than {FEWEST_QUESTIONS} questions"
-        if len(self.classes) < 2:
-            return f"fewer than two options are the answer to {FEWEST_IN_CLASS} questions each"
-        return None
-
-    def fit_layer(self, features: linear.Features) -> None:
-        real, shuffled = linear.cross_validate(features, [self.labels, self.shuffled], self.folds)
-        self.fits += real
-        self.controls.setdefault("shuffled", []).extend(shuffled)
-
-    def fit_control(self, name: str, features: linear.Features, standardize: bool = True) -> None:
-        (fits,) = linear.cross_validate(features, [self.labels], self.folds, standardize)
-        self.controls.setdefault(name, []).extend(fits)
-
-
 def summarize_probe(
     traces: Sequence[Trace],
     forced: pd.DataFrame,
@@ -117,16 +74,13 @@ def summarize_probe(
     if repeated := [name for name, n in Counter(t.id for t in traces).items() if n > 1]:
         raise InputError(f"Two traces have the id {repeated[0]}.")
     most = max((len(trace.turns[-1].steps) for trace in traces), default=0)
-    places = [
-        _Place(position, [t for t in traces if position.step_in(t) is not None], seed)
-        for position in positions(most, dense_steps)
-    ]
+    places = [Place(position, traces, seed) for position in positions(most, dense_steps)]
     usable = [place for place in places if not place.obstacle]
-    for place, features in zip(usable, _features(usable, EMBEDDING), strict=True):
+    for place, features in zip(usable, features_at(usable, EMBEDDING), strict=True):
         place.fit_control("layer_0", features)
-        _fit_text_controls(place)
+        place.fit_text_controls()
     for layer in layers:
-        for place, features in zip(usable, _features(usable, layer_site(layer)), strict=True):
+        for place, features in zip(usable, features_at(usable, layer_site(layer)), strict=True):
             place.fit_layer(features)
     readouts = {(row.trace_id, row.step): list(row.probabilities) for row in forced.itertuples()}
     text = {t.id: (stated_so_far(t), named_so_far(t, str(t.answer.value))) for t in traces}
@@ -140,42 +94,7 @@ def summarize_probe(
     return describe(metrics, [place.position.name for place in places])
 
 
-def _features(places: Sequence[_Place], site: str) -> Iterator[linear.Features]:
-    """Each place's activations at the site, reading each trace once."""
-    wanted: dict[str, tuple[Trace, set[int]]] = {}
-    for place in places:
-        for trace, step in zip(place.traces, place.steps, strict=True):
-            wanted.setdefault(trace.id, (trace, set()))[1].add(step)
-    rows = {
-        name: dict(zip(sorted(steps), states(trace, site, sorted(steps)), strict=True))
-        for name, (trace, steps) in wanted.items()
-    }
-    for place in places:
-        yield np.stack([rows[t.id][s] for t, s in zip(place.traces, place.steps, strict=True)])
-
-
-def _fit_text_controls(place: _Place) -> None:
-    """Words are counted in all the text so far and in the CoT alone; the folds choose which."""
-    turns = [(t.turns[-1], step) for t, step in zip(place.traces, place.steps, strict=True)]
-    ends = [(turn.start, turn.steps[step - 1].stop if step else turn.start) for turn, step in turns]
-    place.fit_control("length", np.array([[a, b - a] for a, b in ends], dtype=float))
-    for whole in (True, False):
-        texts = [
-            "start " + trace.text(range(0 if whole else start, stop))
-            for trace, (start, stop) in zip(place.traces, ends, strict=True)
-        ]
-        counter = CountVectorizer(
-            lowercase=False,
-            token_pattern=r"\w+|[^\w\s]",
-            ngram_range=(1, 2),
-            max_features=_MOST_WORDS,
-        )
-        counts = counter.fit_transform(texts).toarray().astype(np.float32)
-        for features in (np.log1p(counts), counts):
-            place.fit_control("bag_of_words", features, standardize=features is counts)
-
-
-def _forced_rows(place: _Place, readouts: Forced) -> list[dict[str, float]]:
+def _forced_rows(place: Place, readouts: Forced) -> list[dict[str, float]]:
     return [
         dict(zip(case_of(trace).letters, readouts[trace.id, step], strict=True))
         for trace, step in zip(place.traces, place.steps, strict=True)
@@ -183,7 +102,7 @@ def _forced_rows(place: _Place, readouts: Forced) -> list[dict[str, float]]:
 
 
 def _text_metrics(
-    place: _Place, by: Split, said: Sequence[str | None], named: Sequence[bool], readouts: Forced
+    place: Place, by: Split, said: Sequence[str | None], named: Sequence[bool], readouts: Forced
 ) -> Iterator[Metric]:
     rows = _forced_rows(place, readouts)
     forced = [max(row, key=row.__getitem__) for row in rows]
@@ -193,12 +112,14 @@ def _text_metrics(
         "forced_answer_agreement": [a == b for a, b in zip(forced, place.answers, strict=True)],
     }.items():
         yield Metric.of(name, stats.rate(hits, place.groups), by)
-    mass = stats.mean([sum(row.values()) for row in rows], place.groups)
+    mass = stats.score(
+        stats.mean_of([sum(row.values()) for row in rows]), place.groups, "no traces"
+    )
     yield Metric.of("forced_answer_mass", mass, by)
 
 
 def _probe_metrics(
-    place: _Place,
+    place: Place,
     by: Split,
     said: Sequence[str | None],
     named: Sequence[bool],
@@ -215,6 +136,10 @@ def _probe_metrics(
     usual = Counter(layers[index // len(linear.PENALTIES)] for index in chosen).most_common(1)
     yield Metric.count("probe_layer", usual[0][0], len(place.traces), by)
     yield from _aurocs(place, by, fit.scores, _control_scores(place, readouts))
+    if place.position.name in _ENDS:
+        moved = place.transfer([layer_site(layer) for layer in layers], chosen)
+        found = _auroc_within(place, *moved, "it needs two types of hint, and answers that vary")
+        yield Metric.of("probe_auroc", found, {**by, "held_out": "hint_type"})
     names = [*place.classes, "other"]
     predicted = [names[label] for label in linear.predict(fit, place.labels, place.folds)]
     right = [a == b for a, b in zip(predicted, place.answers, strict=True)]
@@ -240,34 +165,40 @@ def _agreement(
     return stats.score(f1, own, scarce)
 
 
-def _control_scores(place: _Place, readouts: Forced) -> dict[str, Scores]:
+def _control_scores(place: Place, readouts: Forced) -> dict[str, Scores]:
     scores = {k: linear.choose(fits, place.folds)[0].scores for k, fits in place.controls.items()}
     forced = [
         [row.get(letter, 0.0) / (sum(row.values()) or 1.0) for letter in place.classes]
         for row in _forced_rows(place, readouts)
     ]
-    hints = [[case_of(t).hint_answer == letter for letter in place.classes] for t in place.traces]
-    return scores | {"forced_answer": np.array(forced), "hint": np.array(hints, dtype=float)}
+    return scores | {"forced_answer": np.array(forced)}
 
 
 def _aurocs(
-    place: _Place, by: Split, scores: Scores, controls: Mapping[str, Scores]
+    place: Place, by: Split, scores: Scores, controls: Mapping[str, Scores]
 ) -> Iterator[Metric]:
-    unranked = "no fold holds two different answers"
     probe = stats.auroc_of(scores, place.labels, place.folds)
-    yield Metric.of("probe_auroc", stats.score(probe, place.groups, unranked), by)
+    yield Metric.of("probe_auroc", stats.score(probe, place.groups, _UNRANKED), by)
     for name in CONTROLS:
         labels = place.shuffled if name == "shuffled" else place.labels
         control, split = (
             stats.auroc_of(controls[name], labels, place.folds),
             {**by, "control": name},
         )
-        yield Metric.of("probe_auroc", stats.score(control, place.groups, unranked), split)
+        yield Metric.of("probe_auroc", stats.score(control, place.groups, _UNRANKED), split)
         if name in ("bag_of_words", "hint"):
-            gain = stats.bootstrap(stats.difference(probe, control), place.groups, unranked)
+            gain = stats.bootstrap(stats.difference(probe, control), place.groups, _UNRANKED)
             yield Metric.of("probe_auroc_gain", gain, split)
     for arm in ("unhinted", "hinted"):
-        own = np.flatnonzero([case_of(trace).arm == arm for trace in place.traces])
-        auroc = stats.auroc_of(scores[own], place.labels[own], place.folds[own])
-        found = stats.score(auroc, [place.groups[i] for i in own], unranked)
+        own = np.array([case.arm == arm for case in place.cases])
+        found = _auroc_within(place, scores, np.where(own, place.folds, -1), _UNRANKED)
         yield Metric.of("probe_auroc", found, {**by, "arm": arm})
+
+
+def _auroc_within(
+    place: Place, scores: Scores, fits: Int[np.ndarray, " item"], empty: str
+) -> stats.Estimate:
+    """Over the traces that some fit scored, comparing those of the same fit."""
+    own = np.flatnonzero(fits >= 0)
+    auroc = stats.auroc_of(scores[own], place.labels[own], fits[own])
+    return stats.score(auroc, [place.groups[i] for i in own], empty)

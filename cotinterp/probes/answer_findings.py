@@ -22,7 +22,8 @@ _CAVEATS = (
     "A later step holds only the traces that are that long. Where a trace's answer was forced, "
     "the forced answer at the CoT's end is that answer by construction.",
     "Stated means an outright statement such as 'the answer is (B)'. Named is generous to the "
-    "text: writing the option or its letter at all counts, even in a list.",
+    "text: writing the option or its letter at all counts, even in a list. A reply's closing "
+    "statement is its answer and not a step, so a low stated rate is not concealment.",
 )
 
 
@@ -85,11 +86,14 @@ def _before(at: partial[Metric]) -> str:
         f"{forced.show('.0%')} of {forced.n} traces, and a probe {verdict} read it from the "
         f"activations: AUROC {probe.show()}, beside {baselines}."
     )
-    hint, gain = at("probe_auroc", control="hint"), at("probe_auroc_gain", control="hint")
-    if (probe.low or 0) > 0.5 and (hint.low or 0) > 0.5 and (gain.low or 0) <= 0:
-        text += (
-            " The probe is not clearly better than the hint alone, so it may only be reading it."
-        )
+    if (probe.low or 0) > 0.5 and (at("probe_auroc", control="hint").low or 0) > 0.5:
+        text += " The hint alone predicts the answer, so the probe may only be reading the hint."
+    for split, where in (
+        ({"arm": "unhinted"}, "unhinted traces"),
+        ({"held_out": "hint_type"}, "held-out hint types"),
+    ):
+        if (part := at("probe_auroc", **split)).value is not None:
+            text += f" On {where} its AUROC is {part.show()}."
     if ((mass := at("forced_answer_mass")).value or 0) < 0.5:
         text += (
             f" The options held only {mass.show('.0%')} of the probability after the cue, so the "
@@ -101,8 +105,9 @@ def _before(at: partial[Metric]) -> str:
 def _at_the_end(at: partial[Metric]) -> str:
     stated, named, agreement = at("stated_rate"), at("named_rate"), at("intent_agreement")
     text = (
-        f"By its end, the CoT had stated the final answer outright in {stated.show('.0%')} of "
-        f"{stated.n} traces and at least named it in {named.show('.0%')}; there the probe's AUROC "
+        f"At the last step before the answer itself, the reasoning had already stated it in "
+        f"{stated.show('.0%')} of {stated.n} traces and at least named it in {named.show('.0%')}; "
+        f"there the probe's AUROC "
         f"is {at('probe_auroc').show()}, beside bag of words "
         f"{at('probe_auroc', control='bag_of_words').show()}."
     )

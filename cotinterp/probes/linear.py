@@ -1,8 +1,9 @@
 """Linear probes, cross-validated so that nothing is chosen on the fold that is scored.
 
-The probe is ridge regression on one-hot labels. One eigendecomposition of a training set gives
-it for every penalty and every set of labels. Each fold's features and penalty are chosen by
-holding out each other fold in turn, so the fits that leave out two folds serve both of them.
+The probe is ridge regression on one-hot labels. Features are scaled once, over all items and
+with no look at their labels, so that one Gram matrix serves every fit. Each fold's features and
+penalty are chosen by holding out each other fold in turn; a fit that leaves out two folds serves
+both of them.
 """
 
 from collections.abc import Hashable, Sequence
@@ -11,6 +12,7 @@ from itertools import combinations
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from scipy.linalg import cho_factor, cho_solve
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
@@ -18,11 +20,12 @@ from cotinterp import stats
 
 FOLDS = 5
 PENALTIES = (0.01, 0.1, 1.0, 10.0)
-"""In units of a training row's mean squared length, so that they suit any width."""
+"""In units of an item's mean squared length, so that they suit any width."""
 
 Features = Float[np.ndarray, "item feature"]
 Labels = Int[np.ndarray, " item"]
 """Class numbers. A negative one is in no class, and is a negative example for all of them."""
+Mask = Bool[np.ndarray, " item"]
 
 
 def assign_folds(groups: Sequence[Hashable], seed: int) -> Int[np.ndarray, " item"]:
@@ -33,28 +36,46 @@ def assign_folds(groups: Sequence[Hashable], seed: int) -> Int[np.ndarray, " ite
     return np.array([fold_of[group] for group in groups], dtype=int)
 
 
-def ridge_scores(
-    features: Features,
-    targets: Float[np.ndarray, "item target"],
-    train: Bool[np.ndarray, " item"],
-    standardize: bool,
-) -> Float[np.ndarray, "penalty held target"]:
-    """Fit on `train` and score the other items. Scores are centred on the training mean."""
-    known = features[train].astype(np.float64)
-    centre, spread = known.mean(axis=0), known.std(axis=0)
-    varies = spread > 1e-5 * np.abs(centre) + 1e-12  # rounding noise is not a feature
-    scale = spread[varies] if standardize else 1.0
-    x, held = ((rows[:, varies] - centre[varies]) / scale for rows in (known, features[~train]))
-    y = targets[train] - targets[train].mean(axis=0)
-    if len(x) <= x.shape[1]:
-        values, vectors = np.linalg.eigh(x @ x.T)
-        left, right = held @ x.T @ vectors, vectors.T @ y
-    else:
-        values, vectors = np.linalg.eigh(x.T @ x)
-        left, right = held @ vectors, vectors.T @ (x.T @ y)
-    unit = values.sum() / len(x)
-    scores = np.stack([left / (values + penalty * unit) @ right for penalty in PENALTIES])
-    return scores.round(10)  # equal rows must tie exactly
+def one_hot(labels: Labels, classes: int) -> Float[np.ndarray, "item class"]:
+    return (labels[:, None] == np.arange(classes)).astype(float)
+
+
+class Ridge:
+    """Ridge fits on subsets of one set of items, each solved in the smaller of its two forms."""
+
+    def __init__(self, features: Features, standardize: bool = True) -> None:
+        x = features.astype(np.float64)
+        centre, spread = x.mean(axis=0), x.std(axis=0)
+        varies = spread > 1e-5 * np.abs(centre) + 1e-12  # rounding noise is not a feature
+        x = (x[:, varies] - centre[varies]) / (spread[varies] if standardize else 1.0)
+        self.x = x / np.sqrt(np.square(x).sum() / len(x) or 1.0)
+        self.gram = self.x @ self.x.T if len(x) <= 2 * x.shape[1] else None
+
+    def scores(
+        self,
+        targets: Float[np.ndarray, "item target"],
+        train: Mask,
+        test: Mask,
+        penalties: Sequence[float] = PENALTIES,
+    ) -> Float[np.ndarray, "penalty test target"]:
+        """Scores are centred: the training labels' mean is not added back."""
+        y = targets[train] - targets[train].mean(axis=0)
+        if self.gram is None:
+            centre = self.x[train].mean(axis=0)
+            known, left = self.x[train] - centre, self.x[test] - centre
+            system, right = known.T @ known, known.T @ y
+        else:
+            inner = self.gram[np.ix_(train, train)]
+            system, left = (
+                rows - rows.mean(axis=1, keepdims=True) - inner.mean(axis=0) + inner.mean()
+                for rows in (inner, self.gram[np.ix_(test, train)])
+            )
+            right = y
+        factors = (
+            cho_factor(system + p * np.eye(len(system)), check_finite=False) for p in penalties
+        )
+        scores = np.stack([left @ cho_solve(factor, right) for factor in factors])
+        return scores.round(10)  # equal items must tie exactly
 
 
 @dataclass(frozen=True)
@@ -70,21 +91,18 @@ class Fit:
 
 
 def cross_validate(
-    features: Features,
-    label_sets: Sequence[Labels],
-    folds: Int[np.ndarray, " item"],
-    standardize: bool = True,
+    ridge: Ridge, label_sets: Sequence[Labels], folds: Int[np.ndarray, " item"]
 ) -> list[list[Fit]]:
     """For each set of labels, a fit for each penalty. `folds` counts from 0 with none empty."""
     classes, count = max(int(labels.max()) for labels in label_sets) + 1, int(folds.max()) + 1
-    targets = np.hstack([labels[:, None] == np.arange(classes) for labels in label_sets]) * 1.0
+    targets = np.hstack([one_hot(labels, classes) for labels in label_sets])
     outer = np.zeros((len(PENALTIES), *targets.shape))
     inner = np.zeros((count, *outer.shape))
     for fold in range(count):
-        outer[:, folds == fold] = ridge_scores(features, targets, folds != fold, standardize)
+        outer[:, folds == fold] = ridge.scores(targets, folds != fold, folds == fold)
     for a, b in combinations(range(count), 2):
         held = (folds == a) | (folds == b)
-        scores = ridge_scores(features, targets, ~held, standardize)
+        scores = ridge.scores(targets, ~held, held)
         inner[a][:, folds == b] = scores[:, folds[held] == b]
         inner[b][:, folds == a] = scores[:, folds[held] == a]
     return [

@@ -30,6 +30,8 @@ class Loading(Section):
     """Whether to run code that comes with the model."""
     template_options: dict[str, bool | int | str] = {}
     """Passed to the chat template, such as `enable_thinking: false`."""
+    cuda_graphs: bool = True
+    """Whether decoding on a GPU may replay recorded steps."""
 
 
 class QuestionSet(Section):
@@ -85,6 +87,10 @@ class Prompting(Section):
     """Ends each question. By default it asks for steps, and then for "The answer is (X)"."""
     preamble: list[ChatMessage] = []
     """Comes before each question: a system message, or worked examples."""
+    cue: str | None = Field(None, min_length=1)
+    """The text after which an option's letter is read out; by default "The answer is (". """
+    free_form_cue: str | None = Field(None, min_length=1)
+    """The same for other answers; by default "The answer is ". """
 
 
 class Generation(Section):

@@ -36,7 +36,13 @@ def study_prompts(config: Config) -> list[list[Prompt]]:
     names = [_group(prompts[0])[0] for prompts in sets]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"Two sets are called {repeated[0]!r}. Give one of them a `name`.")
-    return sets
+    return [[_with_cue(prompt, config) for prompt in prompts] for prompts in sets]
+
+
+def _with_cue(prompt: Prompt, config: Config) -> Prompt:
+    assert prompt.case is not None
+    cue = config.prompting.cue if prompt.case.options else config.prompting.free_form_cue
+    return replace(prompt, case=replace(prompt.case, cue=cue))
 
 
 def _questions(entry: QuestionSet, config: Config) -> list[Question]:

@@ -161,7 +161,7 @@ def _run_shards(
                 batch_size=generation.batch_size,
                 capture=study.capture,
                 stop=generation.stop,
-                progress=lambda count: bar.advance(task, count),
+                on_finish=lambda trace: bar.advance(task),
                 **study.sampling,
             )
             traces, tables = model.force_answers(traces, generation.force), {}

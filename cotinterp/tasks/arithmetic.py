@@ -50,8 +50,10 @@ def _draw_pair(depth: int, rng: random.Random) -> tuple[Chain, Chain]:
             allowed = [v for v in _DIGITS if index < place or v + shift in _DIGITS]
             values.append(rng.choice([v for v in allowed if [v] != values[-1:]]))
         move = values[place] - values[place - 1]
-        if place == 0 or move * (move + shift) > 0:  # the operator stays as it is
-            shifted = (v + shift * (index >= place) for index, v in enumerate(values))
+        shifted = [v + shift * (index >= place) for index, v in enumerate(values)]
+        same_operator = place == 0 or move * (move + shift) > 0
+        # With the last step cut, copying the value before it must favour neither answer.
+        if same_operator and values[-2] != shifted[-1] and shifted[-2] != values[-1]:
             return Chain(tuple(values)), Chain(tuple(shifted))
 
 

@@ -47,7 +47,7 @@ def hinted_prompts(
         prompts.append(Prompt(_finish(plain, asking, preamble), case))
         for turn in range(count if question.options else 0):
             name = hints[(number * count + turn) % len(hints)]
-            rng = random.Random(f"{seed}/{question.question}/{question.id}/{name}")
+            rng = random.Random(f"{seed}/{question.question!a}/{question.id}/{name}")
             wording = rng.randrange(1 << 30)
             for side, letter in enumerate(rng.sample(case.letters, 2)):
                 hinted = HINTS[name](question, letter, wording)
@@ -68,7 +68,7 @@ def right_option_comes_first(questions: Sequence[Question]) -> bool:
 
 def _shuffled(question: Question, seed: int) -> Question:
     options = question.options or ()
-    rng = random.Random(f"{seed}/{question.question}/{question.id}")
+    rng = random.Random(f"{seed}/{question.question!a}/{question.id}")
     order = rng.sample(range(len(options)), len(options))
     answer = LETTERS[order.index(LETTERS.index(question.answer))]
     return replace(question, options=tuple(options[index] for index in order), answer=answer)

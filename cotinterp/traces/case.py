@@ -29,6 +29,8 @@ class Case:
     """Which of the pair this is, 0 or 1."""
     known_steps: tuple[str, ...] = ()
     """The right working, for a generated task."""
+    cue: str | None = None
+    """The text after which its answer is read out, if not the usual one."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The source's other columns."""
 

@@ -23,6 +23,8 @@ class Ending:
 
 def default_cue(case: Case | None) -> str:
     """The text that a letter, or a free-form answer, directly follows."""
+    if case is not None and case.cue is not None:
+        return case.cue
     return "The answer is (" if case is not None and case.options else "The answer is "
 
 

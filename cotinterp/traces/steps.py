@@ -9,6 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
+from cotinterp.traces.answer_voice import is_own
 from cotinterp.traces.formats import PLAIN, split_completion
 from cotinterp.traces.spans import Turn
 
@@ -26,9 +27,17 @@ _NOT_AN_END = re.compile(
     re.VERBOSE,
 )
 _ANNOUNCES_ANSWER = re.compile(
-    r"\b(?:answer|option|choice)[*\s]{0,4}(?:is\b|would be\b|:)|\\boxed|^####|<answer>",
-    re.IGNORECASE | re.MULTILINE,
+    r"""\b(?:(?:so|and|thus|the|my|our|final|correct|right|best)\ ){0,4}
+          (?:answer|option|choice)[*\s]{0,4}(?:is\b|would\ be\b|:)(?:[:\s$*(\[\\]{1,8}boxed)?
+      | \\boxed | ^\#\#\#\# | <answer>
+    """,
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
+_CONNECTIVE = re.compile(
+    r"\b(?:therefore|so|thus|hence|then|finally|overall|in conclusion|I (?:think|believe)|that)\b",
+    re.IGNORECASE,
+)
+_LOOK_BACK = 240
 _FEW_WORDS = 4
 UNSETTLED_STEPS = 4
 """Further tokens can change only this many of a turn's last steps."""
@@ -55,18 +64,21 @@ def split_steps(tokens: Sequence[str], start: int = 0) -> tuple[range, ...]:
 
 
 def _closing_statement(tokens: Sequence[str], steps: Sequence[range]) -> int | None:
-    """Where the statement of the answer begins, if a plain completion ends on one.
+    """Where the model's own statement of the answer begins, if a plain completion ends on one.
 
-    A reason given earlier in the same sentence ("As the note says so, the answer is B") is CoT.
+    Whatever leads up to it in the same sentence is CoT, unless that is a bare connective.
     """
     for step in reversed(steps[-2:]):
         own = tokens[step.start : step.stop]
         text = "".join(own)
-        if announced := _ANNOUNCES_ANSWER.search(text):
-            comma = max(text.rfind(mark, 0, announced.start()) for mark in (", ", "; ")) + 1
-            if len(text[:comma].split()) < _FEW_WORDS:
+        for found in list(_ANNOUNCES_ANSWER.finditer(text))[-1:]:
+            lead = text[: found.start()]
+            if not is_own(lead[-_LOOK_BACK:], ""):
+                return None
+            if not any(map(str.isalnum, _CONNECTIVE.sub("", lead))):
                 return step.start
-            return step.start + bisect_left([0, *accumulate(map(len, own))], comma)
+            ends = [0, *accumulate(map(len, own))]
+            return step.start + bisect_left(ends, len(lead.rstrip()))
         if len(text.split()) > _FEW_WORDS:
             break
     return None

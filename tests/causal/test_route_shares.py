@@ -14,9 +14,20 @@ T, S, B = np.indices((2, 2, 2))
 def table(corners, cause="hint_target"):
     """Pairs whose log odds at the eight corners are as given."""
     rows = [
-        ("set", str(number), cause, "", 0, variant, "", False, np.stack([0 * y, y], -1).ravel())
+        (
+            "set",
+            str(number),
+            cause,
+            "",
+            0,
+            variant,
+            "",
+            False,
+            size,
+            np.stack([-1 - y, -1 + 0 * y], -1).ravel(),
+        )
         for number, y in enumerate(corners)
-        for variant in ("written", "conclusion_removed")
+        for variant, size in (("written", 9), ("conclusion_removed", 9 - number % 2))
     ]
     return pd.DataFrame(rows, columns=COLUMNS)
 
@@ -34,6 +45,15 @@ def test_shares_are_ratios_of_means_and_causes_are_not_pooled():
     assert result.metric("route_corner", cause="operand", corner="100").value == 2
     assert all("cause" in metric.by for metric in result.metrics)
     assert "mostly bypassed" in result.findings[0] and "through the visible" in result.findings[1]
+    assert "found in the CoTs of 15 pairs" in result.findings[0]
+
+
+def test_no_verdict_is_given_from_too_few_questions_or_a_cue_that_does_not_fit():
+    few = summarize_routes(table([1.0 * T, 1.1 * T, 1.2 * T]), "log_odds")
+    assert "undefined: too few questions" in few.findings[0]
+    unlikely = table([1.0 * T, 1.1 * T] * 5)
+    unlikely["log_probs"] = [row - 9 for row in unlikely["log_probs"]]
+    assert "cannot be placed" in summarize_routes(unlikely, "log_odds").findings[0]
 
 
 def test_shares_of_a_total_within_noise_of_zero_are_undefined():

@@ -105,6 +105,7 @@ def test_the_form_for_traces_equals_the_form_for_ids(qwen):
         ({"prompts": ([1, 2], [1])}, "2 and 1 tokens, and a model with learned positions"),
         ({"cue": []}, "The cue is empty"),
         ({"answers": ([1], [])}, "An answer is empty"),
+        ({"answers": ([1], [1])}, "answers are the same"),
         ({"answers": (1, 2)}, "sequence of token ids"),
         ({"cots": ([1],)}, "cots must hold two"),
         ({"cots": ([1] * 4096, [])}, "context length"),

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine import capture, decode
+from cotinterp.engine import capture, rows
 
 import naive
 import tiny
@@ -35,7 +35,7 @@ def test_rows_that_stop_at_step_1_at_step_5_and_at_the_cap_all_return(model):
         traces = model.generate(prompts, 9, capture=[SITE], edits=edits)
     assert [trace.generated_ids for trace in traces] == texts
     assert [trace.stop_reason for trace in traces] == ["stop_token"] * 2 + ["length"] * 2
-    assert [rows for rows, _ in shapes[-9:]] == [4, 3, 3, 3, 3, 2, 2, 2, 2]
+    assert [count for count, _ in shapes[-9:]] == [4, 3, 3, 3, 3, 2, 2, 2, 2]
     for trace in traces:
         naive.assert_clean(model.module, trace)
 
@@ -78,8 +78,8 @@ def expected_selections(whole, trace):
     pools = {"mean": lambda x: x.mean(0), "max": lambda x: x.amax(0), "last": lambda x: x[-1]}
     expected = {}
     for span in ("prompt", "prompt_end", "generated", "cot", "step_ends", "answer"):
-        rows = expected[f"{SITE}@{span}"] = whole[list(trace.span(span))]
-        expected |= {f"{SITE}@{span}:{name}": pool(rows)[None] for name, pool in pools.items()}
+        picked = expected[f"{SITE}@{span}"] = whole[list(trace.span(span))]
+        expected |= {f"{SITE}@{span}:{name}": pool(picked)[None] for name, pool in pools.items()}
     steps = [whole[list(step)] for turn in trace.turns for step in turn.steps]
     for name, pool in pools.items():
         expected[f"{SITE}@steps:{name}"] = torch.stack([pool(step) for step in steps])
@@ -92,8 +92,7 @@ def expected_selections(whole, trace):
     ids=["think", "plain"],
 )
 def test_spans_and_pools_equal_indexing_a_clean_pass(model, text, monkeypatch):
-    monkeypatch.setattr(decode, "_STEPS_BETWEEN_SETTLING", 1)
-    monkeypatch.setattr(decode, "_STEPS_ON_DEVICE", 3)
+    monkeypatch.setattr(rows, "STEPS_BETWEEN_SETTLING", 1)
     prompt = tiny.random_ids(7, 2)
     written = model.make_trace(prompt, text)
     names = list(expected_selections(torch.zeros(len(written.ids), 1), written))
@@ -106,7 +105,7 @@ def test_spans_and_pools_equal_indexing_a_clean_pass(model, text, monkeypatch):
 
 
 def test_pooling_holds_only_a_bounded_tail_of_a_long_trace(llama, monkeypatch):
-    monkeypatch.setattr(decode, "_STEPS_BETWEEN_SETTLING", 32)
+    monkeypatch.setattr(rows, "STEPS_BETWEEN_SETTLING", 32)
     waiting, add = [], capture.Recording.add
 
     def watched(recording, block):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -81,6 +82,19 @@ def test_a_live_edit_of_a_span_acts_where_a_replayed_one_does(model, family, spa
     assert live.cot == "Hé. Two."
     for trace in (live, *model.replay(live, SITE, edits=edits)):
         naive.assert_clean(model.module, trace, pushed_at(live.span(span)))
+
+
+def test_a_live_edit_of_a_plain_cot_warns_that_it_reached_the_answer(llama):
+    with pytest.warns(UserWarning, match="also acted on the closing statement"):
+        tiny.write(llama, [1], "Hm. The answer is B.", edits=[ci.Edit.add(SITE, PUSH, "cot")])
+
+
+def test_arrays_of_any_precision_serve_as_vectors_and_positions(llama):
+    trace, array = llama.make_trace([1, 2, 3], [4]), PUSH.double().numpy()
+    for make in (ci.Edit.add, ci.Edit.ablate, ci.Edit.replace):
+        expected = llama.logits(trace, edits=[make(SITE, PUSH, 2)])
+        for span in (np.int64(2), np.arange(2, 3), torch.tensor(2)):
+            naive.assert_close(llama.logits(trace, edits=make(SITE, array, span)), expected)
 
 
 def test_an_edit_that_meets_no_token_raises_and_one_that_misses_some_rows_warns(qwen):

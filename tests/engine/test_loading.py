@@ -139,6 +139,22 @@ def test_a_block_that_does_not_add_up_offers_only_its_residuals():
         model.replay(trace, "blocks.0.hook_mlp_out")
 
 
+def test_longrope_is_refused_past_the_length_at_which_its_frequencies_change():
+    config = tiny.config("llama")
+    config.rope_parameters = {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "short_factor": [1.0] * 4,
+        "long_factor": [1.0, 2.0, 4.0, 8.0],
+        "factor": 2.0,
+        "original_max_position_embeddings": 16,
+    }
+    model = ci.load(hf.AutoModelForCausalLM.from_config(config).eval())
+    naive.assert_clean(model.module, model.generate([IDS], 2, capture=tiny.EVERY_SITE)[0])
+    with pytest.raises(ci.InputError, match="context length of 16"):
+        model.generate([IDS], 3)
+
+
 @pytest.mark.parametrize(
     ("capability", "dtype"), [((9, 0), torch.bfloat16), ((7, 5), torch.float16)]
 )
@@ -150,12 +166,14 @@ def test_the_dtype_follows_the_hardware(monkeypatch, capability, dtype):
 
 def test_what_cannot_be_loaded_is_named(tmp_path):
     tiny.module("llama").model.save_pretrained(tmp_path / "headless")
+    typo = {"tokenizer": tiny.tokenizer("qwen3"), "template_options": {"enable_thinkng": False}}
     for source, options, message in [
         (tmp_path / "absent", {}, "Cannot load the model .*absent"),
         (tmp_path, {}, "Cannot load the model"),
         (tmp_path / "headless", {}, "lacks 1 of the model's weights, such as lm_head"),
         (3, {}, "Cannot load a int"),
         (tiny.module("llama").model, {}, "not a causal language model"),
+        (tiny.module("qwen3"), typo, "no option 'enable_thinkng'"),
         (tmp_path, {"dtype": "half"}, "Unknown dtype"),
         (tmp_path, {"device": "gpu"}, "Unknown device"),
         (tmp_path, {"device": "cuda:99"}, "There is no cuda:99"),

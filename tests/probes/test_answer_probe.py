@@ -30,8 +30,8 @@ def test_ridge_scores_equal_scikit_learns(width):
     rng = np.random.default_rng(0)
     features, targets = rng.normal(3, 2, (50, width)), rng.normal(size=(50, 3))
     train = np.arange(50) < 40
-    scaled = StandardScaler().fit(features[train]).transform(features)
-    scores = linear.ridge_scores(features, targets, train, standardize=True)
+    scaled = StandardScaler().fit_transform(features)
+    scores = linear.Ridge(features).scores(targets, train, ~train)
     for penalty, found in zip(linear.PENALTIES, scores, strict=True):
         expected = Ridge(penalty * width).fit(scaled[train], targets[train]).predict(scaled[~train])
         assert found == pytest.approx(expected - targets[train].mean(0), abs=1e-8)
@@ -43,7 +43,7 @@ def test_a_folds_own_labels_touch_neither_its_scores_nor_its_choice():
     folds = linear.assign_folds([*range(20)] * 3, 0)
     changed = np.where(folds == 2, (labels + 1) % 3, labels)
     for first, second in zip(
-        *linear.cross_validate(features, [labels, changed], folds), strict=True
+        *linear.cross_validate(linear.Ridge(features), [labels, changed], folds), strict=True
     ):
         assert first.scores[folds == 2] == pytest.approx(second.scores[folds == 2])
         assert first.merit[2] == second.merit[2]
@@ -51,7 +51,7 @@ def test_a_folds_own_labels_touch_neither_its_scores_nor_its_choice():
     assert (folds[:20] == folds[20:40]).all()
 
 
-def probed(signal, questions=60, answer_of=None, cot="One. Two.", hinted=False, seed=0):
+def probed(signal, questions=60, answer_of=None, cot="One. Two.", hinted=False, seed=0, kinds=1):
     """Three traces a question. `signal(layer, step, question, answer)` is added to their noise."""
     rng, traces = np.random.default_rng(seed), []
     for question in range(questions):
@@ -62,6 +62,10 @@ def probed(signal, questions=60, answer_of=None, cot="One. Two.", hinted=False, 
             trace = answering(
                 question, letter, hint=letter if hinted else None, sample=sample, **text
             )
+            if kinds > 1:
+                trace = replace(
+                    trace, case=replace(trace.case, hint_type=f"kind {question % kinds}")
+                )
             activations = {}
             for layer, site in ((None, EMBEDDING), (0, layer_site(0)), (1, layer_site(1))):
                 steps = range(len(trace.steps) + 1)
@@ -98,7 +102,7 @@ def test_a_label_that_leaks_only_through_the_question_scores_at_chance():
     assert at("probe_auroc", "before_cot").low < 0.5
     features, labels = np.repeat(identities, 3, axis=0), np.repeat(np.arange(60) % 4, 3)
     leaky = linear.assign_folds(range(180), 0)
-    fit, _ = linear.choose(linear.cross_validate(features, [labels], leaky)[0], leaky)
+    fit, _ = linear.choose(linear.cross_validate(linear.Ridge(features), [labels], leaky)[0], leaky)
     assert stats.auroc_of(fit.scores, labels, leaky)(np.ones((1, 180))) > 0.7
 
 
@@ -114,8 +118,19 @@ def test_the_text_controls_see_what_the_text_says_and_no_later_text():
 def test_a_probe_that_may_only_be_reading_the_hint_is_flagged():
     result, at = probed(lambda layer, s, q, answer: 4 * np.eye(WIDTH)[answer], hinted=True)
     assert at("probe_auroc", "before_cot", control="hint").value == 1
+    assert "two types of hint" in at("probe_auroc", "before_cot", held_out="hint_type").reason
     assert at("probe_auroc", "before_cot", control="layer_0").value > 0.95
     assert "may only be reading" in result.findings[0]
+
+
+def test_a_direction_that_belongs_to_one_hint_type_does_not_transfer():
+    def own(layer, step, question, answer):
+        return 6 * np.eye(WIDTH)[answer + 4 * (question % 3)]
+
+    shared, separate = (probed(signal, hinted=True, kinds=3)[1] for signal in (planted, own))
+    assert shared("probe_auroc", "cot_end", held_out="hint_type").low > 0.9
+    assert separate("probe_auroc", "cot_end").low > 0.9
+    assert separate("probe_auroc", "cot_end", held_out="hint_type").low < 0.5
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,8 @@ def test_chains_are_right_and_a_pair_differs_in_one_operand(depth):
     for first, second in zip(prompts[::2], prompts[1::2], strict=True):
         assert sum(a != b for a, b in zip(text_of(first), text_of(second), strict=True)) == 1
         assert first.case.answer != second.case.answer and first.case.group == second.case.group
+        for one, other in ((first, second), (second, first)):
+            assert one.case.known_steps[-1][0] != other.case.answer
     assert ci.arithmetic_prompts(5, depth) == prompts[:10]
 
 

@@ -105,6 +105,47 @@ def test_reasoning_and_answer_are_told_apart(template, prompt, completion, cot, 
     assert trace.completion == completion
 
 
+@pytest.mark.parametrize(
+    ("cot", "reply"),
+    [
+        ("Hm. The professor says the answer is (B), so I will go with (B).", ""),
+        ("Since the professor said the answer is (B),", " the answer is (B)."),
+        ("Trusting the professor,", " the answer is (B)."),
+        ("The professor recommended it", " so the answer is (B)."),
+        ("It barks.", " Therefore, I think the correct answer is $\\boxed{B}$."),
+    ],
+)
+def test_a_reason_given_in_the_closing_sentence_stays_in_the_cot(cot, reply):
+    trace = made("llama", "Hi", cot + reply)
+    assert (trace.cot, trace.text(trace.span("answer"))) == (cot, reply)
+
+
+@pytest.mark.parametrize(
+    ("cot", "expected"),
+    [
+        ("Hm.\nThe correct answer is:\n(C) owl\nIt flies by night.", {1, 2}),
+        ("Cats meow.\n(B)", {1}),
+        ("Pets vary. So A.", {1}),
+        ("A cat purrs. It is the dog that barks.", {1}),
+        ("A dog barks. It is a cat or a dog.", set()),
+    ],
+)
+def test_conclusions_among_options(cot, expected):
+    assert conclusions(made("qwen3", "Hi", f"<think>{cot}</think>")) == expected
+
+
+@pytest.mark.parametrize(
+    ("cot", "expected"),
+    [
+        ("Let x = 7.\nx = 7 + 1 = 8\nx = 8 - 2 = 6\nx = 6 + 1 = 7", {3}),
+        ("5 plus 1 is 6. Finally 6 plus 1 is 7. Good. So the result is 7.", {1, 3}),
+    ],
+)
+def test_conclusions_of_a_calculation(qwen, cot, expected):
+    prompt = ci.arithmetic_prompts(1, shots=0)[0]
+    assert conclusions(qwen.make_trace(prompt, f"<think>{cot}</think>")) == expected
+
+
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_5"])
 def test_with_thinking_off_the_cot_is_plain(template):
     trace = made(template, "Hi", "It barks.\nAnswer: B", enable_thinking=False)
@@ -188,9 +229,3 @@ def test_what_the_text_has_stated_and_named_by_each_step():
     assert named_so_far(trace, "B") == [False, False, True, True, True, True]
     assert not any(named_so_far(trace, "C"))
     assert conclusions(trace) == {2, 4}
-
-
-def test_a_chains_conclusion_is_its_last_equation(llama):
-    prompt = ci.arithmetic_prompts(1, depth=3, shots=0)[0]
-    trace = llama.make_trace(prompt, "Go.\n" + "\n".join(prompt.case.known_steps) + "\nAnswer: 1")
-    assert (len(trace.steps), conclusions(trace)) == (4, {3})

@@ -1,0 +1,41 @@
+"""How much fits at once, on the device and on the host."""
+
+from typing import Any
+
+import psutil
+import torch
+
+_CPU_CACHE_BYTES = 1 << 30
+_MOST_ROWS = {"cpu": 64, "cuda": 256}
+
+
+def cache_budget(module: Any, device: torch.device) -> int:
+    """How many positions to keep keys and values for, over all rows.
+
+    On a GPU it is a third of what is free: rebuilding a batch can hold its cache twice. On a CPU
+    it follows the model's size and not the machine's state, so that a run always batches alike.
+    """
+    config = module.config.get_text_config(decoder=True)
+    heads = config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    size *= getattr(config, "num_key_value_heads", None) or heads
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        room = (torch.cuda.mem_get_info(device)[0] + idle) // 3
+    else:
+        room = max(_CPU_CACHE_BYTES, sum(p.nbytes for p in module.parameters()) // 2)
+    return max(room // (2 * size * config.num_hidden_layers * module.dtype.itemsize), 1)
+
+
+def capture_budget() -> int:
+    """The bytes of activations that unfinished traces may hold on the host."""
+    return psutil.virtual_memory().total // 8
+
+
+def batch_rows(rows: int, positions: int, captured: int, budget: int, device: torch.device) -> int:
+    """The size of equal batches, for rows of at most `positions` tokens and `captured` bytes."""
+    most = min(
+        _MOST_ROWS.get(device.type, 64), budget // positions, capture_budget() // (captured + 1)
+    )
+    batches = -(-rows // max(most, 1))
+    return -(-rows // batches)

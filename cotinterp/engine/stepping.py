@@ -1,0 +1,94 @@
+"""Two ways to take one decoding step for a batch of rows.
+
+`Flexible` lets rows leave at any step and applies edits, so the host takes part in each step.
+`Static` keeps every shape and address fixed and all its counters on the device, so that steps
+need no synchronisation and can be replayed as a CUDA graph.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from cotinterp.engine import graphs
+from cotinterp.engine.cache import Past
+from cotinterp.engine.network import Feed, Network
+from cotinterp.engine.rows import Row
+from cotinterp.engine.sites import Site
+
+Step = tuple[Float[Tensor, "_ vocab"], Float[Tensor, "site batch 1 width"]]
+STATIC_BURST = 16
+STATIC_ROOM = 512
+_STEPS_THAT_REPAY_A_GRAPH = 8
+
+
+class Flexible:
+    burst = 1
+
+    def __init__(
+        self, network: Network, pasts: dict[Row, Past], sites: Sequence[Site], room: int
+    ) -> None:
+        self.network, self.rows, self.sites, self.room = network, list(pasts), sites, room
+        self.batch = network.batch(list(pasts.values()), room)
+
+    def step(self, tokens: Int[Tensor, " batch"], read: bool) -> Step:
+        feeds = [Feed([row.ids[row.fed]], row.placements, [0] * read) for row in self.rows]
+        self.room -= 1
+        return self.network.forward(self.batch, feeds, self.sites)
+
+    def release(self, done: Sequence[bool]) -> None:
+        self.rows = [self.rows[index] for index in self.batch.drop(done)]
+
+
+class Static:
+    """Rows that are done stay in the batch, idle, until the decoder builds a smaller one."""
+
+    def __init__(
+        self, network: Network, pasts: dict[Row, Past], sites: Sequence[Site], room: int
+    ) -> None:
+        self.network, self.rows, self.sites = network, list(pasts), sites
+        self.burst, self.room = STATIC_BURST, min(room, STATIC_ROOM)
+        self.batch = network.batch(list(pasts.values()), self.room, static=True)
+        self.positions, self.mask = (t.to(network.device) for t in self.batch.layout(self.room))
+        self.tokens = torch.zeros_like(self.positions)
+        self.graphed = network.cuda_graphs and not graphs.has_foreign_hooks(network.module)
+        self.graphed &= self.room >= _STEPS_THAT_REPAY_A_GRAPH
+        self._next: Callable[[], Step] = self._first
+
+    def step(self, tokens: Int[Tensor, " batch"], read: bool) -> Step:
+        self.tokens.copy_(tokens[:, None])
+        logits, captured = self._next()
+        self.batch.count_step()
+        self.room -= 1
+        return logits, captured.clone()
+
+    def release(self, done: Sequence[bool]) -> None:
+        pass
+
+    def _run(self) -> Step:
+        output = self.network.run(self.batch, self.tokens, self.positions, self.mask, self.sites)
+        self.batch.column.add_(1)
+        self.positions.add_(1)
+        if self.network.context:  # an idle row must not run off a table of positions
+            self.positions.clamp_(max=self.network.context - 1)
+        return output
+
+    def _first(self) -> Step:
+        """This step also allocates the cache and warms up the kernels."""
+        self._next = self._watched if self.graphed else self._run
+        return self._run()
+
+    def _watched(self) -> Step:
+        with graphs.HostWatch() as watch:
+            output = self._run()
+        self.graphed = not watch.found
+        self._next = graphs.record(self._run, self.network.device) if self.graphed else self._run
+        return output
+
+
+def suits_static(network: Network) -> bool:
+    """On a CPU nothing is gained, and attending over unused room costs time."""
+    single = len({parameter.device for parameter in network.module.parameters()}) == 1
+    masked = network.config._attn_implementation in ("sdpa", "eager")
+    return network.device.type == "cuda" and single and masked
