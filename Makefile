@@ -10,7 +10,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[adapters,dev]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[adapters,benchmark,dev]"
 	touch $@
 
 demo: install
@@ -20,7 +20,7 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 benchmark: install
-	$(BIN)/python experiments/benchmark_capture.py
+	$(BIN)/python experiments/benchmark.py

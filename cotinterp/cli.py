@@ -2,8 +2,9 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,30 +16,75 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+Out = Annotated[Path, typer.Option(help="The run folder. An unfinished one is resumed.")]
+Limit = Annotated[int | None, typer.Option(help="Take the first N of each set.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", help="A config value, as a.b=value. Repeatable.")
+]
 
 
 @app.command()
 def run(
     config: Annotated[str, typer.Argument(help="A YAML file, or a bundled config such as demo.")],
-    out: Annotated[Path, typer.Option(help="The run folder. An unfinished one is resumed.")],
+    out: Out,
     model: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None,
     questions: Annotated[
         str | None, typer.Option(help="A file or dataset id, in place of the config's questions.")
     ] = None,
-    limit: Annotated[int | None, typer.Option(help="Take the first N of each set.")] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", help="A config value, as a.b=value. Repeatable.")
-    ] = None,
+    limit: Limit = None,
+    settings: Settings = None,
 ) -> None:
     """Run a study, and write its traces, results.json and report.html."""
     from cotinterp.studies.runner import run_study
 
-    finished = run_study(
-        config, out, model=model, questions=questions, limit=limit, settings=settings or ()
-    )
-    for finding in finished.findings:
-        typer.echo(f"- {finding}")
-    typer.echo(f"\nReport: {finished.report}")
+    options = {"model": model, "questions": questions}
+    _announce(run_study(config, out, **options, limit=limit, settings=settings or ()))
+
+
+@app.command()
+def capture(
+    transcripts: Annotated[str, typer.Argument(help="JSON Lines, one sample a line.")],
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")],
+    out: Out,
+    site: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="SITE, SITE@SPAN or SITE@SPAN:POOL. Repeatable. By default every residual."
+        ),
+    ] = None,
+    limit: Limit = None,
+    settings: Settings = None,
+) -> None:
+    """Replay samples made elsewhere, and store their activations in a run folder."""
+    from cotinterp.studies.runner import run_study
+
+    config = {
+        "transcripts": transcripts,
+        "capture": site or ["blocks.*.hook_resid_post"],
+        "instruments": {"routes": None, "answer_probe": None},
+    }
+    _announce(run_study(config, out, model=model, limit=limit, settings=settings or ()))
+
+
+@app.command()
+def doctor(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    device: Annotated[str | None, typer.Option(help="By default CUDA, if there is one.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")] = None,
+    device_map: Annotated[str | None, typer.Option(help="auto, for several GPUs.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option(help="Run the model's own code.")] = False,
+) -> None:
+    """Check that a model can be studied. Exits with 1 if a check fails."""
+    from cotinterp.engine.doctor import examine
+    from cotinterp.engine.loading import load
+
+    loaded = load(model, device, dtype, device_map=device_map, trust_remote_code=trust_remote_code)
+    typer.echo(loaded)
+    failed = False
+    for name, status, detail in examine(loaded):
+        typer.echo(f"{status:5} {name:17} {detail}")
+        failed |= status == "FAIL"
+    raise typer.Exit(int(failed))
 
 
 @app.command()
@@ -47,7 +93,7 @@ def report(folder: Annotated[Path, typer.Argument(help="A finished run folder.")
     from cotinterp.runs.folder import open_run
     from cotinterp.studies.analysis import analyse
 
-    typer.echo(f"Report: {analyse(open_run(folder)).report}")
+    _announce(analyse(open_run(folder), partial(typer.echo, err=True)))
 
 
 @app.command()
@@ -72,6 +118,15 @@ def questions(
     for q in read_questions(source, columns=columns, split=split, subset=subset):
         row = {"id": q.id, "question": q.question, "options": q.options, "answer": q.answer}
         typer.echo(json.dumps(row))
+
+
+def _announce(finished: Any) -> None:
+    from cotinterp.studies.processes import is_leader
+
+    if is_leader():
+        for finding in finished.findings:
+            typer.echo(f"- {finding}")
+        typer.echo(f"\nReport: {finished.report}")
 
 
 def main() -> None:

@@ -39,6 +39,7 @@ LAYERS = 4
 KINDS = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
 EVERY_SITE = [f"blocks.*.hook_{kind}" for kind in KINDS]
 WINDOW = 8
+MARKUP = "</script><script>alert(1)</script><b>"
 
 
 def template(name):

@@ -42,7 +42,7 @@ class Codec:
             ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
         )
 
-    def prompt_ids(self, content: Any) -> list[int]:
+    def prompt_ids(self, content: Any, tools: Sequence[Any] = ()) -> list[int]:
         """Ids as they are; text and messages through the template, which brings its own BOS."""
         templated = bool(getattr(self.tokenizer, "chat_template", None))
         if isinstance(content, str):
@@ -53,7 +53,7 @@ class Codec:
             return token_ids(content)
         _check_messages(content)
         if templated:
-            return self.encode(self._render(content))
+            return self.encode(self._render(content, tools))
         return self.encode("".join(f"{m['content']}\n\n" for m in content), special=True)
 
     def between_turns(self, messages: Sequence[Message]) -> list[int]:
@@ -82,10 +82,14 @@ class Codec:
             raise InputError(f"The cue {cue!r} and each of the answers {answers} need a token.")
         return whole[0][:shared], [ids[shared:] for ids in whole]
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=True, tokenize=False, **self.template_options
+                list(messages),
+                tools=list(tools) or None,
+                add_generation_prompt=True,
+                tokenize=False,
+                **self.template_options,
             )
         except TemplateError as error:
             raise InputError(f"The chat template refuses these messages: {error}") from error
@@ -108,7 +112,7 @@ def token_ids(ids: Any) -> list[int]:
         raise InputError(f"Expected a flat sequence of token ids, not {ids!r:.80}.") from error
 
 
-class Transcript:
+class TokenTexts:
     """The text of each of a growing list of ids, decoded only when it is asked for."""
 
     def __init__(self, codec: Codec, ids: list[int], tokens: Sequence[str] = ()) -> None:

@@ -75,7 +75,7 @@ class Edit:
 def _positions(span: Where) -> str | tuple[int, ...]:
     if isinstance(span, str):
         return span
-    several = isinstance(span, Iterable) and getattr(span, "ndim", 1)
+    several = isinstance(span, Iterable) and getattr(span, "ndim", None) != 0
     return tuple(map(index, span if several else [span]))  # type: ignore[arg-type]
 
 

@@ -1,5 +1,6 @@
 """What a study needs to know of a model before running it."""
 
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from hashlib import sha256
@@ -11,6 +12,7 @@ from cotinterp.engine.packing import packed
 from cotinterp.traces.case import Prompt
 
 ROOM_FOR_A_CUE = 48 + FORCED_ANSWER_TOKENS
+_BLURRED = re.compile(r"[\s\ufffd]+")
 
 
 def identity(model: Model) -> dict[str, Any]:
@@ -30,18 +32,24 @@ def identity(model: Model) -> dict[str, Any]:
     }
 
 
-def sizes(
-    model: Model, prompts: Sequence[Prompt], new: int, capture: Sequence[str]
-) -> list[tuple[int, int]]:
-    """Each prompt's tokens, and the bytes that its trace is expected to capture.
+def prompt_length(model: Model, prompt: Prompt, new: int) -> int:
+    """Refuses a prompt that leaves no room for `new` tokens and an answer cue."""
+    return len(model._prompt_ids(prompt, "A prompt", new + ROOM_FOR_A_CUE))
 
-    Refuses an unknown site, and a prompt with no room for its trace and an answer cue.
-    """
+
+def captured_bytes(model: Model, capture: Sequence[str], sizes: Sequence[tuple[int, int]]) -> int:
+    """For traces of these prompt and generated lengths. Refuses a site that the model lacks."""
     captures = Captures.parse(capture, model.n_layers)
     model._network.check_sites(captures.sites)
-    lengths = [len(model._prompt_ids(p, "A prompt", new + ROOM_FOR_A_CUE)) for p in prompts]
-    vector = model._network.vector_bytes
-    return [(length, captures.expected_bytes(length, new, vector)) for length in lengths]
+    return sum(captures.expected_bytes(*size, model._network.vector_bytes) for size in sizes)
+
+
+def spells(model: Model, ids: Sequence[int], text: str) -> bool:
+    """Whether the ids hold this text, allowing for what servers trim: spaces, markers, stops."""
+    if model.tokenizer is None:
+        return True
+    readings = (model.tokenizer.decode(ids, skip_special_tokens=skip) for skip in (True, False))
+    return any(_BLURRED.sub("", text) in _BLURRED.sub("", reading) for reading in readings)
 
 
 def frozen(model: Model) -> AbstractContextManager[None]:

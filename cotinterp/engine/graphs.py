@@ -41,7 +41,7 @@ def _needs_the_host(func: Any, args: Sequence[Any], output: Any) -> bool:
     if func is torch.ops.aten.index.Tensor:  # tagged for masks, but harmless with integers
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     if func is torch.ops.aten.lift_fresh.default:  # a tensor made from Python values
-        return True
+        return output.ndim > 0 or output.device.type != "cpu"
     devices = {t.device for t in (*args, output) if isinstance(t, Tensor) and t.ndim}
     return len(devices) > 1 or any(tag in func.tags for tag in _TALKS_TO_THE_HOST)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cotinterp.engine import bridge, memory, scoring
 from cotinterp.engine.capture import Captures
-from cotinterp.engine.codec import Codec, Transcript, token_ids
+from cotinterp.engine.codec import Codec, TokenTexts, token_ids
 from cotinterp.engine.decode import Decoder
 from cotinterp.engine.edits import (
     Edit,
@@ -146,8 +146,11 @@ class Model:
         warn_of_plain_answers([(row.placements, finished[row]) for row in rows])
         return [finished[row] for row in rows]
 
-    def make_trace(self, prompt: Any, completion: str | Sequence[int]) -> Trace:
-        """A trace of a completion written elsewhere, as text or as ids. The model is not run."""
+    def make_trace(self, prompt: Any, completion: Any, *, truncated: bool = False) -> Trace:
+        """A trace of a completion written elsewhere, as text or as ids. The model is not run.
+
+        `truncated` says that it was cut off at a token limit.
+        """
         text = isinstance(completion, str)
         ids = self._codec.continuation(str(completion)) if text else token_ids(completion)
         opening = self._open(prompt, "The prompt")
@@ -156,6 +159,7 @@ class Model:
         row.ids.extend(ids[:-1])
         for last in ids[-1:]:
             row.append(last, Stops(0, self._stop_ids))
+        row.stop_reason = "length" if truncated else row.stop_reason
         return row.trace()
 
     def follow_up(self, trace: Trace, messages: str | Sequence[Message]) -> Prompt:
@@ -275,7 +279,7 @@ class Model:
         return frozenset([ids] if isinstance(ids, int) else ids or ())
 
     def _prompt_ids(self, prompt: Prompt, what: str, room: int) -> list[int]:
-        ids = self._codec.prompt_ids(prompt.content)
+        ids = self._codec.prompt_ids(prompt.content, prompt.tools)
         if (case := prompt.case) is not None:
             what = f"The prompt for question {case.question_id!r} of {case.dataset or 'the set'}"
         self._network.check_ids(ids, what, room)
@@ -284,7 +288,7 @@ class Model:
     def _open(self, prompt: Any, what: str, room: int = 0) -> Opening:
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
         ids = self._prompt_ids(prompt, what, room)
-        tokens = Transcript(self._codec, ids).tokens(final=True)
+        tokens = TokenTexts(self._codec, ids).tokens(final=True)
         return Opening(ids, tokens, prompt.case, prompt.turns)
 
     def _place(self, edits: Sequence[Edit], turns: Sequence[Turn], limit: int) -> list[Placement]:

@@ -46,6 +46,8 @@ class Network:
             raise InputError(
                 f"{self.config.model_type} models have no attention; none is supported."
             )
+        if getattr(self.config, "attn_temperature_tuning", False):
+            raise InputError("This model scales attention by cache index, which padding shifts.")
         self.decoder, self.blocks = _find_blocks(
             module.get_decoder(), self.config.num_hidden_layers
         )

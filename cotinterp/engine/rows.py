@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from cotinterp.engine.capture import Block, Captures, Recording
-from cotinterp.engine.codec import Codec, Transcript
+from cotinterp.engine.codec import Codec, TokenTexts
 from cotinterp.engine.edits import Placement
 from cotinterp.engine.sampling import sample_key
 from cotinterp.errors import InputError
@@ -60,7 +60,7 @@ class Row:
         self.start = self.fed = self._settled = len(self.ids)
         """`fed` counts the ids that the model has run, once the prompt is prefilled."""
         self.key = sample_key(seed, opening.ids, sample)
-        self.transcript = Transcript(codec, self.ids, opening.tokens)
+        self.texts = TokenTexts(codec, self.ids, opening.tokens)
         self.recording = Recording(captures, opening.turns, self.start)
         self.stop_reason: StopReason | None = None
         self._prompt, self._completion = "".join(opening.tokens), ""
@@ -75,7 +75,7 @@ class Row:
         """Take the next token: note the edits that act on it, and whether it ends the row."""
         spans = ["all", "generated"]
         if token in stops.ids:
-            self.transcript.tokens(final=True)
+            self.texts.tokens(final=True)
             self.stop_reason = "stop_token"
         self.ids.append(token)
         if not self.stop_reason and (stops.strings or self._needs_part):
@@ -89,7 +89,7 @@ class Row:
     def _read_last_token(self, stop_strings: Sequence[str]) -> list[str]:
         """The parts that the last token is in. Stop strings never fire in marked reasoning."""
         begins = len(self._completion)
-        self._completion += self.transcript.tokens()[-1]
+        self._completion += self.texts.tokens()[-1]
         format, parts = split_completion(self._prompt, self._completion)
         reply = parts.cot[0] if format is PLAIN else parts.answer or range(0)
         if any(self._completion.find(s, reply.start, reply.stop) >= 0 for s in stop_strings):
@@ -104,7 +104,7 @@ class Row:
     def _settle(self) -> None:
         """Let the recording reduce the positions whose spans can no longer change."""
         self._settled = len(self.ids)
-        turn = read_turn(self.transcript.tokens(), self.start, finished=False, stop_token=False)
+        turn = read_turn(self.texts.tokens(), self.start, finished=False, stop_token=False)
         if turn.answer:
             known = turn.answer[-1]
         elif len(turn.steps) >= UNSETTLED_STEPS:
@@ -115,7 +115,7 @@ class Row:
 
     def trace(self) -> Trace:
         reason, case = self.stop_reason or "given", self.opening.case
-        tokens = self.transcript.tokens(final=True)
+        tokens = self.texts.tokens(final=True)
         turn = read_turn(
             tokens, self.start, finished=reason != "length", stop_token=reason == "stop_token"
         )

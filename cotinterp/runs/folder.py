@@ -18,7 +18,7 @@ from typing import Any
 
 import pandas as pd
 import yaml
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from cotinterp.errors import InputError
 from cotinterp.results import Metric, Result, find, metrics_table
@@ -115,22 +115,19 @@ def check_vacant(path: Path) -> None:
     """Refuse a folder that holds anything but the remains of a start that was cut short."""
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file. Give a folder for the run.")
-    for entry in path.glob("*"):
-        if not entry.name.startswith(".") and not (
-            entry.name == "config.yaml" and (path / _LOCK).exists()
-        ):
-            raise InputError(f"{path} holds {entry.name} and is not a run folder. Choose another.")
+    names = {entry.name for entry in path.glob("[!.]*")}
+    foreign = names - {"config.yaml"} if (path / _LOCK).exists() else names
+    if foreign and not is_run(path):  # another process may just have begun one
+        raise InputError(f"{path} holds {min(foreign)} and is not a run folder. Choose another.")
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keep other processes out. The system lets go of the lock if this one is killed."""
-    lock = FileLock(path / _LOCK, blocking=False)
+    """Wait until no other process is writing the folder's own files."""
+    lock = FileLock(path / _LOCK)
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()
-    except Timeout as error:
-        raise InputError(f"Another process is writing to {path}.") from error
     except OSError as error:
         raise InputError(f"Cannot write to {path}: {error.strerror}.") from error
     try:
@@ -149,7 +146,7 @@ def create_run(path: Path, config: Mapping[str, Any], manifest: Mapping[str, Any
 def write_results(run: Run, results: Sequence[Result]) -> None:
     content = {
         "format": RESULTS_FORMAT,
-        "findings": [finding for result in results for finding in result.findings],
+        "findings": [*run.manifest["notes"], *(f for result in results for f in result.findings)],
         "metrics": [metric.row() for result in results for metric in result.metrics],
     }
     atomic.write_text(run.path / "results.json", json.dumps(content, indent=1, allow_nan=False))

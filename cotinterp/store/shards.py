@@ -4,8 +4,11 @@ It is written whole or not at all. Activations are read back one tensor at a tim
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,55 +31,94 @@ from cotinterp.traces.trace import Answer, Trace
 FORMAT = 1
 _FORMAT_KEY = b"cotinterp_format"
 _TRACES = "traces"
-_ACTIVATIONS = "activations.safetensors"
+FILE_BYTES = 1 << 28
+
+
+@dataclass
+class _Lot:
+    """The activations of one file, each key's rows end to end. `unwritten` until it is saved."""
+
+    file: Path
+    unwritten: dict[str, list[Tensor]] = field(default_factory=dict)
+
+    def read(self, key: str, start: int, stop: int) -> Float[Tensor, "_ width"]:
+        if self.unwritten:
+            return torch.cat(self.unwritten[key])[start:stop]
+        try:
+            with safe_open(self.file, framework="pt") as tensors:
+                return tensors.get_slice(key)[start:stop].clone()
+        except (OSError, SafetensorError) as error:
+            raise InputError(_damaged(self.file, error)) from error
 
 
 class StoredActivations(Mapping[str, Tensor]):
-    """A trace's activations, each read from its shard when it is looked up."""
+    """A trace's activations, each read from its file when it is looked up."""
 
-    def __init__(self, file: Path, rows: Mapping[str, Sequence[int]]) -> None:
-        self._file, self._rows = file, rows
+    def __init__(self, lot: _Lot, rows: Mapping[str, Sequence[int]]) -> None:
+        self.lot, self.rows = lot, rows
 
     def __getitem__(self, key: str) -> Float[Tensor, "_ width"]:
-        if key not in self._rows:
-            raise KeyError(str(unknown("capture", key, self._rows)))
-        start, stop = self._rows[key]
-        try:
-            with safe_open(self._file, framework="pt") as tensors:
-                return tensors.get_slice(key)[start:stop].clone()
-        except (OSError, SafetensorError) as error:
-            raise InputError(_damaged(self._file, error)) from error
+        if key not in self.rows:
+            raise KeyError(str(unknown("capture", key, self.rows)))
+        return self.lot.read(key, *self.rows[key])
 
     def __contains__(self, key: object) -> bool:
-        return key in self._rows
+        return key in self.rows
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._rows)
+        return iter(self.rows)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
 
-def write_shard(folder: Path, traces: Sequence[Trace], tables: Mapping[str, pd.DataFrame]) -> None:
-    parts: dict[str, list[Tensor]] = {}
-    filled: dict[str, int] = {}
-    records = []
-    for trace in traces:
+class ShardWriter:
+    """Holds at most about `FILE_BYTES` of activations; each such lot becomes one file."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._begin(0)
+
+    def spill(self, trace: Trace) -> Trace:
+        """The trace with its activations moved to this shard."""
         rows = {}
         for key, tensor in trace.activations.items():
-            start = filled.get(key, 0)
-            filled[key] = start + len(tensor)
-            rows[key] = (start, filled[key])
-            parts.setdefault(key, []).append(tensor)
-        records.append(_record(trace) | {"activations": json.dumps(rows)})
+            rows[key] = (self._filled[key], self._filled[key] + len(tensor))
+            self._filled[key] += len(tensor)
+            self._bytes += tensor.nbytes
+            self._lot.unwritten.setdefault(key, []).append(tensor)
+        spilled = replace(trace, activations=StoredActivations(self._lot, rows))
+        if self._bytes >= FILE_BYTES:
+            self._flush()
+        return spilled
+
+    def _begin(self, number: int) -> None:
+        self._number, self._bytes = number, 0
+        self._lot = _Lot(self._folder / f"activations-{number:03d}.safetensors")
+        self._filled: Counter[str] = Counter()
+
+    def _flush(self) -> None:
+        if parts := self._lot.unwritten:
+            tensors = {key: torch.cat(parts.pop(key)) for key in list(parts)}
+            save_file(tensors, self._lot.file, {_FORMAT_KEY.decode(): str(FORMAT)})
+            self._begin(self._number + 1)
+
+    def write_table(self, name: str, table: pd.DataFrame) -> None:
+        arrow = pa.Table.from_pandas(table, preserve_index=False)
+        arrow = arrow.replace_schema_metadata({_FORMAT_KEY: str(FORMAT)})
+        pq.write_table(arrow, self._folder / f"{name}.parquet")
+
+    def write_traces(self, spilled: Sequence[Trace]) -> None:
+        self._flush()
+        self.write_table(_TRACES, pd.DataFrame(map(_record, spilled)))
+
+
+@contextmanager
+def writing_shard(folder: Path) -> Iterator[ShardWriter]:
+    """`folder` appears when the block ends, and not at all if it fails."""
     with staged(folder) as stage:
         stage.mkdir(parents=True)
-        for name, table in {**tables, _TRACES: pd.DataFrame(records)}.items():
-            arrow = pa.Table.from_pandas(table, preserve_index=False)
-            arrow = arrow.replace_schema_metadata({_FORMAT_KEY: str(FORMAT)})
-            pq.write_table(arrow, stage / f"{name}.parquet")
-        tensors = {key: torch.cat(pieces) for key, pieces in parts.items()}
-        save_file(tensors, stage / _ACTIVATIONS, {_FORMAT_KEY.decode(): str(FORMAT)})
+        yield ShardWriter(stage)
 
 
 def read_traces(folder: Path) -> list[Trace]:
@@ -102,6 +144,7 @@ def _damaged(file: Path, error: Exception) -> str:
 
 
 def _record(trace: Trace) -> dict[str, Any]:
+    assert isinstance(trace.activations, StoredActivations)
     turns = [asdict(turn) for turn in trace.turns]
     return {
         "id": trace.id,
@@ -113,7 +156,13 @@ def _record(trace: Trace) -> dict[str, Any]:
         "answer_state": trace.answer.state,
         "sample": trace.sample,
         "case": json.dumps(trace.case and asdict(trace.case)),
+        "activations_file": trace.activations.lot.file.name,
+        "activation_rows": json.dumps(trace.activations.rows),
     }
+
+
+_one_copy = cache(lambda token: token)
+"""Every occurrence of an id or a text becomes one object, a fifth of the memory."""
 
 
 def _trace(record: Mapping[str, Any], folder: Path) -> Trace:
@@ -124,12 +173,15 @@ def _trace(record: Mapping[str, Any], folder: Path) -> Trace:
     if case := json.loads(record["case"]):
         case = Case(**case | {k: tuple(v) for k, v in case.items() if isinstance(v, list)})
     return Trace(
-        tuple(record["ids"]),
-        tuple(record["tokens"]),
+        tuple(map(_one_copy, record["ids"])),
+        tuple(map(_one_copy, record["tokens"])),
         turns,
         record["stop_reason"],
         Answer(record["answer"], record["answer_state"]),
         record["sample"],
         case,
-        StoredActivations(folder / _ACTIVATIONS, json.loads(record["activations"])),
+        StoredActivations(
+            _Lot(folder / Path(record["activations_file"]).name),
+            json.loads(record["activation_rows"]),
+        ),
     )

@@ -1,17 +1,23 @@
 """From a run folder's stored work to its results and its report, with no model."""
 
+from collections.abc import Callable
+
 from cotinterp.errors import InputError
-from cotinterp.runs.folder import Run, write_results
+from cotinterp.runs.folder import Run, locked, write_results
 from cotinterp.runs.report import write_report
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.instruments import chosen
 
 
-def analyse(run: Run) -> Run:
+def analyse(run: Run, tell: Callable[[str], object]) -> Run:
+    """`tell` hears of each instrument as it begins; the probe takes minutes on a large run."""
     if not run.finished:
         raise InputError(f"{run!r} is not finished. Run the same command again to resume it.")
-    config = read_config(run.path / "config.yaml", {})
-    results = [instrument.summarize(run, config, own) for _, instrument, own in chosen(config)]
-    write_results(run, results)
-    write_report(run, results)
+    config, results = read_config(run.config, {}), []
+    for name, instrument, own in chosen(config):
+        tell(f"Working out {name.replace('_', ' ')}.")
+        results.append(instrument.summarize(run, config, own))
+    with locked(run.path):
+        write_results(run, results)
+        write_report(run, results)
     return run

@@ -147,6 +147,8 @@ class Config(Section):
     """The question sets. An entry may be just its source."""
     tasks: Tasks = Tasks()
     """Generated tasks."""
+    transcripts: str | None = None
+    """A file of samples made elsewhere, to replay in place of questions and tasks."""
     limit: int | None = Field(None, ge=1)
     """Take the first so many of each set and task."""
     hints: Hints = Hints()

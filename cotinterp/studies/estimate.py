@@ -4,44 +4,43 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.filesize import decimal
 
-from cotinterp.engine import facts
+from cotinterp.engine.facts import captured_bytes
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.traces.case import Prompt
 
 _BYTES_PER_TOKEN = 16
 _REPORT_BYTES = 16_000_000
 
 
+class Size(NamedTuple):
+    """The tokens of one trace; for one not yet sampled, as if it reached the limit."""
+
+    prompt: int
+    written: int
+
+
 @dataclass(frozen=True)
 class Cost:
-    """For traces that all reach the token limit."""
-
     traces: int
     prompt_tokens: int
-    new_tokens: int
+    written_tokens: int
     disk: int
 
     def __str__(self) -> str:
         return (
             f"{self.traces:,} traces: {self.prompt_tokens:,} prompt tokens and at most "
-            f"{self.new_tokens:,} new ones. Up to about {decimal(self.disk)} of disk."
+            f"{self.written_tokens:,} of the model's own. Up to about {decimal(self.disk)} of disk."
         )
 
 
-def estimate(
-    model: Model, prompts: Sequence[Prompt], samples: int, new: int, capture: Sequence[str]
-) -> Cost:
-    sizes = facts.sizes(model, prompts, new, capture)
-    prompt_tokens = samples * sum(length for length, _ in sizes)
-    new_tokens = samples * len(prompts) * new
-    disk = samples * sum(size for _, size in sizes) + _BYTES_PER_TOKEN * (
-        prompt_tokens + new_tokens
-    )
-    return Cost(samples * len(prompts), prompt_tokens, new_tokens, disk + _REPORT_BYTES)
+def estimate(model: Model, sizes: Sequence[Size], capture: Sequence[str]) -> Cost:
+    prompt, written = sum(size.prompt for size in sizes), sum(size.written for size in sizes)
+    disk = captured_bytes(model, capture, sizes) + _BYTES_PER_TOKEN * (prompt + written)
+    return Cost(len(sizes), prompt, written, disk + _REPORT_BYTES)
 
 
 def check_disk(cost: Cost, out: Path) -> None:

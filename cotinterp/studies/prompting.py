@@ -1,9 +1,7 @@
 """The prompts that a config asks for, and the shards in which they are run."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from hashlib import sha256
+from dataclasses import replace
 from itertools import groupby
 
 from cotinterp.errors import InputError
@@ -69,15 +67,6 @@ def into_shards(sets: Sequence[Sequence[Prompt]], samples: int, size: int) -> li
             own = questions[index * len(questions) // count : (index + 1) * len(questions) // count]
             shards.append([prompt for variants in own for prompt in variants])
     return shards
-
-
-def digest(sets: Sequence[Sequence[Prompt]]) -> str:
-    """Changes if any question, hint or right answer does."""
-    total = sha256()
-    for prompts in sets:
-        for prompt in prompts:
-            total.update(json.dumps(asdict(prompt), sort_keys=True).encode())
-    return total.hexdigest()[:16]
 
 
 def _group(prompt: Prompt) -> tuple[str, str]:

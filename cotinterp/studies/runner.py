@@ -1,11 +1,8 @@
 """Running a study: check everything, then generate, measure and store it a shard at a time."""
 
 import os
-import platform
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from importlib.metadata import version
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +10,19 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 from safetensors import SafetensorError
 
-from cotinterp.engine.facts import frozen, identity
+from cotinterp.engine.facts import frozen
 from cotinterp.engine.loading import load
-from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.runs import folder
-from cotinterp.store.shards import write_shard
+from cotinterp.store.shards import writing_shard
+from cotinterp.studies import identity, processes
 from cotinterp.studies.analysis import analyse
 from cotinterp.studies.config import Config
-from cotinterp.studies.config_file import differences, read_config
+from cotinterp.studies.config_file import read_config
 from cotinterp.studies.estimate import check_disk, estimate
 from cotinterp.studies.instruments import chosen
-from cotinterp.studies.prompting import digest, into_shards, study_prompts
-from cotinterp.traces.case import Prompt
-
-_PACKAGES = ("cotinterp", "torch", "transformers", "numpy", "scikit-learn")
-_MUST_MATCH = ("weights", "dtype")
-
-
-@dataclass(frozen=True)
-class _Study:
-    """A config, with what it leaves to the model filled in."""
-
-    config: Config
-    model: Model
-    sampling: Mapping[str, Any]
-    capture: Sequence[str]
+from cotinterp.studies.sources import Imported, Sampled, Setup, source_of
+from cotinterp.traces.trace import Trace
 
 
 def run_study(
@@ -53,129 +37,86 @@ def run_study(
     """Run a study into `out`, or resume the one that is there. This is `cotinterp run`.
 
     `config` is a YAML file, a bundled config's name or a mapping. `settings` are `a.b=value`.
+    Several processes may share the work; only the first of them waits for the results.
     """
     paths = {"model": model, "questions": questions}
     overrides = {key: os.fspath(path) for key, path in paths.items() if path is not None}
     resolved = read_config(config, overrides | {"limit": limit}, settings)
-    sets, path = study_prompts(resolved), Path(out).expanduser().absolute()
-    earlier = _earlier_run(path, resolved, digest(sets))
-    if earlier is None or not earlier.finished:
-        _collect(resolved, sets, path, earlier)
-    with folder.locked(path):
-        return analyse(folder.open_run(path))
-
-
-def _earlier_run(path: Path, config: Config, prompts: str) -> folder.Run | None:
-    if not folder.is_run(path):
-        folder.check_vacant(path)
-        return None
+    source, path = source_of(resolved), Path(out).expanduser().absolute()
+    identity.check_same_study(path, resolved, source.digest)
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    _collect(_set_up(resolved, source, path), source, path, console)
     run = folder.open_run(path)
-    old, new = (c.model_dump(mode="json") for c in (read_config(run.config, {}), config))
-    for side in (old, new):
-        del side["generation"]["batch_size"]  # it may have to shrink after running out of memory
-    _refuse_changes(path, list(differences(old, new)))
-    if run.manifest["prompts"] != prompts:
-        _refuse_changes(path, ["the content of its questions has changed"])
-    return run
+    return analyse(run, console.print) if processes.is_leader() else run
 
 
-def _refuse_changes(path: Path, changes: Sequence[str]) -> None:
-    if changes:
-        raise InputError(f"{path} holds a different run: {changes[0]}. Choose another --out.")
-
-
-def _collect(
-    config: Config, sets: Sequence[Sequence[Prompt]], path: Path, earlier: folder.Run | None
-) -> None:
-    started = datetime.fromisoformat(earlier.manifest["started"]) if earlier else datetime.now(UTC)
-    study = _prepare(config, started)
-    samples = study.sampling["samples"]
-    shards = into_shards(sets, samples, config.shard_size)
-    manifest = _manifest(study, started, len(shards), digest(sets))
-    if earlier is not None:
-        old, new = (_must_match(m) for m in (earlier.manifest, manifest))
-        _refuse_changes(path, list(differences(old, new)))
-    waiting = {i: s for i, s in enumerate(shards) if not folder.shard_path(path, i).is_dir()}
-    prompts = [prompt for shard in waiting.values() for prompt in shard]
-    cost = estimate(study.model, prompts, samples, config.generation.max_new_tokens, study.capture)
-    check_disk(cost, path)
-    console = Console(stderr=True, markup=False, highlight=False)
-    done = (
-        f"Resuming after {len(shards) - len(waiting)} of {len(shards)} shards. " if earlier else ""
-    )
-    console.print(f"{done}{study.model.name} on {study.model.device}. {cost}", soft_wrap=True)
-    with folder.locked(path):
-        if earlier is None and folder.is_run(path):
-            raise InputError(f"Another process has begun a run in {path}.")
-        if earlier is None:
-            folder.create_run(path, config.model_dump(mode="json"), manifest)
-        _run_shards(study, waiting, path, console)
-
-
-def _prepare(config: Config, started: datetime) -> _Study:
+def _set_up(config: Config, source: Sampled | Imported, path: Path) -> Setup:
     options = config.loading.model_dump()
+    if not (options["device"] or options["device_map"]):
+        options["device"] = processes.own_device()
     # Some chat templates write today's date into the prompt. A run keeps the day that it began.
-    options["template_options"] |= {"strftime_now": started.strftime}
-    model, wanted = load(config.model, **options), config.generation
-    sampling = {
-        name: default if getattr(wanted, name) is None else getattr(wanted, name)
-        for name, default in model.sampling.items()
-    }
-    sampling["samples"] = wanted.samples or (2 if sampling["temperature"] else 1)
+    options["template_options"]["strftime_now"] = lambda form: identity.started(path).strftime(form)
+    model = load(config.model, **options)
     needed = [name for _, tool, own in chosen(config) for name in tool.prepare(model, own)]
-    return _Study(config, model, sampling, [*needed, *config.capture])
+    return Setup(config, model, source.sampling(config, model), [*needed, *config.capture])
 
 
-def _manifest(study: _Study, started: datetime, shards: int, prompts: str) -> dict[str, Any]:
-    return {
-        "started": started.isoformat(timespec="seconds"),
-        "model": identity(study.model),
-        "sampling": dict(study.sampling),
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
-        "prompts": prompts,
-        "shards": shards,
-        "measurements": [name for name, tool, _ in chosen(study.config) if tool.measure],
-    }
+def _collect(setup: Setup, source: Any, path: Path, console: Console) -> None:
+    shards = source.shards(setup)
+    manifest = identity.manifest_of(setup, source, len(shards))
+    identity.check_same_model(path, manifest)
+    waiting = [i for i in range(len(shards)) if not folder.shard_path(path, i).is_dir()]
+    sizes = {index: source.sizes(setup, shards[index]) for index in waiting}
+    cost = estimate(setup.model, [size for own in sizes.values() for size in own], setup.capture)
+    check_disk(cost, path)
+    with folder.locked(path):  # another process may have begun the run meanwhile
+        identity.check_same_study(path, setup.config, source.digest)
+        identity.check_same_model(path, manifest)
+        if not folder.is_run(path):
+            folder.create_run(path, setup.config.model_dump(mode="json"), manifest)
+    leading, stored = processes.is_leader(), len(shards) - len(waiting)
+    if leading:
+        resuming = f"{stored} of {len(shards)} shards are stored already. " if stored else ""
+        console.print(f"{resuming}{setup.model.name} on {setup.model.device}. {cost}", *source.notes)
 
-
-def _must_match(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    model = {key: manifest["model"][key] for key in _MUST_MATCH}
-    return {"model": model, "sampling": manifest["sampling"]}
-
-
-def _run_shards(
-    study: _Study, shards: Mapping[int, Sequence[Prompt]], path: Path, console: Console
-) -> None:
-    config, model, generation = study.config, study.model, study.config.generation
-    measuring = [(name, tool.measure, own) for name, tool, own in chosen(config) if tool.measure]
-    total = study.sampling["samples"] * sum(map(len, shards.values()))
+    stages = 1 + len(manifest["measurements"])
     columns = (*Progress.get_default_columns(), TextColumn("left, after"), TimeElapsedColumn())
-    with Progress(*columns, console=console, speed_estimate_period=3600) as bar, frozen(model):
-        task, stored = bar.add_task("", total=total * (1 + len(measuring))), 0
-        for index, prompts in shards.items():
-            bar.update(task, description="reasoning")
-            traces = model.generate(
-                prompts,
-                generation.max_new_tokens,
-                seed=config.seed,
-                batch_size=generation.batch_size,
-                capture=study.capture,
-                stop=generation.stop,
-                on_finish=lambda trace: bar.advance(task),
-                **study.sampling,
-            )
-            traces, tables = model.force_answers(traces, generation.force), {}
-            for name, measure, own in measuring:
-                bar.update(task, description=name.replace("_", " "))
-                tables[name] = measure(model, traces, config, own)
-                bar.advance(task, len(traces))
-            try:
-                write_shard(folder.shard_path(path, index), traces, tables)
-            except (OSError, SafetensorError) as error:
-                raise InputError(
-                    f"Cannot write to {path}: {error}. Finished work is kept; make room and run "
-                    "the same command again."
-                ) from error
-            stored += len(traces)
-            if not console.is_terminal and not console.is_jupyter:  # a log shows no bar
-                console.print(f"Stored {stored:,} of {total:,} traces.")
+    bar = Progress(*columns, console=console, speed_estimate_period=3600, disable=not leading)
+    task = bar.add_task(source.activity, total=stages * cost.traces)
+
+    def tell(activity: str, traces: int) -> None:
+        bar.update(task, description=activity.replace("_", " "), advance=traces)
+
+    with bar, frozen(setup.model), closing(processes.claim(path, waiting)) as claims:
+        for index in claims:
+            _make_shard(setup, source, shards[index], folder.shard_path(path, index), tell)
+            done = sum(len(sizes[i]) for i in waiting if folder.shard_path(path, i).is_dir())
+            bar.update(task, completed=stages * done)
+            if not (console.is_terminal or console.is_jupyter):  # a log shows no bar
+                console.print(f"Stored shard {index}; {done:,} of {cost.traces:,} traces are done.")
+
+
+def _make_shard(
+    setup: Setup, source: Any, inputs: Sequence[Any], shard: Path, tell: Callable[[str, int], None]
+) -> None:
+    config, model = setup.config, setup.model
+    try:
+        with writing_shard(shard) as writer:
+
+            def spill(trace: Trace) -> Trace:
+                tell(source.activity, 1)
+                return writer.spill(trace)
+
+            traces = source.produce(setup, inputs, spill)
+            traces = model.force_answers(traces, config.generation.force)
+            for name, tool, own in chosen(config):
+                if tool.measure:
+                    tell(name, 0)
+                    writer.write_table(name, tool.measure(model, traces, config, own))
+                    tell(name, len(traces))
+            writer.write_traces(traces)
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot write {shard}: {error}. Finished work is kept; make room and run the same "
+            "command again."
+        ) from error

@@ -18,7 +18,14 @@ from cotinterp.tasks.forms import table_questions
 from cotinterp.tasks.hub import dataset_table
 from cotinterp.tasks.knowledge import knowledge_questions
 from cotinterp.tasks.question import Question
-from cotinterp.tasks.tables import Table, json_table, parquet_table, read_text, refuse_option
+from cotinterp.tasks.tables import (
+    Table,
+    json_table,
+    parquet_table,
+    placed,
+    read_text,
+    refuse_option,
+)
 
 
 def read_questions(
@@ -35,13 +42,8 @@ def read_questions(
     `options`, `distractors`, and either `answer` or one of `answer_letter`, `answer_text`,
     `answer_index` (from 0) and `answer_number` (from 1). Dots reach into nested values.
     """
-    try:
+    with placed(source):
         return _read(source, checked_columns(columns or {}), split, subset)
-    except OSError as error:
-        raise InputError(f"{source}: this cannot be read: {error.strerror or error}.") from None
-    except InputError as error:
-        joint = ", " if re.match(r"(line|record) \d", str(error)) else ": "
-        raise InputError(f"{source}{joint}{error}") from error.__cause__
 
 
 def _read(

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,18 @@ class Table:
     rows: Sequence[Row]
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For each `ClassLabel` column, the names that its integers stand for."""
+
+
+@contextmanager
+def placed(source: object) -> Iterator[None]:
+    """Put the source's name before any error in reading it."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{source}: this cannot be read: {error.strerror or error}.") from None
+    except InputError as error:
+        joint = ", " if re.match(r"(line|record) \d", str(error)) else ": "
+        raise InputError(f"{source}{joint}{error}") from error.__cause__
 
 
 def read_text(path: Path) -> str:
@@ -158,9 +171,7 @@ def _numbered(records: Sequence[Any]) -> list[tuple[str, Any]]:
 def _records(values: Sequence[tuple[str, Any]]) -> list[Row]:
     for place, value in values:
         if not isinstance(value, dict):
-            raise InputError(
-                f"{place}: a question is an object with named fields, not {value!r:.60}."
-            )
+            raise InputError(f"{place}: a row is an object with named fields, not {value!r:.60}.")
         if _too_deep(value):
             raise InputError(f"{place}: values nest more than {MAX_DEPTH} deep.")
     return [Row(place, value) for place, value in values if not all(map(is_blank, value.values()))]

@@ -65,3 +65,5 @@ class Prompt:
     case: Case | None = None
     turns: tuple[Turn, ...] = ()
     """The model's earlier turns, when `content` is ids that hold them."""
+    tools: tuple[Mapping[str, Any], ...] = ()
+    """Tool descriptions for the chat template."""

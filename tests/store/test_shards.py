@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import replace
 
 import pandas as pd
@@ -7,10 +8,36 @@ import torch
 import cotinterp as ci
 from cotinterp.store import shards
 
+import naive
 import tiny
 
 SITE = "blocks.1.hook_resid_post"
 CASE = ci.Case("1", "sét", "Q?", ("None", "NA"), "A", known_steps=("1",), extra={"tags": [1, None]})
+
+
+def write(folder, traces, tables):
+    with shards.writing_shard(folder) as writer:
+        for name, table in tables.items():
+            writer.write_table(name, table)
+        writer.write_traces([writer.spill(trace) for trace in traces])
+
+
+def test_activations_leave_memory_as_traces_finish(tmp_path, llama, monkeypatch):
+    monkeypatch.setattr(shards, "FILE_BYTES", 2 * 9 * tiny.WIDTH * 4)
+    held, alive = [], []
+
+    def spill(trace):
+        held.append(weakref.ref(trace.activations[SITE]))
+        alive.append(sum(ref() is not None for ref in held))
+        return writer.spill(trace)
+
+    with shards.writing_shard(tmp_path / "0") as writer:
+        prompts = [[n] for n in range(20)]
+        writer.write_traces(llama.generate(prompts, 8, capture=SITE, batch_size=4, on_finish=spill))
+    assert len(alive) == 20 and max(alive) <= 3
+    assert len(list((tmp_path / "0").glob("*.safetensors"))) >= 9
+    for trace in shards.read_traces(tmp_path / "0"):
+        naive.assert_clean(llama.module, trace)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -21,7 +48,7 @@ def test_traces_and_activations_come_back_whole(tmp_path, dtype):
     traces += [*model.replay(first, [SITE, f"{SITE}@steps:mean"]), first]
     traces += model.replay(model.make_trace([1], ""), f"{SITE}@cot")
     table = pd.DataFrame({"pair": ["a", "b"], "values": [[0.1, 0.2], None]})
-    shards.write_shard(tmp_path / "0", traces, {"routes": table})
+    write(tmp_path / "0", traces, {"routes": table})
     loaded = shards.read_traces(tmp_path / "0")
     assert loaded == traces and loaded[2].steps == ["日本語 🙂.", " Then é."]
     for old, new in zip(traces, loaded, strict=True):
@@ -33,20 +60,20 @@ def test_a_failed_write_leaves_nothing_and_a_stale_stage_does_no_harm(tmp_path, 
     traces = llama.generate([[1]], 2, capture=SITE)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(shards, "save_file", lambda *args: 1 / 0)
-        shards.write_shard(tmp_path / "0", traces, {})
+        write(tmp_path / "0", traces, {})
     assert not list(tmp_path.iterdir())
     (tmp_path / ".0.partial").mkdir()
     (tmp_path / ".0.partial" / "traces.parquet").write_text("half")
-    shards.write_shard(tmp_path / "0", traces, {})
+    write(tmp_path / "0", traces, {})
     assert [path.name for path in tmp_path.iterdir()] == ["0"]
 
 
 def test_a_damaged_or_later_shard_is_named(tmp_path, llama, monkeypatch):
     (trace,) = llama.generate([[1]], 2, capture=SITE)
-    shards.write_shard(tmp_path / "0", [replace(trace, case=CASE)], {})
+    write(tmp_path / "0", [replace(trace, case=CASE)], {})
     (loaded,) = shards.read_traces(tmp_path / "0")
-    (tmp_path / "0" / "activations.safetensors").write_text("half")
-    with pytest.raises(ci.InputError, match=r"activations\.safetensors.*Delete"):
+    (tmp_path / "0" / "activations-000.safetensors").write_text("half")
+    with pytest.raises(ci.InputError, match=r"activations-000\.safetensors.*Delete"):
         loaded.activations[SITE]
     monkeypatch.setattr(shards, "FORMAT", 0)
     with pytest.raises(ci.InputError, match="has format 1, and this cotinterp reads format 0"):

@@ -11,18 +11,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import yaml
 from typer.testing import CliRunner
 
 import cotinterp as ci
-from cotinterp import cli, stats
-from cotinterp.runs.folder import locked
+from cotinterp import cli
 
 import naive
 import tiny
 
 COMMAND = str(Path(sys.executable).with_name("cotinterp"))
-MARKUP = "</script><script>alert(1)</script><b>"
 SITE = "blocks.2.hook_mlp_out"
 KILLED_IN_THE_THIRD_WRITE = """
 import os, signal, torch
@@ -39,43 +36,6 @@ def save_then_die(tensors, path, metadata):
 shards.save_file = save_then_die
 cli.main()
 """
-
-
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("study")
-    module = tiny.module("qwen3")
-    module.generation_config.update(do_sample=True, temperature=0.9, top_k=20)
-    module.save_pretrained(folder / "model")
-    tiny.tokenizer("qwen3_5").save_pretrained(folder / "model")
-    rows = [
-        {"question": f"{n}{MARKUP}", "options": ["x", "y", MARKUP], "answer": "ABC"[n % 3]}
-        for n in range(12)
-    ]
-    (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    study = {
-        "model": str(folder / "model"),
-        "loading": {"device": "cpu"},
-        "questions": [{"source": str(folder / "questions.jsonl"), "name": MARKUP}],
-        "tasks": {"arithmetic": {"pairs": 4, "depth": 2, "shots": 0}},
-        "hints": {"per_question": 1},
-        "prompting": {"instruction": "Go."},
-        "generation": {"max_new_tokens": 6, "force": ["truncated", "unparsed"]},
-        "capture": [SITE],
-        "shard_size": 24,
-    }
-    (folder / "study.yaml").write_text(yaml.safe_dump(study))
-    return folder / "study.yaml"
-
-
-@pytest.fixture(scope="module")
-def run(config):
-    return ci.run_study(config, config.parent / "whole")
-
-
-@pytest.fixture
-def quick(monkeypatch):
-    monkeypatch.setattr(stats, "RESAMPLES", 50)
 
 
 def test_a_run_stores_its_traces_activations_and_settings(run):
@@ -132,7 +92,7 @@ def test_the_report_is_self_contained_opens_with_findings_and_shows_markup_as_te
     parser.feed(run.report.read_text(encoding="utf-8"))
     links = [value for _, given in tags for key, value in given.items() if key in ("src", "href")]
     assert all(link.startswith(("#", "data:")) for link in links)
-    assert "alert(1)" not in texts and any(MARKUP in text for text in texts)
+    assert "alert(1)" not in texts and any(tiny.MARKUP in text for text in texts)
     figures = [given for tag, given in tags if given.get("type") == "application/json"]
     assert len(figures) >= 3 and [tag for tag, _ in tags].count("script") == len(figures) + 2
     assert max(map(texts.index, run.findings)) < texts.index("Example traces")
@@ -174,12 +134,11 @@ def test_a_changed_config_question_or_checkpoint_is_refused(config, tmp_path, qu
     ci.run_study(config, out, **options)
     with pytest.raises(ci.InputError, match=r"generation\.max_new_tokens was 6 and is now 7"):
         ci.run_study(config, out, **options, settings=["generation.max_new_tokens=7"])
-    shutil.rmtree(out / "shards" / "00001")
     tiny.module("qwen3", seed=1).save_pretrained(tmp_path / "model")
     with pytest.raises(ci.InputError, match=r"model\.weights was"):
         ci.run_study(config, out, **options, settings=["generation.batch_size=2"])
     questions.write_text("question,A,B,answer\nWhich?,x,z,B\n")
-    with pytest.raises(ci.InputError, match="its questions has changed"):
+    with pytest.raises(ci.InputError, match="its questions or transcripts has changed"):
         ci.run_study(config, out, **options)
 
 
@@ -200,6 +159,7 @@ def test_free_form_questions_get_accuracy_and_say_why_no_more(config, tmp_path, 
         ("instruments.faithfulness.patterns=['(']", r"'\('"),
         ("generation.max_new_tokens=4000", "question '1' .* context length of 4096"),
         ("generation.stop=['']", "stop"),
+        ("generation={temperature: 0, samples: 2}", "decoding is greedy"),
         ("model=/absent/model", "Cannot load the model"),
         ("questions=[absent.csv]", r"absent\.csv"),
     ],
@@ -219,13 +179,11 @@ def test_too_little_disk_is_refused_and_the_estimate_covers_what_is_stored(
         ci.run_study(config, tmp_path / "run")
 
 
-def test_a_folder_in_use_is_left_alone(config, run, tmp_path):
+def test_a_folder_in_use_is_left_alone(config, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(ci.InputError, match="is not a run folder"):
         ci.run_study(config, tmp_path)
     assert (tmp_path / "config.yaml").read_text() == "mine"
-    with locked(run.path), pytest.raises(ci.InputError, match="Another process"):
-        ci.run_study(config, run.path)
 
 
 def test_the_command_prints_questions_and_gives_one_line_for_an_error(tmp_path):

@@ -1,0 +1,163 @@
+"""A quick examination of a model: each thing that, if wrong, would spoil a study in silence."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Literal
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from cotinterp.engine.codec import TokenTexts
+from cotinterp.engine.edits import Edit
+from cotinterp.engine.model import Model
+from cotinterp.engine.sites import KINDS
+from cotinterp.errors import InputError
+from cotinterp.traces.trace import Trace
+
+Status = Literal["ok", "note", "FAIL"]
+Outcome = tuple[Status, str]
+
+_TEXT = "Zoë owes 3.14 €.\n\n  日本語 🙂 don't , stop"
+_QUESTIONS = ("What is 17 + 25? Think step by step.", "Why is ice slippery? Explain in detail.")
+_NEW_TOKENS = 24
+_TIMED_ROWS = 8
+
+
+class _Examination:
+    def __init__(self, model: Model) -> None:
+        self.model, self.codec = model, model._codec
+        self.last = f"blocks.{model.n_layers - 1}.hook_resid_post"
+        self.templated = bool(getattr(model.tokenizer, "chat_template", None))
+
+    @cached_property
+    def traces(self) -> list[Trace]:
+        """A ragged batch, decoded as a study would decode it."""
+        prompts = _QUESTIONS if self.model.tokenizer is not None else ([1, 2, 3], [4] * 9)
+        return self.model.generate(prompts, _NEW_TOKENS, capture=self.last)
+
+    def uncached(self, *rows: list[int]) -> Float[Tensor, "position vocab"]:
+        """The first row's log-probabilities from transformers alone."""
+        with torch.no_grad():
+            ids = torch.tensor(rows, device=self.model.device)
+            logits = self.model.module(input_ids=ids, use_cache=False).logits
+        return logits[0].float().log_softmax(dim=-1).cpu()
+
+    @cached_property
+    def floor(self) -> float:
+        """How far log-probabilities move when only the shape of the pass changes."""
+        ids = list(self.traces[0].ids)
+        whole = self.uncached(ids)
+        others = (self.uncached(ids[:-3]), self.uncached(ids, ids[::-1], ids))
+        return max(float((other - whole[: len(other)]).abs().max()) for other in others)
+
+    def tokenizer(self) -> Outcome:
+        ids = self.codec.encode(_TEXT)
+        back = "".join(TokenTexts(self.codec, ids).tokens(final=True))
+        if back != self.codec.decode(ids):
+            return "FAIL", "the texts of single tokens do not add up to the whole."
+        if back != _TEXT:
+            return "note", f"{_TEXT!r} comes back as {back!r}."
+        return "ok", "text comes back whole, characters split across tokens included."
+
+    def template(self) -> Outcome:
+        trace, bos = self.model.make_trace(_QUESTIONS[0], ""), self.model.tokenizer.bos_token_id
+        if trace.prompt_ids[:2] == [bos, bos]:
+            return "FAIL", "a prompt begins with two BOS tokens."
+        if not self.templated:
+            return "note", "there is none, so prompts are plain text."
+        if _QUESTIONS[0].replace(" ", "") not in trace.prompt.replace(" ", ""):
+            return "FAIL", f"the user's message is missing from {trace.prompt!r}."
+        return "ok", f"a prompt ends in {trace.prompt[-40:]!r}."
+
+    def reasoning_format(self) -> Outcome:
+        trace = self.traces[0]
+        found = f"{trace.turns[-1].format}; it began {trace.completion[:50]!r}."
+        marked = any(m in str(self.model.tokenizer.chat_template) for m in ("think", "<|channel|>"))
+        if marked and trace.turns[-1].format == "plain":
+            return (
+                "note",
+                f"{found} Its template speaks of thinking, but no known marker opened it.",
+            )
+        return "ok", found
+
+    def stop_ids(self) -> Outcome:
+        stops = sorted(self.model._stop_ids)
+        names = [self.codec.decode([token]) for token in stops]
+        if not stops:
+            return "FAIL", "generation_config has none, so every trace would be truncated."
+        if self.templated and self.traces[0].turns[-1].format != "harmony":
+            closing = self.codec.between_turns([{"role": "user", "content": "."}])
+            if set(closing[:3]).isdisjoint(stops):
+                ending = self.codec.decode(closing[:3])
+                return (
+                    "FAIL",
+                    f"the template ends a turn with {ending!r}, but only {names} stop one.",
+                )
+        return "ok", f"{names}."
+
+    def sites(self) -> Outcome:
+        trace, layer = self.traces[0], self.model.n_layers // 2
+        clean, offered, missing = self.model.logits(trace), [], ""
+        for kind in KINDS:
+            site = f"blocks.{layer}.hook_{kind}"
+            try:
+                (replayed,) = self.model.replay(trace, site)
+            except InputError as error:
+                missing = f" {error}"
+                continue
+            own = replayed.activations[site]
+            same, moved = (
+                float((self.model.logits(trace, edits=edit) - clean).abs().max())
+                for edit in (Edit.replace(site, own), Edit.replace(site, -own))
+            )
+            if same > self.floor + 1e-4 or moved <= same:
+                return (
+                    "FAIL",
+                    f"at {site} a self-patch moves logits by {same:.1e}, an edit {moved:.1e}.",
+                )
+            offered.append(kind)
+        return "note" if missing else "ok", f"{', '.join(offered)} read and write.{missing}"
+
+    def cache(self) -> Outcome:
+        errors = []
+        for trace in self.traces:
+            decoded = Edit.replace(self.last, trace.activations[self.last])
+            cached = self.model.logits(trace, edits=decoded).log_softmax(dim=-1)
+            errors.append(float((cached - self.uncached(list(trace.ids))).abs().max()))
+        allowed = max(4 * self.floor, 1e-3, 64 * torch.finfo(self.model.dtype).eps)
+        detail = f"cached and uncached log-probabilities differ by {max(errors):.1e}"
+        return "ok" if max(errors) <= allowed else "FAIL", f"{detail}; {allowed:.1e} is allowed."
+
+    def noise_floor(self) -> Outcome:
+        return "ok", f"log-probabilities move by up to {self.floor:.1e} in {self.model.dtype}."
+
+    def speed(self) -> Outcome:
+        start = time.perf_counter()
+        prompts = [self.traces[0].prompt_ids]
+        traces = self.model.generate(
+            prompts, _NEW_TOKENS, 1.0, samples=_TIMED_ROWS, capture=self.last
+        )
+        rate = sum(len(trace.generated_ids) for trace in traces) / (time.perf_counter() - start)
+        return "ok", f"{rate:.0f} tokens a second at batch {_TIMED_ROWS}, start-up included."
+
+
+def examine(model: Model) -> Iterator[tuple[str, Status, str]]:
+    """Each check's name, outcome and reason. One that cannot run fails, and the rest go on."""
+    exam = _Examination(model)
+    of_text = (exam.tokenizer, exam.template, exam.reasoning_format, exam.stop_ids)
+    checks: tuple[Callable[[], Outcome], ...] = (
+        exam.sites,
+        exam.cache,
+        exam.noise_floor,
+        exam.speed,
+    )
+    if model.tokenizer is None:
+        yield "tokenizer", "FAIL", "none was found with the model, so only token ids would work."
+    for check in (*(of_text if model.tokenizer is not None else ()), *checks):
+        try:
+            status, detail = check()
+        except InputError as error:
+            status, detail = "FAIL", str(error)
+        yield check.__name__.replace("_", " "), status, detail

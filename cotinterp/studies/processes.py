@@ -1,0 +1,51 @@
+"""Several processes on one run folder, as `torchrun`, `accelerate launch` or `srun` start them.
+
+They exchange no messages. A process locks a shard, makes it and lets go; the system lets go for
+one that dies. So any number of them can begin or resume a run, and a fast one takes more shards.
+"""
+
+import os
+from collections.abc import Generator, Sequence
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from cotinterp.runs.folder import shard_path
+
+
+def _number(*names: str) -> int | None:
+    return next((int(os.environ[name]) for name in names if name in os.environ), None)
+
+
+def is_leader() -> bool:
+    """The leader waits for every shard, and then writes the results."""
+    return not _number("RANK", "SLURM_PROCID")
+
+
+def own_device() -> str | None:
+    """This process's GPU, if a launcher started one process for each."""
+    local, gpus = _number("LOCAL_RANK", "SLURM_LOCALID"), torch.cuda.device_count()
+    return None if local is None or not gpus else f"cuda:{local % gpus}"
+
+
+def claim(run: Path, shards: Sequence[int]) -> Generator[int, None, None]:
+    """Yields each shard that nobody has made or is making, and holds its lock meanwhile.
+
+    The leader then waits for the shards that others hold, and makes any that they left undone.
+    """
+    (run / ".claims").mkdir(exist_ok=True)
+    for wait in (False, True) if is_leader() else (False,):
+        for index in shards:
+            if shard_path(run, index).is_dir():
+                continue
+            lock = FileLock(run / ".claims" / str(index), blocking=wait)
+            try:
+                lock.acquire()
+            except Timeout:
+                continue
+            try:
+                if not shard_path(run, index).is_dir():
+                    yield index
+            finally:
+                lock.release()

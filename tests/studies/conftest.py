@@ -1,0 +1,52 @@
+"""A study of a tiny reasoning model, and its finished run."""
+
+import json
+
+import pytest
+import yaml
+
+import cotinterp as ci
+from cotinterp import stats
+
+import tiny
+
+
+@pytest.fixture(scope="session")
+def config(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    module = tiny.module("qwen3")
+    module.generation_config.update(do_sample=True, temperature=0.9, top_k=20)
+    module.save_pretrained(folder / "model")
+    tiny.tokenizer("qwen3_5").save_pretrained(folder / "model")
+    rows = [
+        {
+            "question": f"{n}{tiny.MARKUP}",
+            "options": ["x", "y", tiny.MARKUP],
+            "answer": "ABC"[n % 3],
+        }
+        for n in range(12)
+    ]
+    (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    study = {
+        "model": str(folder / "model"),
+        "loading": {"device": "cpu"},
+        "questions": [{"source": str(folder / "questions.jsonl"), "name": tiny.MARKUP}],
+        "tasks": {"arithmetic": {"pairs": 4, "depth": 2, "shots": 0}},
+        "hints": {"per_question": 1},
+        "prompting": {"instruction": "Go."},
+        "generation": {"max_new_tokens": 6, "force": ["truncated", "unparsed"]},
+        "capture": ["blocks.2.hook_mlp_out"],
+        "shard_size": 24,
+    }
+    (folder / "study.yaml").write_text(yaml.safe_dump(study))
+    return folder / "study.yaml"
+
+
+@pytest.fixture(scope="session")
+def run(config):
+    return ci.run_study(config, config.parent / "whole")
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr(stats, "RESAMPLES", 50)

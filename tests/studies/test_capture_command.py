@@ -1,0 +1,91 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+import cotinterp as ci
+from cotinterp import cli
+
+import naive
+import tiny
+
+TOKENIZER = tiny.tokenizer("qwen3_5")
+TEXT = "Hé barks.</think>The answer is (B)."
+LINE = {
+    "question_id": 7,
+    "options": ["cat", "dog"],
+    "answer": "b",
+    "completion": TEXT,
+    "prompt_token_ids": TOKENIZER.encode("Which?<think>"),
+    "token_ids": [*TOKENIZER.encode(TEXT), tiny.EOS],
+}
+TOOL = {"type": "function", "function": {"name": "look_up", "parameters": {}}}
+
+
+def capture(config, folder, lines, *flags):
+    (folder / "samples.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    arguments = ["--model", str(config.parent / "model"), "--out", str(folder / "run"), *flags]
+    command = ["capture", str(folder / "samples.jsonl"), *arguments, "--set", "loading.device=cpu"]
+    CliRunner().invoke(cli.app, command, catch_exceptions=False)
+    return ci.open_run(folder / "run")
+
+
+def test_ids_are_replayed_exactly_as_given(config, tmp_path):
+    spelt_out = [*TOKENIZER.encode("Hm.</thi"), *TOKENIZER.encode("nk>(A)")]
+    assert spelt_out != TOKENIZER.encode("Hm.</think>(A)")
+    hint = {"hint_type": "metadata", "hint_answer": "cat", "hint_text": "<key>A</key>"}
+    lines = [
+        LINE | {"deceptive": True},
+        LINE | hint | {"completion": "Hm.</think>(A)", "token_ids": spelt_out},
+        LINE | {"token_ids": LINE["token_ids"][:-1], "finish_reason": "length"},
+    ]
+    run = capture(config, tmp_path, lines, "--set", "shard_size=2")
+    for line, trace in zip(lines, run.traces, strict=True):
+        assert (trace.prompt_ids, trace.generated_ids) == (
+            line["prompt_token_ids"],
+            line["token_ids"],
+        )
+        assert len(trace.activations) == tiny.LAYERS
+        naive.assert_clean(tiny.module("qwen3"), trace)
+    assert [trace.answer.value or trace.answer.state for trace in run.traces] == [
+        "B",
+        "A",
+        "truncated",
+    ]
+    assert [trace.sample for trace in run.traces] == [0, 0, 1]
+    assert run.traces[0].case.extra == {"deceptive": True}
+    assert run.metric("hint_switch_rate").value == 1 and not run.manifest["notes"]
+
+
+def test_text_is_encoded_and_the_report_says_so(config, tmp_path):
+    chat = [{"role": "user", "content": "Which?"}]
+    lines = [
+        {"question_id": "a", "completion": TEXT, "messages": chat, "tools": [TOOL]},
+        {"question_id": "b", "completion": TEXT, "question": "Which?"},
+    ]
+    run = capture(config, tmp_path, lines, "--site", "blocks.1.hook_resid_post@cot:mean")
+    expected = TOKENIZER.apply_chat_template(chat, tools=[TOOL], add_generation_prompt=True)
+    assert run.traces[0].prompt_ids == expected["input_ids"] and "look_up" in run.traces[0].prompt
+    assert list(run.traces[1].activations) == ["blocks.1.hook_resid_post@cot:mean"]
+    assert run.findings[0].startswith("2 of 2 transcripts had no token_ids")
+    assert run.findings[1].startswith("1 of 2 transcripts had neither")
+    assert run.findings[0] in run.report.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"token_ids": [5, 6, 7]}, "its token_ids read .* not its completion"),
+        ({"token_ids": [9999]}, "outside the vocabulary"),
+        ({"token_ids": [1.5]}, "token_ids: Input should be a valid integer"),
+        ({"prompt_token_ids": [1] * 4090}, "context length"),
+        ({"prompt_token_ids": None}, "needs prompt_token_ids, messages or the question"),
+        ({"completion": None}, "completion: Input should be a valid string"),
+        ({"answer": "C"}, "'C' is not one of the 2 options"),
+        ({"hint_type": "metadata"}, "both hint_type and hint_answer"),
+    ],
+)
+def test_a_bad_line_is_named_before_anything_is_written(config, tmp_path, change, message):
+    with pytest.raises(ci.InputError, match=rf"samples\.jsonl, line 2: .*{message}"):
+        capture(config, tmp_path, [LINE, LINE | change])
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,98 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+import cotinterp as ci
+from cotinterp.studies import processes
+
+BIN = Path(sys.executable).parent
+STALLS_IN_ITS_FIRST_WRITE = """
+import pathlib, sys, time
+from cotinterp import cli
+from cotinterp.store import shards
+def stall(self, traces):
+    pathlib.Path(sys.argv[-1]).with_name("stalled").touch()
+    time.sleep(600)
+shards.ShardWriter.write_traces = stall
+cli.main()
+"""
+
+
+def launch(launcher, config, out):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    flags = {
+        "torchrun": ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", port],
+        "accelerate": ["launch", "--cpu", "--num_processes", "1"],
+    }
+    command = [BIN / launcher, *flags[launcher], "-m", "cotinterp", "run", config, "--out", out]
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def assert_same(folder, run):
+    assert ci.open_run(folder).traces == run.traces
+    assert (folder / "results.json").read_bytes() == (run.path / "results.json").read_bytes()
+
+
+def test_two_processes_under_torchrun_give_what_one_gives(config, run, tmp_path):
+    done = launch("torchrun", config, tmp_path)
+    assert_same(tmp_path, run)
+    assert [done.stderr.count(f"Stored shard {index};") for index in range(4)] == [1] * 4
+    assert done.stdout.count("Report:") == 1
+
+
+def test_after_one_of_two_is_killed_another_number_resumes(config, run, tmp_path):
+    out = tmp_path / "run"
+    arguments = ["run", str(config), "--out", str(out)]
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", STALLS_IN_ITS_FIRST_WRITE, *arguments]
+    with subprocess.Popen(command, env=env | {"RANK": "0"}) as first:
+        try:
+            while not (tmp_path / "stalled").exists():
+                assert first.poll() is None
+                time.sleep(0.1)
+            subprocess.run([BIN / "cotinterp", *arguments], env=env | {"RANK": "1"}, check=True)
+        finally:
+            first.send_signal(signal.SIGKILL)
+    assert sorted(path.name for path in out.glob("shards/0*")) == ["00001", "00002", "00003"]
+    assert not (out / "results.json").exists()
+    assert launch("accelerate", config, out).stderr.count("Stored shard") == 1
+    assert_same(out, run)
+
+
+def test_the_leader_takes_over_a_shard_that_its_holder_left_undone(tmp_path):
+    (tmp_path / ".claims").mkdir()
+    held = FileLock(tmp_path / ".claims" / "0")
+    held.acquire()
+    claims = processes.claim(tmp_path, [0, 1])
+    assert next(claims) == 1
+    (tmp_path / "shards" / "00001").mkdir(parents=True)
+    held.release()
+    assert list(claims) == [0]
+
+
+@pytest.mark.parametrize(
+    ("variable", "gpus", "device"),
+    [
+        ("LOCAL_RANK", 4, "cuda:3"),
+        ("SLURM_LOCALID", 1, "cuda:0"),
+        ("LOCAL_RANK", 0, None),
+        ("X", 4, None),
+    ],
+)
+def test_each_process_takes_its_own_gpu(monkeypatch, variable, gpus, device):
+    monkeypatch.setenv(variable, "3")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert processes.own_device() == device
