@@ -3,7 +3,7 @@
 All run in this process on the same weights and prompts, in turn, after an untimed run that
 measures memory and checks that they agree. No row stops early.
 
-    python experiments/benchmark.py [--save experiments/results/benchmark.json]
+    python experiments/benchmark.py [--out experiments/results/benchmark.json]
     python experiments/benchmark.py --model qwen3-8b-shape --scenario batch-32   # on a GPU
 """
 
@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="fewer layers of qwen3-8b-shape, to try it out")
     parser.add_argument("--scenario", choices=SCENARIOS, action="append")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--save", type=Path, help="where to write the figures as JSON")
+    parser.add_argument("--out", type=Path, help="where to write the figures as JSON")
     options = parser.parse_args()
 
     model = open_model(options.model, options.layers)
@@ -164,8 +164,8 @@ def main() -> None:
                 f"{row['peak_mb']:6} MB  error {row['error']:.0e}  {row['seconds']}"
             )
         print(f"  We reach {found['share_reached']:.0%} of {found['matmul_gflops']} GFLOP/s.")
-    if options.save:
-        options.save.write_text(json.dumps(content, indent=1) + "\n")
+    if options.out:
+        options.out.write_text(json.dumps(content, indent=1) + "\n")
 
 
 if __name__ == "__main__":

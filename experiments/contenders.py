@@ -9,7 +9,10 @@ from typing import Any
 import nnsight
 import torch
 from jaxtyping import Float, Int
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch import Tensor
+from transformers import PreTrainedTokenizerFast
 
 import cotinterp as ci
 
@@ -73,7 +76,9 @@ def transformer_lens(model: ci.Model, prompts: Prompts, new: int) -> Output:
 @cache
 def _wrapped(model: ci.Model) -> Any:
     """nnsight gets its own copy, since it rewires the modules that the others run."""
-    return nnsight.NNsight(copy.deepcopy(model.module))
+    unused = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel({"_": 0})), pad_token="_")
+    module, tokenizer = copy.deepcopy((model.module, model.tokenizer or unused))
+    return nnsight.TransformersModel(module, task="text-generation", tokenizer=tokenizer)
 
 
 def _site(layer: int) -> str:

@@ -1,41 +1,95 @@
-"""Grouped-query attention that does not copy the keys.
+"""Attention that does not copy keys: neither for grouped heads, nor for a shared prefix.
 
 With a mask and more than one new token, transformers repeats the keys and values for every query
 head, which for a short cue after a long context costs more than all the rest of the pass. Here
-the heads of a group become extra query rows instead. The arithmetic is the same.
+the heads of a group become extra query rows instead. A stem, the prefix that a whole batch
+shares, is attended to once with every row's queries, and the two softmaxes are then merged.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import einops
-from jaxtyping import Float, Shaped
+import torch
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _EXTRAS = ("position_bias", "softcap", "cache")
+_PLAIN_ATTENTION = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3")
+"""Architectures that hand the cache's keys, and the model's keywords, straight to attention."""
+
+
+@dataclass
+class Stem:
+    """Each layer's keys and values for a shared prefix, which the batch's cache then leaves out."""
+
+    layers: list[
+        tuple[Float[Tensor, "1 shared length key"], Float[Tensor, "1 shared length value"]]
+    ]
+    uses: int = 0
+
+
+def takes_a_stem(config: Any, device: torch.device) -> bool:
+    return (
+        device.type == "cpu"
+        and config.model_type in _PLAIN_ATTENTION
+        and config._attn_implementation == "sdpa"
+        and ALL_ATTENTION_FUNCTIONS["sdpa"] in (_attend, sdpa_attention_forward)
+    )
 
 
 def _attend(
-    module: nn.Module,
+    module: Any,
     query: Float[Tensor, "batch head new key"],
     key: Float[Tensor, "batch shared all key"],
     value: Float[Tensor, "batch shared all value"],
     attention_mask: Shaped[Tensor, "..."] | None,
+    stem: Stem | None = None,
     **options: Any,
 ) -> tuple[Float[Tensor, "batch new head value"], None]:
-    group, mask = query.shape[1] // key.shape[1], attention_mask
+    group, mask, scale = query.shape[1] // key.shape[1], attention_mask, options.get("scaling")
     special = options.get("dropout") or any(options.get(name) is not None for name in _EXTRAS)
-    if group == 1 or query.shape[2] == 1 or mask is None or mask.shape[1] != 1 or special:
+    copies = group > 1 and query.shape[2] > 1 and mask is not None and mask.shape[1] == 1
+    if stem is None and (special or not copies):
         return sdpa_attention_forward(module, query, key, value, mask, **options)
+    if mask is None:  # transformers leaves out a mask that is merely causal
+        mask = torch.ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool)
+        mask = mask.tril(key.shape[2] - query.shape[2])
     rows = einops.rearrange(query, "batch (shared g) new key -> batch shared (g new) key", g=group)
-    mixed = nn.functional.scaled_dot_product_attention(
-        rows, key, value, attn_mask=mask.repeat(1, 1, group, 1), scale=options.get("scaling")
-    )
+    mask = mask.repeat(1, 1, group, 1)
+    if stem is None:
+        mixed = nn.functional.scaled_dot_product_attention(rows, key, value, mask, scale=scale)
+    else:
+        stem.uses += 1
+        stem_key, stem_value = stem.layers[module.layer_idx]
+        mixed = _after_stem(rows, key, value, mask, stem_key, stem_value, scale)
     pattern = "batch shared (g new) value -> batch new (shared g) value"
     return einops.rearrange(mixed, pattern, g=group).contiguous(), None
+
+
+def _after_stem(
+    rows: Float[Tensor, "batch shared row key"],
+    key: Float[Tensor, "batch shared own key"],
+    value: Float[Tensor, "batch shared own value"],
+    mask: Bool[Tensor, "#batch 1 row own"],
+    stem_key: Float[Tensor, "1 shared length key"],
+    stem_value: Float[Tensor, "1 shared length value"],
+    scale: float | None,
+) -> Float[Tensor, "batch shared row value"]:
+    """Each part comes with the log of its softmax's denominator, which gives its weight."""
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    bias = torch.where(mask, 0.0, -torch.inf).to(rows.dtype)
+    own, own_log = attend(rows, key, value, attn_mask=bias, scale=scale)
+    together = einops.rearrange(rows, "batch shared row key -> 1 shared (batch row) key")
+    common, common_log = (
+        part[0].unflatten(1, (len(rows), -1)).transpose(0, 1)
+        for part in attend(together, stem_key, stem_value, scale=scale)
+    )
+    return own.lerp(common, (common_log - own_log).sigmoid()[..., None].to(own.dtype))
 
 
 @contextmanager

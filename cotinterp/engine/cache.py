@@ -8,6 +8,7 @@ sequence or after it, never inside, which sliding windows and recurrent layers b
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -21,11 +22,14 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
+from cotinterp.engine.attention import Stem
 from cotinterp.errors import InputError
 
 Chunks = tuple[Float[Tensor, "head _ dim"], ...]
 _MOST_CHUNKS = 16
 _GROWTH = 256
+SHORTEST_STEM = 48
+FEWEST_ON_A_STEM = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,8 @@ class _Recurred:
 @dataclass(frozen=True)
 class Past:
     length: int = 0
-    layers: tuple[_Attended | _Recurred, ...] = ()
+    layers: tuple[Any, ...] = ()
+    """An `_Attended` or a `_Recurred` for each."""
 
 
 class _AttentionLayer(DynamicLayer):
@@ -222,6 +227,10 @@ class _EmptyLayer(DummyLayer):
         pass
 
 
+def attends_to_everything(config: Any) -> bool:
+    return all(type(layer) is DynamicLayer for layer in DynamicCache(config=config).layers)
+
+
 def is_recurrent(config: Any) -> bool:
     """Whether padding after a sequence would enter the model's state. Refuses unknown layers."""
     kinds = {type(layer) for layer in DynamicCache(config=config).layers}
@@ -238,22 +247,56 @@ def is_recurrent(config: Any) -> bool:
     return LinearAttentionLayer in kinds
 
 
+def common_stem(pasts: Sequence[Past]) -> Past:
+    """The leading chunks that all pasts share, if they are enough to be worth keeping apart.
+
+    Every layer must attend to the whole past, so that all are cut into chunks alike.
+    """
+    if len(pasts) < FEWEST_ON_A_STEM or not all(past.length for past in pasts):
+        return Past()
+    columns = zip(*(past.layers[0].keys for past in pasts), strict=False)
+    shared = list(takewhile(lambda chunks: all(chunk is chunks[0] for chunk in chunks), columns))
+    length = sum(chunks[0].shape[1] for chunks in shared)
+    if length < SHORTEST_STEM:
+        return Past()
+    return Past(length, tuple(_part(layer, slice(len(shared))) for layer in pasts[0].layers))
+
+
+def _part(layer: Any, chunks: slice) -> _Attended:
+    return _Attended(layer.keys[chunks], layer.values[chunks])
+
+
 class Batch:
     """Rows that continue their pasts: for one ragged pass, or with `room` for decoding.
 
     A batch with a `static` device has fixed shapes, and counts its steps there in `column`.
+    Where the pasts begin with `shared`, that is held once, as `stem`, and is not in the cache.
     """
 
     def __init__(
-        self, config: Any, pasts: Sequence[Past], room: int = 0, static: torch.device | None = None
+        self,
+        config: Any,
+        pasts: Sequence[Past],
+        shared: Past,
+        room: int,
+        static: torch.device | None,
     ) -> None:
         self.lengths = [past.length for past in pasts]
-        self.width = max(self.lengths)
+        self.width = max(self.lengths) - shared.length
+        self.shared = shared
+        joined = [
+            (torch.cat(s.keys, 1)[None], torch.cat(s.values, 1)[None]) for s in self.shared.layers
+        ]
+        self.stem = Stem(joined) if joined else None
         self.column = torch.tensor(self.width, device=static)
         self.cache = DynamicCache(config=config)
         attention = partial(_StaticLayer, column=self.column) if static else _AttentionLayer
         for index, layer in enumerate(self.cache.layers):
             rows = [past.layers[index] if past.length else None for past in pasts]
+            if self.stem:
+                rows = [
+                    _part(row, slice(len(self.shared.layers[index].keys), None)) for row in rows
+                ]
             if isinstance(layer, LinearAttentionLayer):
                 self.cache.layers[index] = _RecurrentLayer(rows, layer.number_of_states)
             elif isinstance(layer, DummyLayer):
@@ -265,7 +308,7 @@ class Batch:
     def layout(self, new: int) -> tuple[Int[Tensor, "batch 1"], Bool[Tensor, "batch all"]]:
         """Each row's next position, and the mask over its past and `new` more tokens."""
         lengths = torch.tensor(self.lengths)[:, None]
-        return lengths, torch.arange(self.width + new) >= self.width - lengths
+        return lengths, torch.arange(self.width + new) >= self.width + self.shared.length - lengths
 
     def advance(
         self, counts: Sequence[int]
@@ -287,12 +330,19 @@ class Batch:
     def snapshot(self, row: int) -> Past:
         """The row's past, when decoding in this batch has ended."""
         length = self.lengths[row]
-        return Past(length, tuple(layer.snapshot(row, length) for layer in self.cache.layers))
+        own = length - self.shared.length
+        return self._whole(length, [layer.snapshot(row, own) for layer in self.cache.layers])
 
     def past(self, row: int, count: int) -> Past:
         """The row's past after a single pass in which it took `count` tokens."""
-        states = tuple(layer.state(row, count) for layer in self.cache.layers)
-        return Past(self.lengths[row], states)
+        states = [layer.state(row, count) for layer in self.cache.layers]
+        return self._whole(self.lengths[row], states)
+
+    def _whole(self, length: int, states: Sequence[Any]) -> Past:
+        if self.stem:
+            pairs = zip(self.shared.layers, states, strict=True)
+            states = [_Attended(a.keys + b.keys, a.values + b.values) for a, b in pairs]
+        return Past(length, tuple(states))
 
     def drop(self, finished: Sequence[bool]) -> list[int]:
         """Remove rows, filling the gaps from the end. Gives the old index of each that stays."""

@@ -27,7 +27,7 @@ from cotinterp.engine.readout import Readout, plan_readouts, read_out
 from cotinterp.engine.rows import GROWING_SPANS, Opening, Row, Stops
 from cotinterp.engine.sampling import Sampling
 from cotinterp.engine.sites import KINDS
-from cotinterp.engine.tree import CHUNK
+from cotinterp.engine.tree import CHUNK, shared_length
 from cotinterp.errors import InputError, unknown
 from cotinterp.traces.answers import final_answer
 from cotinterp.traces.case import Message, Prompt
@@ -262,7 +262,11 @@ class Model:
     def _batch_size(self, rows: Sequence[Row], captures: Captures, new: int) -> int:
         network, prompt = self._network, max(row.start for row in rows)
         kept = captures.expected_bytes(prompt, new, network.vector_bytes)
-        return memory.batch_rows(len(rows), prompt + new, kept, network.cache_budget(), self.device)
+        ids = [row.opening.ids for row in rows]
+        stem = shared_length(min(ids), max(ids)) if network.shares_stems else 0
+        return memory.batch_rows(
+            len(rows), prompt - stem + new, kept, network.cache_budget(), self.device
+        )
 
     def _reply(self, traces: Sequence[Trace], cue: str | None) -> list[str | None]:
         prompts = []

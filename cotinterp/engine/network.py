@@ -12,9 +12,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from cotinterp.engine import memory
-from cotinterp.engine.attention import grouped_attention
+from cotinterp.engine.attention import grouped_attention, takes_a_stem
 from cotinterp.engine.bridge import find_sublayers
-from cotinterp.engine.cache import Batch, Past, is_recurrent
+from cotinterp.engine.cache import Batch, Past, attends_to_everything, common_stem, is_recurrent
 from cotinterp.engine.edits import Placement
 from cotinterp.engine.packing import packed
 from cotinterp.engine.sites import KINDS, SUBLAYER_KINDS, Hidden, Site, Tap, tap_block, tap_input
@@ -52,6 +52,7 @@ class Network:
             module.get_decoder(), self.config.num_hidden_layers
         )
         self.recurrent = is_recurrent(module.config)
+        self._full = attends_to_everything(module.config)
         self.n_layers = len(self.blocks)
         self.width: int = self.config.hidden_size
         self.context: int | None = _context(self.config)
@@ -66,6 +67,10 @@ class Network:
     def learned_positions(self) -> bool:
         tables = (name for name, m in self.decoder.named_children() if isinstance(m, nn.Embedding))
         return any(name == "wpe" or "pos" in name for name in tables)
+
+    @property
+    def shares_stems(self) -> bool:
+        return self._full and takes_a_stem(self.config, self.device)
 
     @property
     def vector_bytes(self) -> int:
@@ -109,7 +114,8 @@ class Network:
             yield
 
     def batch(self, pasts: Sequence[Past], room: int = 0, static: bool = False) -> Batch:
-        return Batch(self.module.config, pasts, room, self.device if static else None)
+        shared = common_stem(pasts) if self.shares_stems and not static else Past()
+        return Batch(self.module.config, pasts, shared, room, self.device if static else None)
 
     def not_finite(self) -> InputError:
         return InputError(
@@ -177,7 +183,10 @@ class Network:
                 attention_mask=mask,
                 past_key_values=batch.cache,
                 use_cache=True,
+                **({"stem": batch.stem} if batch.stem else {}),
             ).logits
+        if batch.stem and (not batch.stem.uses or batch.stem.uses % self.n_layers):
+            raise RuntimeError("A layer did not attend to the batch's shared prefix.")
         for site in taps:
             if fired[site] != 1:
                 raise RuntimeError(f"The hook at {site} fired {fired[site]} times in one pass.")

@@ -1,20 +1,56 @@
-"""Weights laid out for oneDNN, which multiplies a few rows on a CPU much faster that way.
+"""Weights laid out in advance, with which a CPU multiplies a few rows about twice as fast.
 
 Packed weights are a second copy, and nothing tells a copy that its original changed. So they
 live only as long as one `with` block, and are made only when memory allows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import psutil
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+Product = Callable[[Float[Tensor, "*batch inputs"]], Float[Tensor, "*batch outputs"]]
+Packer = Callable[[nn.Linear], Product]
+
 _FEWEST_WEIGHTS = 1 << 16
-_PACKED_ROWS = range(4, 257)  # outside these, the plain product is as fast or faster
+_PACKED_ROWS = range(3, 129)  # outside these, the plain product is as fast
+_TYPICAL_ROWS = 32
+
+
+def _with_mkl(layer: nn.Linear) -> Product:
+    weight, bias, linear = layer.weight.detach(), layer.bias, torch.ops.mkl._mkl_linear.default
+    laid_out = torch.ops.mkl._mkl_reorder_linear_weight(weight, _TYPICAL_ROWS)
+    return lambda rows: linear(rows, laid_out, weight, bias, rows.shape[:-1].numel())
+
+
+def _with_onednn(layer: nn.Linear) -> Product:
+    bias, linear = layer.bias, torch.ops.mkldnn._linear_pointwise.default
+    laid_out = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _TYPICAL_ROWS)
+    return lambda rows: linear(rows, laid_out, bias, "none", [], "")
+
+
+@cache
+def _packer() -> Packer | None:
+    """MKL is the faster on Intel's processors, and is tuned for no others."""
+    if not torch.backends.mkldnn.is_available():
+        return None
+    name = torch.cpu.get_capabilities().get("cpu_name", "")
+    return _with_mkl if "Intel" in name and torch.backends.mkl.is_available() else _with_onednn
+
+
+def _is_exact(layer: nn.Linear, product: Product) -> bool:
+    """Neither library promises that weights packed for one number of rows suit another."""
+    stream = torch.Generator().manual_seed(0)
+    for count in (_PACKED_ROWS[0], 17, 67):
+        rows = torch.randn(count, layer.in_features, generator=stream)
+        expected = nn.functional.linear(rows, layer.weight, layer.bias)
+        if not (product(rows) - expected).norm() <= 1e-5 * expected.norm():
+            return False
+    return True
 
 
 def _packable(layer: nn.Module) -> bool:
@@ -29,24 +65,27 @@ def _packable(layer: nn.Module) -> bool:
 
 
 def _multiply(
-    layer: nn.Linear, weight: Tensor, rows: Float[Tensor, "*batch inputs"]
+    layer: nn.Linear, product: Product, rows: Float[Tensor, "*batch inputs"]
 ) -> Float[Tensor, "*batch outputs"]:
     if torch.is_grad_enabled() or rows.shape[:-1].numel() not in _PACKED_ROWS:
         return nn.functional.linear(rows, layer.weight, layer.bias)
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, layer.bias, "none", [], "")
+    return product(rows)
 
 
 @contextmanager
 def packed(module: nn.Module) -> Iterator[None]:
     """Run the module's linear layers on packed weights, which must not change meanwhile."""
     layers = [m for m in module.modules() if isinstance(m, nn.Linear) and _packable(m)]
-    size = sum(layer.weight.nbytes for layer in layers)
-    if not torch.backends.mkldnn.is_available() or 2 * size > psutil.virtual_memory().available:
-        layers = []
+    fits = 2 * sum(layer.weight.nbytes for layer in layers) < psutil.virtual_memory().available
+    exact: dict[torch.Size, bool] = {}
     try:
-        for layer in layers:
-            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
-            vars(layer)["forward"] = partial(_multiply, layer, weight)
+        if fits and (pack := _packer()):
+            for layer in layers:
+                with torch.no_grad():
+                    product, shape = pack(layer), layer.weight.shape
+                    exact[shape] = exact[shape] if shape in exact else _is_exact(layer, product)
+                if exact[shape]:
+                    vars(layer)["forward"] = partial(_multiply, layer, product)
         yield
     finally:
         for layer in layers:

@@ -97,7 +97,7 @@ class Tree:
                 child = Node(node, node.stop, ids[taken:], keys[taken:], placements)
                 child.past = node.past if node.finished else None
                 node.children[keys[taken]] = child
-            elif (shared := _shared(child.keys, keys, taken)) < len(child.keys):
+            elif (shared := shared_length(child.keys, keys, taken)) < len(child.keys):
                 child = child.split(shared)
             node = child
             if recording is not None:
@@ -214,6 +214,6 @@ def _keys(ids: Sequence[int], start: int, placements: Sequence[Placement]) -> li
     return keys
 
 
-def _shared(keys: Sequence[Hashable], others: Sequence[Hashable], offset: int) -> int:
+def shared_length(keys: Sequence[Hashable], others: Sequence[Hashable], offset: int = 0) -> int:
     most = min(len(keys), len(others) - offset)
     return next((i for i in range(most) if keys[i] != others[offset + i]), most)

@@ -77,7 +77,9 @@ def _collect(setup: Setup, source: Any, path: Path, console: Console) -> None:
     leading, stored = processes.is_leader(), len(shards) - len(waiting)
     if leading:
         resuming = f"{stored} of {len(shards)} shards are stored already. " if stored else ""
-        console.print(f"{resuming}{setup.model.name} on {setup.model.device}. {cost}", *source.notes)
+        console.print(
+            f"{resuming}{setup.model.name} on {setup.model.device}. {cost}", *source.notes
+        )
 
     stages = 1 + len(manifest["measurements"])
     columns = (*Progress.get_default_columns(), TextColumn("left, after"), TimeElapsedColumn())

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 import cotinterp as ci
+from cotinterp.engine import graphs
+from cotinterp.engine.doctor import examine
 
 import naive
 import tiny
@@ -19,6 +21,23 @@ def test_capture_and_routes_on_a_gpu_equal_those_on_the_cpu(family, monkeypatch)
     pair = {"prompts": prompts, "cots": [t.generated_ids for t in traces[:2]]}
     found, expected = (ci.split_routes(m, **pair, cue=[1], answers=[[2], [3]]) for m in (gpu, cpu))
     assert found.corners == pytest.approx(expected.corners, abs=1e-4)
+
+
+def test_replayed_graphs_give_what_single_launches_give(monkeypatch):
+    recorded, record = [], graphs.record
+    monkeypatch.setattr(graphs, "record", lambda *args: recorded.append(1) or record(*args))
+    module, prompts = tiny.module("qwen3"), [tiny.random_ids(n, n) for n in range(1, 9)]
+    options = {"temperature": 1.0, "capture": "blocks.*.hook_resid_post", "batch_size": 5}
+    plain = ci.load(module, device="cuda", cuda_graphs=False).generate(prompts, 600, **options)
+    assert not recorded
+    replayed = ci.load(module).generate(prompts, 600, **options)
+    assert recorded and replayed == plain
+    naive.assert_clean(tiny.module("qwen3"), replayed[0])
+
+
+def test_the_doctor_finds_the_cache_sound_in_bfloat16(family):
+    model = ci.load(tiny.module(family), "cuda", "bfloat16", tiny.tokenizer(family))
+    assert {name: status for name, status, _ in examine(model)}["cache"] == "ok"
 
 
 def test_a_folder_goes_to_the_gpu_in_sixteen_bits(tmp_path):

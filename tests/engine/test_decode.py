@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine import cache, packing
+from cotinterp.engine import attention, cache, packing
 
 import naive
 import tiny
@@ -47,6 +47,39 @@ def test_a_shared_prefix_runs_once_even_across_batches(model):
     with tiny.passes(model) as shapes:
         model.generate(prompts, 1, samples=3, batch_size=4)
     assert sum(rows * tokens for rows, tokens in shapes) == 40 + 6 * 3
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_stem_that_is_held_once_gives_the_same(model, monkeypatch):
+    stems, original = [], attention._after_stem
+    monkeypatch.setattr(
+        attention, "_after_stem", lambda *a: stems.append(a[4].shape[2]) or original(*a)
+    )
+    stem = tiny.random_ids(60, 0)
+    ragged = [stem + tiny.random_ids(n, n) for n in (0, 1, 2, 3, 4, 9)]
+    for prompts in (ragged, [[*stem, n, 1, 2] for n in range(5)], [stem] * 4):
+        texts = [[7] * n + [tiny.EOS] for n in range(len(prompts))]
+        edits = [tiny.script(model, t, len(p)) for p, t in zip(prompts, texts, strict=True)]
+        sites = ["blocks.2.hook_resid_post"]
+        for trace in model.generate(prompts, 7, capture=sites, batch_size=4, edits=edits):
+            naive.assert_clean(model.module, trace)
+    assert 60 in stems
+    pair, cots = ([*stem, 1], [*stem, 2, 3]), ([4, 5, 6], [7, 8])
+    found = ci.split_routes(model, pair, cots, [9], ([1], [2]), "log_odds").corners[1, 0, 1]
+    first, second = (naive.corner(model.module, *pair, cots[1], [9], a) for a in ([1], [2]))
+    assert found == pytest.approx(second - first, abs=1e-4)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
+def test_packed_products_are_right_for_every_number_of_rows():
+    torch.manual_seed(0)
+    layer, rows = torch.nn.Linear(200, 333).requires_grad_(False), torch.randn(140, 2, 200)[:, :1]
+    for pack in {packing._packer(), packing._with_onednn}:
+        product = pack(layer)
+        for count in packing._PACKED_ROWS:
+            naive.assert_close(product(rows[:count]), layer(rows[:count]))
+        assert packing._is_exact(layer, product)
+    assert not packing._is_exact(layer, lambda rows: layer(rows).flip(0))
 
 
 def test_logits_are_made_only_where_they_are_read(model):
