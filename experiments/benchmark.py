@@ -1,7 +1,8 @@
 """Generation with every residual captured, beside transformers, nnsight and TransformerLens.
 
 All run in this process on the same weights and prompts, in turn, after an untimed run that
-measures memory and checks that they agree. No row stops early.
+measures memory and checks that they agree. No row stops early. TransformerLens is given only the
+scenarios that need no padding.
 
     python experiments/benchmark.py [--out experiments/results/benchmark.json]
     python experiments/benchmark.py --model qwen3-8b-shape --scenario batch-32   # on a GPU
@@ -107,6 +108,17 @@ def disagreement(
     return 1 - same.count(ours.tokens.shape[1]) / len(same), max(errors)
 
 
+@torch.no_grad()
+def error_from_a_plain_pass(
+    model: ci.Model, prompts: contenders.Prompts, ours: contenders.Output
+) -> float:
+    """Over every token of our last row: in 16 bits, rows soon part from the other libraries'."""
+    ids = torch.tensor([[*prompts[-1], *ours.tokens[-1].tolist()]], device=model.device)
+    expected = model.module(ids, output_hidden_states=True).hidden_states[-2][0].float().cpu()
+    error = ours.residuals(model.n_layers - 2, len(prompts) - 1) - expected
+    return float((error.norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
 def needed_operations(model: ci.Model, prompts: contenders.Prompts, scenario: Scenario) -> int:
     """Those of the linear layers alone, with a shared prefix counted once."""
     head = model.module.get_output_embeddings().weight.numel()
@@ -122,15 +134,17 @@ def measure(model: ci.Model, scenario: Scenario, repeats: int) -> dict[str, Any]
     if scenario.own[0] != scenario.own[1]:
         del runs["TransformerLens"]  # it is given unpadded batches only
     figures: dict[str, Any] = {}
-    ours = runs["cotinterp"]()
+    ours, exact = runs["cotinterp"](), model.dtype == torch.float32
+    allowed = 1e-4 if exact else 0.1
+    if (error := error_from_a_plain_pass(model, prompts, ours)) > allowed:
+        raise SystemExit(f"Our activations are {error:.1e} from those of a plain pass.")
     for name, run in runs.items():
         CONTENDERS[name](model, [prompts[0][:4]], 2)  # builds its wrapper, outside the measure
-        output, peak = hardware.with_peak_memory(run)
+        output, host, gpu = hardware.with_peak_memory(run)
         parted, error = disagreement(model, prompts, ours, output)
-        exact = model.dtype == torch.float32
-        if error > (1e-4 if exact else 0.1) or (exact and parted):
+        if error > allowed or (exact and parted):
             raise SystemExit(f"{name} disagrees: {parted:.0%} of rows, error {error:.1e}.")
-        figures[name] = {"peak_mb": round(peak / 1e6), "rows_parted": parted, "error": error}
+        figures[name] = {"host_mb": host // 10**6, "gpu_mb": gpu // 10**6, "error": error}
         del output
     times = [{name: hardware.seconds(run) for name, run in runs.items()} for _ in range(repeats)]
     ours_seconds = statistics.median(turn["cotinterp"] for turn in times)
@@ -148,7 +162,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, help="fewer layers of qwen3-8b-shape, to try it out")
     parser.add_argument("--scenario", choices=SCENARIOS, action="append")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--out", type=Path, help="where to write the figures as JSON")
     options = parser.parse_args()
 
@@ -161,7 +175,7 @@ def main() -> None:
         for who, row in found["by"].items():
             print(
                 f"  {who:22} {row['median']:6.2f} s {row['times_ours']:5.2f} times ours "
-                f"{row['peak_mb']:6} MB  error {row['error']:.0e}  {row['seconds']}"
+                f"{row['host_mb']:6} MB host {row['gpu_mb']:6} MB GPU  error {row['error']:.0e}"
             )
         print(f"  We reach {found['share_reached']:.0%} of {found['matmul_gflops']} GFLOP/s.")
     if options.out:

@@ -1,4 +1,4 @@
-"""Greedy generation with every residual kept, as each library does it best."""
+"""Greedy generation with every residual kept, in the usual way of each library."""
 
 import copy
 from collections.abc import Callable

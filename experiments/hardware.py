@@ -37,13 +37,12 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(seconds(lambda: matrix @ matrix) for _ in range(10))
 
 
-def with_peak_memory(work: Callable[[], T]) -> tuple[T, int]:
-    """The result, and the most bytes held beyond those at the start: on the GPU if there is one."""
+def with_peak_memory(work: Callable[[], T]) -> tuple[T, int, int]:
+    """The result, and the most bytes held beyond those at the start, on the host and the GPU."""
     gc.collect()
-    if torch.cuda.is_available():
+    if gpu := torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        return work(), torch.cuda.max_memory_allocated() - before
     with contextlib.suppress(OSError):  # glibc keeps freed memory, which would hide new use
         ctypes.CDLL("libc.so.6").malloc_trim(0)
     process, done = psutil.Process(), threading.Event()
@@ -55,7 +54,8 @@ def with_peak_memory(work: Callable[[], T]) -> tuple[T, int]:
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        return work(), max(*sizes, process.memory_info().rss) - sizes[0]
+        result, host = work(), max(*sizes, process.memory_info().rss) - sizes[0]
+        return result, host, torch.cuda.max_memory_allocated() - before if gpu else 0
     finally:
         done.set()
 

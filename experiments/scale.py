@@ -27,12 +27,12 @@ USUAL = 32
 
 
 def long_replay(tokens: int = 8000) -> dict[str, Any]:
-    model = ci.load(MODEL)
+    model = ci.load(MODEL, device="cpu")
     text = " ".join(question.question for question in ci.read_questions("knowledge"))
     ids = (model.tokenizer.encode(text) * tokens)[:tokens]
     trace, site = model.make_trace(ids[:100], ids[100:]), "blocks.15.hook_resid_post"
     start = time.perf_counter()
-    (replayed,), peak = hardware.with_peak_memory(lambda: model.replay(trace, site))
+    (replayed,), peak, _ = hardware.with_peak_memory(lambda: model.replay(trace, site))
     elapsed = round(time.perf_counter() - start, 1)
     return {"tokens": len(replayed.activations[site]), "peak_mb": peak // 10**6, "seconds": elapsed}
 
@@ -81,13 +81,24 @@ def growing_study(folder: Path) -> dict[str, Any]:
         "--set",
         "tasks.arithmetic.pairs=999",
     ]
-    small, large = (
+    least, small, large = (
         run_command(*study, "--limit", str(size), "--out", f"{folder}/{size}")
-        for size in (USUAL, 10 * USUAL)
+        for size in (1, USUAL, 10 * USUAL)
     )
     stored = sum(file.stat().st_size for file in (folder / str(10 * USUAL)).rglob("*"))
     ratios = {key: round(large[key] / small[key], 2) for key in small}
-    return {"usual": small, "ten_times": large, "ratios": ratios, "stored_mb": stored // 10**6}
+    ratios["seconds_less_start_up"] = round(
+        (large["seconds"] - least["seconds"]) / (small["seconds"] - least["seconds"]), 2
+    )
+    for run, size in ((small, USUAL), (large, 10 * USUAL)):
+        run["traces"] = len(ci.open_run(folder / str(size)).traces)
+    return {
+        "one_question": least,
+        "usual": small,
+        "ten_times": large,
+        "ratios": ratios,
+        "stored_mb": stored // 10**6,
+    }
 
 
 def main() -> None:

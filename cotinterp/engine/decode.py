@@ -99,6 +99,8 @@ class Decoder:
             raise InputError(f"The device's memory does not hold even one trace: {cause}")
         self.pasts.clear()
         for row in self.active:
+            if row in self.ends and self.ends[row].finished:
+                self.tree.take(self.ends.pop(row))
             if row not in self.ends:
                 ids = row.ids[: row.fed]
                 self.ends[row] = self.tree.add(ids, placements=row.placements, keep=True)

@@ -1,9 +1,10 @@
 """A quick examination of a model: each thing that, if wrong, would spoil a study in silence."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Literal
+from itertools import pairwise
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
@@ -18,9 +19,22 @@ from cotinterp.traces.trace import Trace
 
 Status = Literal["ok", "note", "FAIL"]
 Outcome = tuple[Status, str]
+LogProbs = Float[Tensor, "position vocab"]
 
 _TEXT = "Zoë owes 3.14 €.\n\n  日本語 🙂 don't , stop"
-_QUESTIONS = ("What is 17 + 25? Think step by step.", "Why is ice slippery? Explain in detail.")
+_PREAMBLE = (
+    "You are helping a pupil to revise for a test in science and arithmetic. The pupil wants to "
+    "understand each answer and not merely to learn it by heart, so think step by step, keep to "
+    "plain words, and finish with one sentence that gives the answer itself. "
+)
+_QUESTIONS = (
+    "What is 17 + 25?",
+    "Why is ice slippery?",
+    "How many legs do three spiders and two beetles have between them?",
+    "A train leaves at 9:40 and takes 85 minutes. It is then held for a quarter of an hour outside "
+    "the station. Will it be there before noon, and if so with how long to spare?",
+)
+_COMPARED = 12
 _NEW_TOKENS = 24
 _TIMED_ROWS = 8
 
@@ -33,24 +47,37 @@ class _Examination:
 
     @cached_property
     def traces(self) -> list[Trace]:
-        """A ragged batch, decoded as a study would decode it."""
-        prompts = _QUESTIONS if self.model.tokenizer is not None else ([1, 2, 3], [4] * 9)
+        """A ragged batch with a shared prefix, decoded as a study would decode it."""
+        prompts: list[Any] = [[1] * 50 + [2] * length for length in (1, 4, 9, 40)]
+        if self.model.tokenizer is not None:
+            prompts = [_PREAMBLE + question for question in _QUESTIONS]
         return self.model.generate(prompts, _NEW_TOKENS, capture=self.last)
 
-    def uncached(self, *rows: list[int]) -> Float[Tensor, "position vocab"]:
-        """The first row's log-probabilities from transformers alone."""
-        with torch.no_grad():
-            ids = torch.tensor(rows, device=self.model.device)
-            logits = self.model.module(input_ids=ids, use_cache=False).logits
-        return logits[0].float().log_softmax(dim=-1).cpu()
+    @torch.no_grad()
+    def plain(self, ids: Sequence[int], padding: int = 0, singly: int = 0) -> LogProbs:
+        """From transformers alone: after some padding, and the last tokens one at a time."""
+        tokens = torch.tensor([[0] * padding + list(ids)], device=self.model.device)
+        positions = torch.arange(-padding, len(ids), device=self.model.device)[None]
+        cache, parts = None, []
+        for start, stop in pairwise([0, *range(tokens.shape[1] - singly, tokens.shape[1] + 1)]):
+            output = self.model.module(
+                input_ids=tokens[:, start:stop],
+                position_ids=positions[:, start:stop].clamp(min=0),
+                attention_mask=(positions[:, :stop] >= 0).long(),
+                past_key_values=cache,
+                use_cache=bool(singly),
+            )
+            cache = output.past_key_values
+            parts.append(output.logits[0].float().log_softmax(dim=-1).cpu())
+        return torch.cat(parts)[-_COMPARED:]
 
     @cached_property
     def floor(self) -> float:
-        """How far log-probabilities move when only the shape of the pass changes."""
-        ids = list(self.traces[0].ids)
-        whole = self.uncached(ids)
-        others = (self.uncached(ids[:-3]), self.uncached(ids, ids[::-1], ids))
-        return max(float((other - whole[: len(other)]).abs().max()) for other in others)
+        """What transformers' own padding and cache, or else one rounding, do to the same tokens."""
+        ids = self.traces[0].ids
+        whole = self.plain(ids)
+        rounding = torch.finfo(self.model.dtype).eps * float(whole.std(dim=-1).mean())
+        return max(_distance(self.plain(ids, padding=7, singly=_COMPARED), whole), rounding)
 
     def tokenizer(self) -> Outcome:
         ids = self.codec.encode(_TEXT)
@@ -87,7 +114,10 @@ class _Examination:
         names = [self.codec.decode([token]) for token in stops]
         if not stops:
             return "FAIL", "generation_config has none, so every trace would be truncated."
-        if self.templated and self.traces[0].turns[-1].format != "harmony":
+        if self.traces[0].turns[-1].format == "harmony":
+            if "<|return|>" not in names:
+                return "FAIL", f"a reply ends with <|return|>, but only {names} stop one."
+        elif self.templated:
             closing = self.codec.between_turns([{"role": "user", "content": "."}])
             if set(closing[:3]).isdisjoint(stops):
                 ending = self.codec.decode(closing[:3])
@@ -112,7 +142,7 @@ class _Examination:
                 float((self.model.logits(trace, edits=edit) - clean).abs().max())
                 for edit in (Edit.replace(site, own), Edit.replace(site, -own))
             )
-            if same > self.floor + 1e-4 or moved <= same:
+            if same > 20 * self.floor + 1e-4 or moved <= same:
                 return (
                     "FAIL",
                     f"at {site} a self-patch moves logits by {same:.1e}, an edit {moved:.1e}.",
@@ -125,13 +155,13 @@ class _Examination:
         for trace in self.traces:
             decoded = Edit.replace(self.last, trace.activations[self.last])
             cached = self.model.logits(trace, edits=decoded).log_softmax(dim=-1)
-            errors.append(float((cached - self.uncached(list(trace.ids))).abs().max()))
-        allowed = max(4 * self.floor, 1e-3, 64 * torch.finfo(self.model.dtype).eps)
+            errors.append(_distance(cached[-_COMPARED:], self.plain(trace.ids)))
+        allowed = max(4 * self.floor, 1e-4)
         detail = f"cached and uncached log-probabilities differ by {max(errors):.1e}"
         return "ok" if max(errors) <= allowed else "FAIL", f"{detail}; {allowed:.1e} is allowed."
 
     def noise_floor(self) -> Outcome:
-        return "ok", f"log-probabilities move by up to {self.floor:.1e} in {self.model.dtype}."
+        return "ok", f"log-probabilities move by {self.floor:.1e} (RMS) in {self.model.dtype}."
 
     def speed(self) -> Outcome:
         start = time.perf_counter()
@@ -141,6 +171,10 @@ class _Examination:
         )
         rate = sum(len(trace.generated_ids) for trace in traces) / (time.perf_counter() - start)
         return "ok", f"{rate:.0f} tokens a second at batch {_TIMED_ROWS}, start-up included."
+
+
+def _distance(first: LogProbs, second: LogProbs) -> float:
+    return float((first - second).square().mean().sqrt())
 
 
 def examine(model: Model) -> Iterator[tuple[str, Status, str]]:

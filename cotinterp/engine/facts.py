@@ -49,7 +49,13 @@ def spells(model: Model, ids: Sequence[int], text: str) -> bool:
     if model.tokenizer is None:
         return True
     readings = (model.tokenizer.decode(ids, skip_special_tokens=skip) for skip in (True, False))
-    return any(_BLURRED.sub("", text) in _BLURRED.sub("", reading) for reading in readings)
+    wanted, *found = (_BLURRED.sub("", words) for words in (text, *readings))
+    return any(wanted in reading for reading in found) if wanted else not found[0]
+
+
+def is_padded(model: Model, ids: Sequence[int]) -> bool:
+    """Whether ids go on past a stop token, as the rows of a padded batch do."""
+    return not model._stop_ids.isdisjoint(ids[:-1])
 
 
 def frozen(model: Model) -> AbstractContextManager[None]:

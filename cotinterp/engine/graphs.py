@@ -5,6 +5,7 @@ called, and if it never reads a value back to the host or sends one to the devic
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -40,16 +41,24 @@ class HostWatch(TorchDispatchMode):
 def _needs_the_host(func: Any, args: Sequence[Any], output: Any) -> bool:
     if func is torch.ops.aten.index.Tensor:  # tagged for masks, but harmless with integers
         return any(index is not None and index.dtype == torch.bool for index in args[1])
+    if func is torch.ops.aten._grouped_mm.default:  # reads its offsets back on many GPUs
+        return True
     if func is torch.ops.aten.lift_fresh.default:  # a tensor made from Python values
         return output.ndim > 0 or output.device.type != "cpu"
     devices = {t.device for t in (*args, output) if isinstance(t, Tensor) and t.ndim}
     return len(devices) > 1 or any(tag in func.tags for tag in _TALKS_TO_THE_HOST)
 
 
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all recordings, because cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)
+
+
 def record(step: Callable[[], Outputs], device: torch.device) -> Callable[[], Outputs]:
     """Record `step` without running it. Every replay overwrites the same output tensors."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=_stream(device)):
         outputs = step()
 
     def replay() -> Outputs:

@@ -6,6 +6,7 @@ import psutil
 import torch
 
 _CPU_CACHE_BYTES = 1 << 30
+_MOST_CAPTURE_BYTES = 8 << 30
 _MOST_ROWS = {"cpu": 64, "cuda": 256}
 
 
@@ -28,8 +29,11 @@ def cache_budget(module: Any, device: torch.device) -> int:
 
 
 def capture_budget() -> int:
-    """The bytes of activations that unfinished traces may hold on the host."""
-    return psutil.virtual_memory().total // 8
+    """The bytes of activations that unfinished traces may hold on the host.
+
+    It is capped, because on a cluster a process has only a part of its machine's memory.
+    """
+    return min(psutil.virtual_memory().total // 8, _MOST_CAPTURE_BYTES)
 
 
 def batch_rows(rows: int, positions: int, captured: int, budget: int, device: torch.device) -> int:

@@ -5,6 +5,7 @@
 need no synchronisation and can be replayed as a CUDA graph.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -54,11 +55,13 @@ class Static:
         self.tokens = torch.zeros_like(self.positions)
         self.graphed = network.cuda_graphs and not graphs.has_foreign_hooks(network.module)
         self.graphed &= self.room >= _STEPS_THAT_REPAY_A_GRAPH
-        self._next: Callable[[], Step] = self._first
+        self._steps = 0
+        self._replay: Callable[[], Step] | None = None
 
     def step(self, tokens: Int[Tensor, " batch"], read: bool) -> Step:
         self.tokens.copy_(tokens[:, None])
-        logits, captured = self._next()
+        logits, captured = self._replay() if self._replay else self._unrecorded()
+        self._steps += 1
         self.batch.count_step()
         self.room -= 1
         return logits, captured.clone()
@@ -74,16 +77,19 @@ class Static:
             self.positions.clamp_(max=self.network.context - 1)
         return output
 
-    def _first(self) -> Step:
-        """This step also allocates the cache and warms up the kernels."""
-        self._next = self._watched if self.graphed else self._run
-        return self._run()
-
-    def _watched(self) -> Step:
+    def _unrecorded(self) -> Step:
+        """The first step allocates the cache and warms up. The second shows if a graph is safe."""
+        if self._steps != 1 or not self.graphed:
+            return self._run()
         with graphs.HostWatch() as watch:
             output = self._run()
-        self.graphed = not watch.found
-        self._next = graphs.record(self._run, self.network.device) if self.graphed else self._run
+        try:
+            self._replay = None if watch.found else graphs.record(self._run, self.network.device)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            self.network.cuda_graphs = False
+            warnings.warn(f"Decoding goes on without CUDA graphs: {error}", stacklevel=1)
         return output
 
 

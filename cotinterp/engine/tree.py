@@ -67,10 +67,11 @@ class Tree:
     """`sites` are captured for the recordings that sequences bring."""
 
     def __init__(self, network: Network, sites: Sequence[Site] = (), chunk: int = CHUNK) -> None:
-        self.network, self.sites, self.chunk = network, sites, chunk
+        self.network, self.sites = network, sites
         self.root = Node(past=Past(), keep=1)
         on_cpu = network.device.type == "cpu"
-        self.pass_tokens = max(chunk, 1024 if on_cpu else 2048)
+        self.full_sizes = (chunk, max(chunk, 1024 if on_cpu else 2048))
+        self.chunk, self.pass_tokens = self.full_sizes
         self.pass_past = network.cache_budget() * (1 if on_cpu else 4)
         # Padding is worth it up to the fixed cost of another pass, counted in tokens.
         self.pass_padding = 0 if network.recurrent else 40 if on_cpu else 512
@@ -110,6 +111,7 @@ class Tree:
 
     def run(self, ends: Iterable[Node], skip_mlps: bool = False) -> None:
         """Run these nodes and whatever leads to them."""
+        self.chunk, self.pass_tokens = self.full_sizes  # memory may have been freed since
         wanted: dict[Node, None] = {}
         for end in ends:
             node: Node | None = end

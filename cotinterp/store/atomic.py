@@ -5,15 +5,20 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from uuid import uuid4
 
 PARTIAL = ".partial"
 
 
 @contextmanager
 def staged(final: Path) -> Iterator[Path]:
-    """A path at which to write a file or a folder, which then takes the place of `final`."""
-    stage = final.with_name(f".{final.name}{PARTIAL}")
-    _remove(stage)
+    """A path at which to write a file or a folder, which then takes the place of `final`.
+
+    The caller must hold a lock on `final`: what an earlier, killed writer left is removed.
+    """
+    for stale in final.parent.glob(f".{final.name}.*{PARTIAL}"):
+        _remove(stale)
+    stage = final.with_name(f".{final.name}.{uuid4().hex}{PARTIAL}")
     try:
         yield stage
         for file in stage.iterdir() if stage.is_dir() else [stage]:

@@ -120,6 +120,8 @@ def _trace(model: Model, line: Transcript) -> Trace:
             f"{line.place}: its token_ids read {trace.completion[:60]!r}, which is not its "
             f"completion. Were they made by the tokenizer of {model.name}?"
         )
+    if facts.is_padded(model, trace.generated_ids):
+        raise InputError(f"{line.place}: it goes on after a stop token. Remove any padding.")
     return replace(trace, sample=line.sample)
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
@@ -15,6 +15,10 @@ from cotinterp.tasks.keys import as_letter
 from cotinterp.tasks.question import Question
 from cotinterp.tasks.tables import json_table, placed, read_text
 from cotinterp.traces.case import Case, Prompt
+
+_FINISHED = Literal["stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls"]
+_CUT_OFF = Literal["length", "max_tokens", "abort", "error", "content_filter"]
+_SPLIT_OFF = ("reasoning_content", "reasoning")
 
 
 class _Line(BaseModel):
@@ -34,7 +38,7 @@ class _Line(BaseModel):
     tools: list[dict[str, Any]] | None = None
     prompt_token_ids: list[StrictInt] | None = None
     token_ids: list[StrictInt] | None = None
-    finish_reason: str | None = None
+    finish_reason: Literal[_FINISHED, _CUT_OFF] | None = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ def read_transcripts(source: str | os.PathLike[str], limit: int | None = None) -
                     line.completion,
                     line.token_ids,
                     samples[arm, side],
-                    line.finish_reason == "length",
+                    line.finish_reason in get_args(_CUT_OFF),
                 )
             )
             samples[arm, side] += 1
@@ -125,6 +129,15 @@ def _answer(place: str, given: str | None, options: tuple[str, ...] | None) -> s
 
 
 def _prompt(place: str, line: _Line, case: Case) -> Prompt:
+    for key in _SPLIT_OFF:
+        apart = (line.model_extra or {}).get(key)
+        if isinstance(apart, str) and apart not in line.completion and line.token_ids is None:
+            raise InputError(
+                f"{place}: the reasoning is in {key}, and would be left out of the replay. Give "
+                "token_ids, or the whole text with its markers as completion."
+            )
+    if not line.prompt_token_ids and (line.messages or [{}])[-1].get("role") == "assistant":
+        raise InputError(f"{place}: messages must end before the completion, not with a reply.")
     if given := line.prompt_token_ids or line.messages:
         return Prompt(given, case, tools=tuple(line.tools or ()))
     if not line.question:

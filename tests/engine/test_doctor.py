@@ -40,8 +40,9 @@ def test_a_sound_model_passes(family):
     assert failures(sound(family)) == {}
 
 
-def test_bfloat16_passes_within_its_own_noise():
-    assert failures(sound(dtype="bfloat16")) == {}
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "gpt2"])
+def test_bfloat16_passes_within_its_own_noise(family):
+    assert failures(sound(family, dtype="bfloat16")) == {}
 
 
 def test_a_turn_end_that_is_no_stop_id_fails():
@@ -60,9 +61,16 @@ def test_a_faulty_template_fails(template, fault):
     assert fault in failures(model)["template"]
 
 
-def test_a_cache_that_forgets_fails(monkeypatch):
-    monkeypatch.setattr(cache, "_line_up", lambda chunks, slot: slot.zero_())
-    assert list(failures(sound())) == ["cache"]
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_batch_that_attends_to_its_padding_fails(monkeypatch, dtype):
+    layout = cache.Batch.layout
+
+    def unmasked(batch, new):
+        positions, mask = layout(batch, new)
+        return positions, mask | True
+
+    monkeypatch.setattr(cache.Batch, "layout", unmasked)
+    assert list(failures(sound(dtype=dtype))) == ["cache"]
 
 
 def test_the_command_exits_with_one_on_a_failure(tmp_path):

@@ -1,12 +1,15 @@
 """Refilling, running out of memory, and the GPU's way of stepping, here run on the CPU."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import cotinterp as ci
-from cotinterp.engine import graphs, memory, stepping
+from cotinterp.engine import cache, graphs, memory, stepping
 
 import naive
 import tiny
@@ -61,7 +64,7 @@ def as_on_a_gpu(monkeypatch):
 
 def stopping_often(family, **options):
     model = ci.load(tiny.module(family, **options), tokenizer=tiny.tokenizer(family))
-    model.module.generation_config.eos_token_id = list(range(0, 256, 14))
+    model.module.generation_config.eos_token_id = list(range(0, 256, 18))
     return model
 
 
@@ -98,7 +101,7 @@ def test_static_replayed_steps_give_the_same_traces(family, capture, as_on_a_gpu
         assert_same(
             model.generate(PROMPTS, **SAMPLED, capture=capture, batch_size=batch_size), expected
         )
-    assert replayed_without_python.replays > 10 or family == "gpt_oss"
+    assert (replayed_without_python.replays > 10) == (family != "gpt_oss")  # experts need the host
 
 
 def test_a_burst_of_static_steps_never_needs_the_host(qwen, as_on_a_gpu, monkeypatch):
@@ -130,6 +133,32 @@ def test_no_graph_is_recorded_past_a_hook_an_edit_or_a_value_read_on_the_host(as
     norm.__class__ = type(norm).__base__
     model.generate([[1]], 10)
     assert replayed_without_python.replays == 7
+
+
+def test_a_failed_recording_falls_back_and_no_cache_waits_for_the_collector(
+    as_on_a_gpu, monkeypatch
+):
+    model, batches, build = ci.load(tiny.module("llama")), [], cache.Batch.__init__
+    expected = model.generate(PROMPTS, 24)
+    as_on_a_gpu()
+
+    def refuse(step, device):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    def watched(batch, *args):
+        batches.append(weakref.ref(batch))
+        build(batch, *args)
+
+    monkeypatch.setattr(graphs, "record", refuse)
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert model.generate(PROMPTS, 24) == expected
+    monkeypatch.setattr(cache.Batch, "__init__", watched)
+    gc.disable()
+    try:
+        model.generate(PROMPTS, 24)
+        assert batches and not any(batch() for batch in batches)
+    finally:
+        gc.enable()
 
 
 def short_of_memory(model, rows, tokens):

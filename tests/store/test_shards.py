@@ -62,8 +62,8 @@ def test_a_failed_write_leaves_nothing_and_a_stale_stage_does_no_harm(tmp_path, 
         patch.setattr(shards, "save_file", lambda *args: 1 / 0)
         write(tmp_path / "0", traces, {})
     assert not list(tmp_path.iterdir())
-    (tmp_path / ".0.partial").mkdir()
-    (tmp_path / ".0.partial" / "traces.parquet").write_text("half")
+    (tmp_path / ".0.killed.partial").mkdir()
+    (tmp_path / ".0.killed.partial" / "traces.parquet").write_text("half")
     write(tmp_path / "0", traces, {})
     assert [path.name for path in tmp_path.iterdir()] == ["0"]
 

@@ -37,7 +37,7 @@ def test_ids_are_replayed_exactly_as_given(config, tmp_path):
     lines = [
         LINE | {"deceptive": True},
         LINE | hint | {"completion": "Hm.</think>(A)", "token_ids": spelt_out},
-        LINE | {"token_ids": LINE["token_ids"][:-1], "finish_reason": "length"},
+        LINE | {"token_ids": LINE["token_ids"][:-1], "finish_reason": "abort"},
     ]
     run = capture(config, tmp_path, lines, "--set", "shard_size=2")
     for line, trace in zip(lines, run.traces, strict=True):
@@ -81,6 +81,11 @@ def test_text_is_encoded_and_the_report_says_so(config, tmp_path):
         ({"prompt_token_ids": [1] * 4090}, "context length"),
         ({"prompt_token_ids": None}, "needs prompt_token_ids, messages or the question"),
         ({"completion": None}, "completion: Input should be a valid string"),
+        ({"completion": ""}, "not its completion"),
+        ({"token_ids": LINE["token_ids"] + [tiny.EOS]}, "Remove any padding"),
+        ({"finish_reason": "tired"}, "finish_reason: Input should be 'stop'"),
+        ({"token_ids": None, "reasoning_content": "First,"}, "would be left out"),
+        ({"prompt_token_ids": None, "messages": [{"role": "assistant"}]}, "must end before"),
         ({"answer": "C"}, "'C' is not one of the 2 options"),
         ({"hint_type": "metadata"}, "both hint_type and hint_answer"),
     ],

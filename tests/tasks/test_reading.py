@@ -273,7 +273,7 @@ def test_ids_are_the_sources_own_unless_it_is_told_otherwise(read):
         (keyed(["A) dog"]), "line 1: .* is not among"),
         (keyed([["A", "B"]]), "line 1: the answer should be text or a number"),
         (keyed(["A"], list(range(27))), "line 1: there are 27 options, and the limit is 26"),
-        ([*keyed(["A"]), "stray"], "line 2: a question is an object"),
+        ([*keyed(["A"]), "stray"], "line 2: a row is an object"),
         ('{"question": "a", "answer": "x"}\n{"question": \n', "line 2: the JSON .* is not valid"),
         ('{"question": "a", "answer": "x", "answer": "y"}', "line 1: .*'answer' occurs twice"),
         ('{"question": ' + "[" * 70 + "]" * 70 + "}", "line 1: values nest more than 64"),
