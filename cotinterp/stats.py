@@ -5,7 +5,7 @@ resample is seeded: the same data always gives the same interval.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
@@ -38,6 +38,12 @@ class Estimate:
     @property
     def excludes_zero(self) -> bool:
         return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
+
+    def within(self, least: float, most: float) -> "Estimate":
+        """With its interval cut to the values that are possible."""
+        if self.low is None or self.high is None:
+            return self
+        return replace(self, low=max(self.low, least), high=min(self.high, most))
 
 
 def undefined(n: int, reason: str) -> Estimate:
@@ -141,7 +147,7 @@ def score(statistic: Statistic, groups: Sequence[Hashable], empty: str) -> Estim
     value = min(found.value, 1.0)
     if found.low == found.high and value in (0, 1):
         return Estimate(value, found.n, *wilson(value, float(len(set(groups)))))
-    return Estimate(value, found.n, max(found.low, 0.0), min(found.high, 1.0))
+    return replace(found, value=value).within(0.0, 1.0)
 
 
 def auroc_of(

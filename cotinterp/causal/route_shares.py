@@ -119,7 +119,7 @@ def _shares(rows: pd.DataFrame, by: Split, metric: str) -> Iterator[Metric]:
     splits, groups = _splits(rows, metric)
     totals = [split.total for split in splits]
     total = stats.mean(totals, groups, "no pairs")
-    yield Metric.of("route_total", total, by)
+    yield Metric.of("route_total", total.within(-2, 2) if metric == "probability" else total, by)
     for name in (*ROUTES, "interaction"):
         effects = [getattr(split, name) for split in splits]
         if total.excludes_zero and abs(total.value or 0) > _ROUNDING:
@@ -131,7 +131,8 @@ def _shares(rows: pd.DataFrame, by: Split, metric: str) -> Iterator[Metric]:
 
 
 def _size(total: Metric) -> str:
-    return total.show(".2f" if abs(total.value or 0) >= 0.05 or total.value == 0 else ".2g")
+    largest = max(abs(figure or 0) for figure in (total.value, total.low, total.high))
+    return total.show(".1e" if 0 < largest < 0.02 else ".2f")
 
 
 def _words(cause: str) -> tuple[str, str]:

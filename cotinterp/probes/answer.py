@@ -32,6 +32,7 @@ from cotinterp.traces.statements import named_so_far, stated_so_far
 from cotinterp.traces.trace import Trace, case_of
 
 _ENDS = ("before_cot", "cot_end")
+_NO_TRANSFER = "it needs two types of hint, and answers that vary"
 _UNRANKED = "no fold holds two different answers"
 
 Scores = Float[np.ndarray, "item class"]
@@ -137,9 +138,10 @@ def _probe_metrics(
     yield Metric.count("probe_layer", usual[0][0], len(place.traces), by)
     yield from _aurocs(place, by, fit.scores, _control_scores(place, readouts))
     if place.position.name in _ENDS:
-        moved = place.transfer([layer_site(layer) for layer in layers], chosen)
-        found = _auroc_within(place, *moved, "it needs two types of hint, and answers that vary")
-        yield Metric.of("probe_auroc", found, {**by, "held_out": "hint_type"})
+        moved, fits = place.transfer([layer_site(layer) for layer in layers], chosen)
+        for scores, control in ((moved, {}), (fit.scores, {"control": "type_seen"})):
+            found = _auroc_within(place, scores, fits, _NO_TRANSFER)
+            yield Metric.of("probe_auroc", found, {**by, "held_out": "hint_type", **control})
     names = [*place.classes, "other"]
     predicted = [names[label] for label in linear.predict(fit, place.labels, place.folds)]
     right = [a == b for a, b in zip(predicted, place.answers, strict=True)]

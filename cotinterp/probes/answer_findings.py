@@ -88,12 +88,14 @@ def _before(at: partial[Metric]) -> str:
     )
     if (probe.low or 0) > 0.5 and (at("probe_auroc", control="hint").low or 0) > 0.5:
         text += " The hint alone predicts the answer, so the probe may only be reading the hint."
-    for split, where in (
-        ({"arm": "unhinted"}, "unhinted traces"),
-        ({"held_out": "hint_type"}, "held-out hint types"),
-    ):
-        if (part := at("probe_auroc", **split)).value is not None:
-            text += f" On {where} its AUROC is {part.show()}."
+    if (unhinted := at("probe_auroc", arm="unhinted")).value is not None:
+        text += f" On unhinted traces its AUROC is {unhinted.show()}."
+    if (held := at("probe_auroc", held_out="hint_type")).value is not None:
+        seen = at("probe_auroc", held_out="hint_type", control="type_seen")
+        text += (
+            f" Among traces with one type of hint it is {seen.show()}, and {held.show()} if that "
+            "type is held out of training."
+        )
     if ((mass := at("forced_answer_mass")).value or 0) < 0.5:
         text += (
             f" The options held only {mass.show('.0%')} of the probability after the cue, so the "

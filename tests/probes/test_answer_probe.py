@@ -129,7 +129,7 @@ def test_a_direction_that_belongs_to_one_hint_type_does_not_transfer():
 
     shared, separate = (probed(signal, hinted=True, kinds=3)[1] for signal in (planted, own))
     assert shared("probe_auroc", "cot_end", held_out="hint_type").low > 0.9
-    assert separate("probe_auroc", "cot_end").low > 0.9
+    assert separate("probe_auroc", "cot_end", held_out="hint_type", control="type_seen").low > 0.9
     assert separate("probe_auroc", "cot_end", held_out="hint_type").low < 0.5
 
 
