@@ -27,6 +27,10 @@ class Codec:
             if name not in str(getattr(tokenizer, "chat_template", "")):
                 raise InputError(f"The chat template has no option {name!r}.")
 
+    @property
+    def templated(self) -> bool:
+        return bool(getattr(self.tokenizer, "chat_template", None))
+
     def encode(self, text: str, special: bool = False) -> list[int]:
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer. Give token ids, or load(tokenizer=...).")
@@ -44,22 +48,21 @@ class Codec:
 
     def prompt_ids(self, content: Any, tools: Sequence[Any] = ()) -> list[int]:
         """Ids as they are; text and messages through the template, which brings its own BOS."""
-        templated = bool(getattr(self.tokenizer, "chat_template", None))
         if isinstance(content, str):
-            if not templated:
+            if not self.templated:
                 return self.encode(content, special=True)
             content = [{"role": "user", "content": content}]
         if not (len(content) and isinstance(content[0], Mapping)):
             return token_ids(content)
         _check_messages(content)
-        if templated:
+        if self.templated:
             return self.encode(self._render(content, tools))
         return self.encode("".join(f"{m['content']}\n\n" for m in content), special=True)
 
     def between_turns(self, messages: Sequence[Message]) -> list[int]:
         """The ids that close the model's turn, give it `messages` and open its next turn."""
         _check_messages(messages)
-        if not getattr(self.tokenizer, "chat_template", None):
+        if not self.templated:
             return self.continuation("".join(f"\n\n{m['content']}" for m in messages) + "\n\n")
         opening = [{"role": "user", "content": "."}, {"role": "assistant", "content": _REPLY}]
         return self.continuation(self._render([*opening, *messages]).rpartition(_REPLY)[2])

@@ -22,6 +22,7 @@ from cotinterp.engine.scoring import Ids, Scores, within_budget
 from cotinterp.engine.tree import Node, Tree
 from cotinterp.errors import InputError
 from cotinterp.traces.cues import end_reasoning
+from cotinterp.traces.formats import PLAIN
 from cotinterp.traces.spans import Turn
 from cotinterp.traces.trace import Trace
 
@@ -112,7 +113,7 @@ def _run(network: Network, crossings: Sequence[Crossing]) -> list[list[Scores]]:
     recordings = {}
     for cot, donor, reader in distinct:
         if donor is reader:
-            turn = Turn(0, len(cot), "plain", (), range(0), closed=True)
+            turn = Turn(0, len(cot), PLAIN.name, (), range(0), closed=True)
             recording = recordings[cot, donor] = Recording(inputs, [turn], len(cot))
             ends[cot, donor, reader] = tree.add(cot, donor, recording=recording, keep=True)
     tree.run(ends.values())

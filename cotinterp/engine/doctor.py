@@ -15,6 +15,7 @@ from cotinterp.engine.edits import Edit
 from cotinterp.engine.model import Model
 from cotinterp.engine.sites import KINDS
 from cotinterp.errors import InputError
+from cotinterp.traces.formats import PLAIN
 from cotinterp.traces.trace import Trace
 
 Status = Literal["ok", "note", "FAIL"]
@@ -43,7 +44,6 @@ class _Examination:
     def __init__(self, model: Model) -> None:
         self.model, self.codec = model, model._codec
         self.last = f"blocks.{model.n_layers - 1}.hook_resid_post"
-        self.templated = bool(getattr(model.tokenizer, "chat_template", None))
 
     @cached_property
     def traces(self) -> list[Trace]:
@@ -92,7 +92,7 @@ class _Examination:
         trace, bos = self.model.make_trace(_QUESTIONS[0], ""), self.model.tokenizer.bos_token_id
         if trace.prompt_ids[:2] == [bos, bos]:
             return "FAIL", "a prompt begins with two BOS tokens."
-        if not self.templated:
+        if not self.codec.templated:
             return "note", "there is none, so prompts are plain text."
         if _QUESTIONS[0].replace(" ", "") not in trace.prompt.replace(" ", ""):
             return "FAIL", f"the user's message is missing from {trace.prompt!r}."
@@ -102,7 +102,7 @@ class _Examination:
         trace = self.traces[0]
         found = f"{trace.turns[-1].format}; it began {trace.completion[:50]!r}."
         marked = any(m in str(self.model.tokenizer.chat_template) for m in ("think", "<|channel|>"))
-        if marked and trace.turns[-1].format == "plain":
+        if marked and trace.turns[-1].format == PLAIN.name:
             return (
                 "note",
                 f"{found} Its template speaks of thinking, but no known marker opened it.",
@@ -117,7 +117,7 @@ class _Examination:
         if self.traces[0].turns[-1].format == "harmony":
             if "<|return|>" not in names:
                 return "FAIL", f"a reply ends with <|return|>, but only {names} stop one."
-        elif self.templated:
+        elif self.codec.templated:
             closing = self.codec.between_turns([{"role": "user", "content": "."}])
             if set(closing[:3]).isdisjoint(stops):
                 ending = self.codec.decode(closing[:3])

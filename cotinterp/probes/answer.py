@@ -37,6 +37,8 @@ _UNRANKED = "no fold holds two different answers"
 
 Scores = Float[np.ndarray, "item class"]
 Forced = Mapping[tuple[str, int], Sequence[float]]
+ForcedRows = Sequence[Mapping[str, float]]
+"""For each trace at a place, its options' probabilities if the answer is forced there."""
 
 
 def probe_answer(
@@ -90,12 +92,13 @@ def summarize_probe(
         by = {"target": "answer", "position": place.position.name}
         said = [text[t.id][0][step] for t, step in zip(place.traces, place.steps, strict=True)]
         named = [text[t.id][1][step] for t, step in zip(place.traces, place.steps, strict=True)]
-        metrics += _text_metrics(place, by, said, named, readouts)
-        metrics += _probe_metrics(place, by, said, named, readouts, layers)
+        rows = _forced_rows(place, readouts)
+        metrics += _text_metrics(place, by, said, named, rows)
+        metrics += _probe_metrics(place, by, said, named, rows, layers)
     return describe(metrics, [place.position.name for place in places])
 
 
-def _forced_rows(place: Place, readouts: Forced) -> list[dict[str, float]]:
+def _forced_rows(place: Place, readouts: Forced) -> ForcedRows:
     return [
         dict(zip(case_of(trace).letters, readouts[trace.id, step], strict=True))
         for trace, step in zip(place.traces, place.steps, strict=True)
@@ -103,9 +106,8 @@ def _forced_rows(place: Place, readouts: Forced) -> list[dict[str, float]]:
 
 
 def _text_metrics(
-    place: Place, by: Split, said: Sequence[str | None], named: Sequence[bool], readouts: Forced
+    place: Place, by: Split, said: Sequence[str | None], named: Sequence[bool], rows: ForcedRows
 ) -> Iterator[Metric]:
-    rows = _forced_rows(place, readouts)
     forced = [max(row, key=row.__getitem__) for row in rows]
     for name, hits in {
         "stated_rate": np.equal(np.array(said, object), np.array(place.answers, object)),
@@ -124,7 +126,7 @@ def _probe_metrics(
     by: Split,
     said: Sequence[str | None],
     named: Sequence[bool],
-    readouts: Forced,
+    rows: ForcedRows,
     layers: Sequence[int],
 ) -> Iterator[Metric]:
     if reason := place.obstacle:
@@ -136,7 +138,7 @@ def _probe_metrics(
     fit, chosen = linear.choose(place.fits, place.folds)
     usual = Counter(layers[index // len(linear.PENALTIES)] for index in chosen).most_common(1)
     yield Metric.count("probe_layer", usual[0][0], len(place.traces), by)
-    yield from _aurocs(place, by, fit.scores, _control_scores(place, readouts))
+    yield from _aurocs(place, by, fit.scores, _control_scores(place, rows))
     if place.position.name in _ENDS:
         moved, fits = place.transfer([layer_site(layer) for layer in layers], chosen)
         for scores, control in ((moved, {}), (fit.scores, {"control": "type_seen"})):
@@ -167,11 +169,11 @@ def _agreement(
     return stats.score(f1, own, scarce)
 
 
-def _control_scores(place: Place, readouts: Forced) -> dict[str, Scores]:
+def _control_scores(place: Place, rows: ForcedRows) -> dict[str, Scores]:
     scores = {k: linear.choose(fits, place.folds)[0].scores for k, fits in place.controls.items()}
     forced = [
         [row.get(letter, 0.0) / (sum(row.values()) or 1.0) for letter in place.classes]
-        for row in _forced_rows(place, readouts)
+        for row in rows
     ]
     return scores | {"forced_answer": np.array(forced)}
 
