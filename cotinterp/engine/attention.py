@@ -8,10 +8,9 @@ shares, is attended to once with every row's queries, and the two softmaxes are 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import einops
 import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
@@ -19,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _EXTRAS = ("position_bias", "softcap", "cache")
+_flash = torch._scaled_dot_product_flash_attention_for_cpu
 _PLAIN_ATTENTION = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3")
 """Architectures that hand the cache's keys, and the model's keywords, straight to attention."""
 
@@ -31,6 +31,15 @@ class Stem:
         tuple[Float[Tensor, "1 shared length key"], Float[Tensor, "1 shared length value"]]
     ]
     uses: int = 0
+    _bias: tuple[object, Tensor] | None = field(default=None, repr=False)
+
+    def bias(
+        self, mask: Bool[Tensor, "#batch 1 new own"], group: int, dtype: torch.dtype
+    ) -> Float[Tensor, "#batch 1 row own"]:
+        """The mask as the kernel takes it. Every layer of a pass has the same one."""
+        if self._bias is None or self._bias[0] is not mask:
+            self._bias = mask, torch.where(mask, 0.0, -torch.inf).to(dtype).repeat(1, 1, group, 1)
+        return self._bias[1]
 
 
 def takes_a_stem(config: Any, device: torch.device) -> bool:
@@ -59,37 +68,38 @@ def _attend(
     if mask is None:  # transformers leaves out a mask that is merely causal
         mask = torch.ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool)
         mask = mask.tril(key.shape[2] - query.shape[2])
-    rows = einops.rearrange(query, "batch (shared g) new key -> batch shared (g new) key", g=group)
-    mask = mask.repeat(1, 1, group, 1)
+    batch, heads, new, _ = query.shape
+    rows = query.reshape(batch, heads // group, group * new, -1)
     if stem is None:
+        mask = mask.repeat(1, 1, group, 1)
         mixed = nn.functional.scaled_dot_product_attention(rows, key, value, mask, scale=scale)
     else:
         stem.uses += 1
+        bias = stem.bias(mask, group, rows.dtype)
         stem_key, stem_value = stem.layers[module.layer_idx]
-        mixed = _after_stem(rows, key, value, mask, stem_key, stem_value, scale)
-    pattern = "batch shared (g new) value -> batch new (shared g) value"
-    return einops.rearrange(mixed, pattern, g=group).contiguous(), None
+        mixed = _after_stem(rows, key, value, bias, stem_key, stem_value, scale)
+    by_position = mixed.unflatten(2, (group, new)).permute(0, 3, 1, 2, 4)
+    return by_position.reshape(batch, new, heads, -1).contiguous(), None
 
 
 def _after_stem(
     rows: Float[Tensor, "batch shared row key"],
     key: Float[Tensor, "batch shared own key"],
     value: Float[Tensor, "batch shared own value"],
-    mask: Bool[Tensor, "#batch 1 row own"],
+    bias: Float[Tensor, "#batch 1 row own"],
     stem_key: Float[Tensor, "1 shared length key"],
     stem_value: Float[Tensor, "1 shared length value"],
     scale: float | None,
 ) -> Float[Tensor, "batch shared row value"]:
     """Each part comes with the log of its softmax's denominator, which gives its weight."""
-    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-    bias = torch.where(mask, 0.0, -torch.inf).to(rows.dtype)
-    own, own_log = attend(rows, key, value, attn_mask=bias, scale=scale)
-    together = einops.rearrange(rows, "batch shared row key -> 1 shared (batch row) key")
+    batch, shared, count, _ = rows.shape
+    own, own_log = _flash(rows, key, value, attn_mask=bias, scale=scale)
+    together = rows.transpose(0, 1).reshape(1, shared, batch * count, -1)
     common, common_log = (
-        part[0].unflatten(1, (len(rows), -1)).transpose(0, 1)
-        for part in attend(together, stem_key, stem_value, scale=scale)
+        part.view(shared, batch, count, -1).transpose(0, 1)
+        for part in _flash(together, stem_key, stem_value, scale=scale)
     )
-    return own.lerp(common, (common_log - own_log).sigmoid()[..., None].to(own.dtype))
+    return own.lerp_(common, (common_log - own_log[..., None]).sigmoid_().to(own.dtype))
 
 
 @contextmanager

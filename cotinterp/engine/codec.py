@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import takewhile
 from operator import index
 from typing import Any
@@ -12,6 +13,7 @@ from cotinterp.errors import InputError, unknown
 from cotinterp.traces.case import Message
 
 _LONGEST_CHARACTER_RUN = 16
+_REMEMBERED_TEXTS = 1 << 16
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _REPLY = "\ue000reply\ue000"
@@ -23,6 +25,8 @@ class Codec:
     def __init__(self, tokenizer: Any, template_options: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer
         self.template_options = template_options
+        self.decode_few = lru_cache(_REMEMBERED_TEXTS)(self.decode)
+        """For a tuple of a few ids. Prompts repeat each other, and so do their tokens' texts."""
         for name in set(template_options) - {"strftime_now"}:
             if name not in str(getattr(tokenizer, "chat_template", "")):
                 raise InputError(f"The chat template has no option {name!r}.")
@@ -43,7 +47,7 @@ class Codec:
         if self.tokenizer is None:
             return "".join(f"<{token}>" for token in ids)
         return self.tokenizer.decode(
-            ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
+            list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False
         )
 
     def prompt_ids(self, content: Any, tools: Sequence[Any] = ()) -> list[int]:
@@ -134,9 +138,9 @@ class TokenTexts:
         return self._tokens
 
     def _settle(self, end: int, wait: bool) -> None:
-        text = self.codec.decode(self.ids[self._context : end])
+        text = self.codec.decode_few(tuple(self.ids[self._context : end]))
         if wait and text.endswith("\ufffd"):
             return
-        before = self.codec.decode(self.ids[self._context : self._complete])
+        before = self.codec.decode_few(tuple(self.ids[self._context : self._complete]))
         self._tokens[end - 1] = text[len(before) :]
         self._context, self._complete = self._complete, end

@@ -71,12 +71,13 @@ class Decoder:
             )
         with self.network.running(passes=self.stops.max_new_tokens if len(rows) >= 4 else 0):
             while self.waiting or self.active:
+                self._deliver()
                 try:
                     self._admit(capacity)
                     self._round(capacity)
                 except torch.OutOfMemoryError as error:
                     capacity = self._retreat(str(error).splitlines()[0])
-                self._deliver()
+        self._deliver()  # the last traces take the memory that packed weights have just given up
 
     def _begin(self, row: Row, logits: Float[Tensor, " vocab"]) -> None:
         if len(row.ids) == row.start:  # a pass that ran out of memory is read again

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from cotinterp.engine.sites import is_foreign
+
 Outputs = TypeVar("Outputs")
 _TALKS_TO_THE_HOST = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:
-    """transformers' own hooks are idle unless hidden states are asked for, and do not count."""
     parts = list(module.modules())
     hooks = [h for p in parts for h in (*p._forward_hooks.values(), *p._forward_pre_hooks.values())]
-    theirs = (getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-    return not all(theirs) or any("forward" in vars(part) for part in parts)
+    return any(map(is_foreign, hooks)) or any("forward" in vars(part) for part in parts)
 
 
 class HostWatch(TorchDispatchMode):

@@ -5,7 +5,7 @@ live only as long as one `with` block, and are made only when memory allows.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 
 import psutil
@@ -13,24 +13,29 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from cotinterp.engine.lean import lean_blocks
+
 Product = Callable[[Float[Tensor, "*batch inputs"]], Float[Tensor, "*batch outputs"]]
 Packer = Callable[[nn.Linear], Product]
 
 _FEWEST_WEIGHTS = 1 << 16
-_PACKED_ROWS = range(3, 129)  # outside these, the plain product is as fast
-_TYPICAL_ROWS = 32
+_CHECKED_OUTPUTS = 256
 
 
 def _with_mkl(layer: nn.Linear) -> Product:
     weight, bias, linear = layer.weight.detach(), layer.bias, torch.ops.mkl._mkl_linear.default
-    laid_out = torch.ops.mkl._mkl_reorder_linear_weight(weight, _TYPICAL_ROWS)
+    laid_out = torch.ops.mkl._mkl_reorder_linear_weight(weight, 128)  # as good for 16 rows
     return lambda rows: linear(rows, laid_out, weight, bias, rows.shape[:-1].numel())
 
 
 def _with_onednn(layer: nn.Linear) -> Product:
     bias, linear = layer.bias, torch.ops.mkldnn._linear_pointwise.default
-    laid_out = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _TYPICAL_ROWS)
+    laid_out = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
     return lambda rows: linear(rows, laid_out, bias, "none", [], "")
+
+
+_PACKED_ROWS = {_with_mkl: range(3, 1025), _with_onednn: range(3, 129)}
+"""Outside these, the plain product is as fast."""
 
 
 @cache
@@ -45,10 +50,12 @@ def _packer() -> Packer | None:
 def _is_exact(layer: nn.Linear, product: Product) -> bool:
     """Neither library promises that weights packed for one number of rows suit another."""
     stream = torch.Generator().manual_seed(0)
-    for count in (_PACKED_ROWS[0], 17, 67):
+    some = torch.randint(layer.out_features, (_CHECKED_OUTPUTS,), generator=stream)
+    bias = None if layer.bias is None else layer.bias[some]
+    for count in (3, 17, 131):
         rows = torch.randn(count, layer.in_features, generator=stream)
-        expected = nn.functional.linear(rows, layer.weight, layer.bias)
-        if not (product(rows) - expected).norm() <= 1e-5 * expected.norm():
+        expected = nn.functional.linear(rows, layer.weight[some], bias)
+        if not (product(rows)[:, some] - expected).norm() <= 1e-5 * expected.norm():
             return False
     return True
 
@@ -65,9 +72,9 @@ def _packable(layer: nn.Module) -> bool:
 
 
 def _multiply(
-    layer: nn.Linear, product: Product, rows: Float[Tensor, "*batch inputs"]
+    layer: nn.Linear, product: Product, counts: range, rows: Float[Tensor, "*batch inputs"]
 ) -> Float[Tensor, "*batch outputs"]:
-    if torch.is_grad_enabled() or rows.shape[:-1].numel() not in _PACKED_ROWS:
+    if torch.is_grad_enabled() or rows.shape[:-1].numel() not in counts:
         return nn.functional.linear(rows, layer.weight, layer.bias)
     return product(rows)
 
@@ -85,8 +92,9 @@ def packed(module: nn.Module) -> Iterator[None]:
                     product, shape = pack(layer), layer.weight.shape
                     exact[shape] = exact[shape] if shape in exact else _is_exact(layer, product)
                 if exact[shape]:
-                    vars(layer)["forward"] = partial(_multiply, layer, product)
-        yield
+                    vars(layer)["forward"] = partial(_multiply, layer, product, _PACKED_ROWS[pack])
+        with lean_blocks(module) if layers else nullcontext():
+            yield
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)

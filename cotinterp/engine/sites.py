@@ -43,6 +43,11 @@ def parse_sites(name: str, n_layers: int) -> list[Site]:
     return [Site(int(found[1]), found[2])]
 
 
+def is_foreign(hook: object) -> bool:
+    """transformers' own hooks are idle unless hidden states are asked for, and do not count."""
+    return not getattr(hook, "__module__", "").startswith("transformers.")
+
+
 def tap_input(module: nn.Module, tap: Tap, hooks: ExitStack) -> None:
     def hook(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         if args:

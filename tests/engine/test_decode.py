@@ -76,7 +76,7 @@ def test_packed_products_are_right_for_every_number_of_rows():
     layer, rows = torch.nn.Linear(200, 333).requires_grad_(False), torch.randn(140, 2, 200)[:, :1]
     for pack in {packing._packer(), packing._with_onednn}:
         product = pack(layer)
-        for count in packing._PACKED_ROWS:
+        for count in packing._PACKED_ROWS[pack]:
             naive.assert_close(product(rows[:count]), layer(rows[:count]))
         assert packing._is_exact(layer, product)
     assert not packing._is_exact(layer, lambda rows: layer(rows).flip(0))

@@ -1,0 +1,128 @@
+"""A Llama-style block in half the operations. On a CPU their overhead is a fifth of a step.
+
+The lean form uses the block's own weights and linear layers. It gives way to the block's own
+`forward` whenever something could tell the two apart: gradients, or a hook inside the block.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from cotinterp.engine.sites import Hidden, is_foreign
+
+_BLOCKS = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
+_Heads = Float[Tensor, "batch _ position dim"]
+_Angles = Float[Tensor, "#batch position dim"]
+
+
+def _normalized(norm: Any, rows: Float[Tensor, "*batch dim"]) -> Float[Tensor, "*batch dim"]:
+    length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+    scale = length.square_().div_(rows.shape[-1]).add_(norm.variance_epsilon).rsqrt_()
+    return (rows * scale).mul_(norm.weight)
+
+
+class _Rotation:
+    """The rotary embedding, with the sines' signs worked out once for all layers of a pass."""
+
+    def __init__(self) -> None:
+        self.angles: object = None
+
+    def __call__(self, heads: _Heads, angles: tuple[_Angles, _Angles]) -> _Heads:
+        half = heads.shape[-1] // 2
+        if angles is not self.angles:
+            self.angles, self.cos, self.sin = angles, angles[0][:, None], angles[1][:, None].clone()
+            self.sin[..., :half].neg_()
+        return (heads * self.cos).addcmul_(heads.roll(half, -1), self.sin)
+
+
+class _Lean:
+    def __init__(self, block: Any, rotate: _Rotation) -> None:
+        self.own, self.rotate, self.attention = block.forward, rotate, block.self_attn
+        self.norms = block.input_layernorm, block.post_attention_layernorm
+        self.head_norms = [getattr(self.attention, f"{name}_norm", None) for name in "qk"]
+        self.inputs = [getattr(self.attention, f"{name}_proj") for name in "qkv"]
+        self.output = self.attention.o_proj
+        self.mlp = block.mlp.gate_proj, block.mlp.up_proj, block.mlp.down_proj
+        inner = [part for part in block.modules() if part is not block]
+        self.hooks = [t for part in inner for t in (part._forward_hooks, part._forward_pre_hooks)]
+        self.hooks += [_global_forward_hooks, _global_forward_pre_hooks]
+
+    @property
+    def watched(self) -> bool:
+        return any(is_foreign(hook) for table in self.hooks if table for hook in table.values())
+
+    def __call__(self, hidden_states: Hidden, *args: Any, **given: Any) -> Hidden:
+        if self.watched or args or torch.is_grad_enabled() or self.attention.training:
+            return self.own(hidden_states, *args, **given)
+        middle = self._attended(_normalized(self.norms[0], hidden_states), **given)
+        rows = _normalized(self.norms[1], middle.add_(hidden_states))
+        gate, up, down = self.mlp
+        gated = nn.functional.silu(gate.forward(rows), inplace=True).mul_(up.forward(rows))
+        return down.forward(gated).add_(middle)
+
+    def _attended(
+        self,
+        rows: Hidden,
+        position_embeddings: tuple[_Angles, _Angles],
+        attention_mask: Any = None,
+        past_key_values: Any = None,
+        **given: Any,
+    ) -> Hidden:
+        attention, shape = self.attention, (*rows.shape[:2], -1, self.attention.head_dim)
+        *turned, value = (layer.forward(rows).view(shape).transpose(1, 2) for layer in self.inputs)
+        query, key = (
+            self.rotate(heads if norm is None else _normalized(norm, heads), position_embeddings)
+            for heads, norm in zip(turned, self.head_norms, strict=True)
+        )
+        if past_key_values is not None:
+            key, value = past_key_values.update(key, value, attention.layer_idx)
+        mixed, _ = ALL_ATTENTION_FUNCTIONS["sdpa"](
+            attention, query, key, value, attention_mask, scaling=attention.scaling, **given
+        )
+        return self.output.forward(mixed.reshape(*shape[:2], -1))
+
+
+def _suits(block: Any) -> bool:
+    """Only transformers' own blocks, as it made them, with nothing but linear layers changed."""
+    if type(block).__name__ not in _BLOCKS:
+        return False
+    config = block.self_attn.config
+    parts = [part for part in block.modules() if type(part) is not nn.Linear]
+    return (
+        (config.hidden_act, config._attn_implementation) == ("silu", "sdpa")
+        and all(type(part).__module__.startswith("transformers.") for part in parts)
+        and not any("forward" in vars(part) for part in parts)
+        and all((p.device.type, p.dtype) == ("cpu", torch.float32) for p in block.parameters())
+    )
+
+
+@torch.no_grad()
+def _is_exact(block: Any, lean: _Lean) -> bool:
+    """Guards against a version of transformers whose block does something more."""
+    stream = torch.Generator().manual_seed(0)
+    hidden = torch.randn(1, 5, block.hidden_size, generator=stream)
+    angles = tuple(torch.randn(2, 1, 5, block.self_attn.head_dim, generator=stream))
+    expected = lean.own(hidden, position_embeddings=angles)
+    error = lean(hidden, position_embeddings=angles) - expected
+    return bool(error.norm() <= 1e-5 * expected.norm())
+
+
+@contextmanager
+def lean_blocks(module: nn.Module) -> Iterator[None]:
+    rotate = _Rotation()
+    forms = {block: _Lean(block, rotate) for block in module.modules() if _suits(block)}
+    idle = [(block, lean) for block, lean in forms.items() if not lean.watched]
+    try:
+        if idle and _is_exact(*idle[0]):
+            for block, lean in forms.items():
+                vars(block)["forward"] = lean
+        yield
+    finally:
+        for block in forms:
+            vars(block).pop("forward", None)
