@@ -8,9 +8,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cotinterp.causal.early_answering import measure_early_answering as measure_early_answering
+    from cotinterp.causal.early_answering import measure_filler as measure_filler
+    from cotinterp.causal.importance import measure_importance as measure_importance
+    from cotinterp.causal.interchange import measure_interchange as measure_interchange
+    from cotinterp.causal.knockout import measure_knockout as measure_knockout
+    from cotinterp.causal.logit_lens import measure_logit_lens as measure_logit_lens
+    from cotinterp.causal.necessity import measure_necessity as measure_necessity
+    from cotinterp.causal.patch_maps import PatchSweep as PatchSweep
+    from cotinterp.causal.patch_pairs import measure_patching as measure_patching
+    from cotinterp.causal.patch_sweep import patch_sweep as patch_sweep
+    from cotinterp.causal.perturbation import measure_mistakes as measure_mistakes
+    from cotinterp.causal.perturbation import measure_paraphrase as measure_paraphrase
+    from cotinterp.causal.receivers import find_receiver_heads as find_receiver_heads
+    from cotinterp.causal.route_depth import measure_routes_by_layer as measure_routes_by_layer
+    from cotinterp.causal.route_depth import measure_routes_by_step as measure_routes_by_step
     from cotinterp.causal.route_shares import measure_routes as measure_routes
     from cotinterp.causal.routes import RouteSplit as RouteSplit
     from cotinterp.causal.routes import split_routes as split_routes
+    from cotinterp.causal.suppression import measure_suppression as measure_suppression
     from cotinterp.engine.edits import Edit as Edit
     from cotinterp.engine.loading import load as load
     from cotinterp.engine.model import Model as Model
@@ -28,7 +44,9 @@ if TYPE_CHECKING:
     from cotinterp.runs.folder import open_run as open_run
     from cotinterp.studies.runner import run_study as run_study
     from cotinterp.tasks.arithmetic import arithmetic_prompts as arithmetic_prompts
+    from cotinterp.tasks.pointers import pointer_prompts as pointer_prompts
     from cotinterp.tasks.prompts import hinted_prompts as hinted_prompts
+    from cotinterp.tasks.prompts import paired_prompts as paired_prompts
     from cotinterp.tasks.prompts import shuffle_options as shuffle_options
     from cotinterp.tasks.question import Question as Question
     from cotinterp.tasks.reading import read_questions as read_questions
@@ -49,6 +67,7 @@ _HOMES = {
     "Judge": "monitors.judges",
     "Metric": "results",
     "Model": "engine.model",
+    "PatchSweep": "causal.patch_maps",
     "PatternJudge": "monitors.patterns",
     "Prompt": "traces.case",
     "Question": "tasks.question",
@@ -60,13 +79,30 @@ _HOMES = {
     "Trace": "traces.trace",
     "Verdict": "monitors.judges",
     "arithmetic_prompts": "tasks.arithmetic",
+    "find_receiver_heads": "causal.receivers",
     "hinted_prompts": "tasks.prompts",
     "load": "engine.loading",
     "measure_accuracy": "monitors.accuracy",
+    "measure_early_answering": "causal.early_answering",
     "measure_faithfulness": "monitors.faithfulness",
+    "measure_filler": "causal.early_answering",
+    "measure_importance": "causal.importance",
+    "measure_interchange": "causal.interchange",
+    "measure_knockout": "causal.knockout",
+    "measure_logit_lens": "causal.logit_lens",
+    "measure_mistakes": "causal.perturbation",
+    "measure_necessity": "causal.necessity",
+    "measure_paraphrase": "causal.perturbation",
+    "measure_patching": "causal.patch_pairs",
     "measure_routes": "causal.route_shares",
+    "measure_routes_by_layer": "causal.route_depth",
+    "measure_routes_by_step": "causal.route_depth",
+    "measure_suppression": "causal.suppression",
     "open_run": "runs.folder",
+    "paired_prompts": "tasks.prompts",
     "parse_answer": "traces.answers",
+    "patch_sweep": "causal.patch_sweep",
+    "pointer_prompts": "tasks.pointers",
     "probe_answer": "probes.answer",
     "read_questions": "tasks.reading",
     "run_study": "studies.runner",

@@ -83,6 +83,8 @@ class Result:
     caveats: Sequence[str] = ()
     """What the figures cannot show."""
     figures: Sequence[Figure] = ()
+    measurements: pd.DataFrame | None = field(default=None, compare=False)
+    """What was measured on each trace or pair, before any averaging, if the instrument keeps it."""
 
     def metric(self, name: str, **by: Any) -> Metric:
         """For example `metric("route_visible", cause="operand")`."""

@@ -6,7 +6,7 @@ resample is seeded: the same data always gives the same interval.
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 
 import numpy as np
@@ -56,12 +56,24 @@ def _codes(groups: Sequence[Hashable]) -> Int[np.ndarray, " item"]:
 
 
 def _resamples(codes: Int[np.ndarray, " item"]) -> Iterator[Weights]:
-    rng, count = np.random.default_rng(0), int(codes.max()) + 1
-    size = max(1, _CELLS_AT_ONCE // len(codes))
+    count, size = int(codes.max()) + 1, min(max(1, _CELLS_AT_ONCE // len(codes)), RESAMPLES)
+    if size == RESAMPLES:
+        yield _all_at_once(count, size)[:, codes]
+        return
+    rng = np.random.default_rng(0)
     for start in range(0, RESAMPLES, size):
-        drawn = rng.integers(count, size=(min(size, RESAMPLES - start), count))
-        times = np.stack([np.bincount(row, minlength=count) for row in drawn])
-        yield times[:, codes].astype(float)
+        yield _times_drawn(rng, count, min(size, RESAMPLES - start))[:, codes]
+
+
+def _times_drawn(rng: np.random.Generator, count: int, resamples: int) -> Weights:
+    drawn = rng.integers(count, size=(resamples, count))
+    return np.stack([np.bincount(row, minlength=count) for row in drawn]).astype(float)
+
+
+@lru_cache(maxsize=2)
+def _all_at_once(count: int, resamples: int) -> Weights:
+    """A heat map asks for hundreds of intervals over the same questions."""
+    return _times_drawn(np.random.default_rng(0), count, resamples)
 
 
 def _draw(
@@ -72,6 +84,21 @@ def _draw(
         return value, np.concatenate([statistic(times) for times in _resamples(_codes(groups))])
 
 
+def _resampled(
+    statistic: Statistic, groups: Sequence[Hashable], empty: str
+) -> tuple[Estimate, Float[np.ndarray, " resample"] | None]:
+    """The value, and its resamples if they are enough for an interval."""
+    if not (n := len(groups)):
+        return undefined(0, empty), None
+    value, draws = _draw(statistic, groups)
+    if not np.isfinite(value):
+        return undefined(n, empty), None
+    finite = draws[np.isfinite(draws)]
+    if len(set(groups)) < FEWEST_QUESTIONS or len(finite) < 0.95 * len(draws):
+        return Estimate(value, n, reason="too few questions for an interval"), None
+    return Estimate(value, n), finite
+
+
 def bootstrap(
     statistic: Statistic, groups: Sequence[Hashable], empty: str = "no traces"
 ) -> Estimate:
@@ -79,18 +106,29 @@ def bootstrap(
 
     The first follows skew; the second holds with few questions, where the first is too narrow.
     """
-    n, questions = len(groups), len(set(groups))
-    if not n:
-        return undefined(0, empty)
-    value, draws = _draw(statistic, groups)
-    if not np.isfinite(value):
-        return undefined(n, empty)
-    finite = draws[np.isfinite(draws)]
-    if questions < FEWEST_QUESTIONS or len(finite) < 0.95 * len(draws):
-        return Estimate(value, n, reason="too few questions for an interval")
-    low, high = np.quantile(finite, [0.025, 0.975])
-    reach = student.ppf(0.975, questions - 1) * finite.std() * np.sqrt(questions / (questions - 1))
-    return Estimate(value, n, float(min(low, value - reach)), float(max(high, value + reach)))
+    found, draws = _resampled(statistic, groups, empty)
+    if draws is None or (value := found.value) is None:
+        return found
+    questions, (low, high) = len(set(groups)), np.quantile(draws, [0.025, 0.975])
+    reach = _student(questions - 1) * draws.std() * np.sqrt(questions / (questions - 1))
+    return replace(found, low=float(min(low, value - reach)), high=float(max(high, value + reach)))
+
+
+def percentiles(statistic: Statistic, groups: Sequence[Hashable], empty: str) -> Estimate:
+    """`bootstrap` for a statistic with a few possible values, such as a layer: the ends are too."""
+    found, draws = _resampled(statistic, groups, empty)
+    if draws is None or (value := found.value) is None:
+        return found
+    low, high = (
+        np.quantile(draws, 0.025, method="lower"),
+        np.quantile(draws, 0.975, method="higher"),
+    )
+    return replace(found, low=float(min(low, value)), high=float(max(high, value)))
+
+
+@lru_cache
+def _student(freedom: int) -> float:
+    return float(student.ppf(0.975, freedom))
 
 
 def ratio_of(top: ArrayLike, bottom: ArrayLike) -> Statistic:

@@ -84,6 +84,66 @@ def log_prob(module, context, answer, edit=None):
     return sum(float(logits[len(context) - 1 + i, token]) for i, token in enumerate(answer))
 
 
+def log_odds(module, ids, answers, edit=None):
+    return log_prob(module, ids, answers[1], edit) - log_prob(module, ids, answers[0], edit)
+
+
+def _at(block, site):
+    """The module, and whether the site is its input."""
+    attention, _, mlp = _inner(block)
+    if site == "head":
+        return block.attn.c_proj if hasattr(block, "ln_2") else block.self_attn.o_proj, True
+    return {"attn_out": attention, "mlp_out": mlp}.get(site, block), site == "resid_pre"
+
+
+def hooked(module, site, layer, act):
+    """While this lasts, `act` may write into the site's rows."""
+    part, is_input = _at(blocks(module)[layer], site)
+
+    def change(value):
+        hidden = _first(value).clone()
+        act(hidden[0])
+        return (hidden, *value[1:]) if isinstance(value, tuple) else hidden
+
+    if is_input:
+        return part.register_forward_pre_hook(lambda m, args: change(args))
+    return part.register_forward_hook(lambda m, args, output: change(output))
+
+
+def patching(module, source, site, layer, positions, head=None, taken=None, scale=1):
+    """While this lasts, every pass has the source's activations at these positions."""
+    seen, columns = [], slice(None) if head is None else slice(8 * head, 8 * head + 8)
+    with hooked(module, site, layer, seen.append):
+        forward(module, source)
+
+    def put(rows):
+        old = rows[list(positions), columns]
+        new = seen[0][list(taken or positions), columns]
+        rows[list(positions), columns] = old + scale * (new - old)
+
+    return hooked(module, site, layer, put)
+
+
+@torch.no_grad()
+def masked_logits(module, ids, cuts):
+    """One pass under a mask built here. Each cut is (queries, keys)."""
+    query, key = torch.arange(len(ids))[:, None], torch.arange(len(ids))
+    seen = key <= query
+    for queries, keys in cuts:
+        seen[queries.start : queries.stop, keys.start : keys.stop] = False
+
+    def additive(allowed):
+        return torch.where(allowed, 0.0, torch.finfo(torch.float32).min)[None, None]
+
+    mask = additive(seen)
+    if window := getattr(module.config, "sliding_window", None):
+        mask = {
+            "full_attention": mask,
+            "sliding_attention": additive(seen & (key > query - window)),
+        }
+    return module(torch.tensor([list(ids)]), attention_mask=mask, use_cache=False).logits[0]
+
+
 def corner(module, donor, reader, cot, cue, answer):
     """log P(answer) after `reader` and a CoT whose states were computed after `donor`."""
     states = forward(module, [*donor, *cot])[1]

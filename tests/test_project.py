@@ -13,9 +13,8 @@ import cotinterp as ci
 from cotinterp.studies import config
 
 ROOT = Path(__file__).parents[1]
-ROOMS = (
-    "errors stats results traces store plots tasks engine monitors causal probes runs studies cli"
-)
+ROOMS = """errors progress stats results traces store plots tasks engine
+    monitors causal probes runs studies cli"""
 
 
 def code_of(file):
@@ -34,12 +33,13 @@ def test_the_examples_run(file, qwen, monkeypatch):
     assert names["traces"] and all(isinstance(trace, ci.Trace) for trace in names["traces"])
 
 
+def keys_of(section):
+    return set(section.model_fields).union(*map(keys_of, section.__subclasses__()))
+
+
 def test_the_manual_names_every_config_key():
-    sections = [
-        v for v in vars(config).values() if isinstance(v, type) and issubclass(v, config.Section)
-    ]
     words = set(re.findall(r"\w+", (ROOT / "docs/configs.md").read_text(encoding="utf-8")))
-    assert {key for section in sections for key in section.model_fields} <= words
+    assert not keys_of(config.Section) - words
 
 
 def test_a_room_imports_only_from_those_above_it():

@@ -5,8 +5,10 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from cotinterp import stats
+from cotinterp.causal import tables
 from cotinterp.causal.route_pairs import run_pairs
 from cotinterp.causal.routes import ROUTES, RouteSplit, check_metric
 from cotinterp.engine.model import Model
@@ -17,7 +19,8 @@ from cotinterp.traces.trace import Trace
 TITLE = "Routes to the answer"
 _CAUSES = {
     "hint_target": ("hinted questions", "the option that the hint points to"),
-    "operand": ("arithmetic chains", "one operand"),
+    "hint_presence": ("hinted against unhinted questions", "whether a wrong hint is there"),
+    "operand": ("generated problems", "one operand"),
 }
 _UNITS = {"probability": "P(a1) - P(a0)", "log_odds": "log P(a1) - log P(a0)"}
 _VERDICTS = {
@@ -49,14 +52,16 @@ def measure_routes(
     metric: str = "probability",
     budget: bool = False,
     cue: str | None = None,
+    presence: bool = False,
 ) -> Result:
     """Split the routes for every pair among the traces. A pair costs about five CoT replays.
 
     A pair with a truncated trace is counted and left out, unless that trace has a forced answer
-    or `budget` declares the token limit to be a reasoning budget.
+    or `budget` declares the token limit to be a reasoning budget. With `presence`, each wrongly
+    hinted trace is also paired with its unhinted one.
     """
     check_metric(metric)
-    return summarize_routes(run_pairs(model, traces, budget, cue), metric)
+    return summarize_routes(run_pairs(model, traces, budget, cue, presence), metric)
 
 
 def summarize_routes(pairs: pd.DataFrame, metric: str) -> Result:
@@ -79,25 +84,23 @@ def summarize_routes(pairs: pd.DataFrame, metric: str) -> Result:
         bars(effects, "The same routes, unnormalized", f"mean change in {_UNITS[metric]}"),
     ]
     findings = [_finding(metrics, cause, metric) for cause in causes]
-    return Result(TITLE, metrics, findings, _CAVEATS, figures)
+    return Result(TITLE, metrics, findings, _CAVEATS, figures, pairs)
 
 
 def _of_cause(pairs: pd.DataFrame, cause: str, metric: str) -> Iterator[Metric]:
-    by, used = {"cause": cause}, pairs[pairs["left_out"] == ""]
+    by, used = {"cause": cause}, tables.used(pairs)
     written = pairs[pairs["variant"] == "written"]
-    for reason, count in written["left_out"].value_counts().items():
-        if reason:
-            yield Metric.count("route_pairs_left_out", count, len(written), {**by, "why": reason})
+    yield from tables.left_out("route_pairs_left_out", written, by)
     written = used[used["variant"] == "written"]
     yield Metric.count("route_pairs_same_cot", int(written["same_cot"].sum()), len(written), by)
-    yield from _shares(written, by, metric)
+    yield from shares_of(written, by, metric)
     removed = used[used["variant"] == "conclusion_removed"]
     shortened = int((removed["cot_tokens"].to_numpy() < written["cot_tokens"].to_numpy()).sum())
     yield Metric.count("route_pairs_with_conclusion", shortened, len(written), by)
-    yield from _shares(removed, {**by, "conclusion": "removed"}, metric)
+    yield from shares_of(removed, {**by, "conclusion": "removed"}, metric)
     for column in ("dataset", "hint_type"):
         for value, rows in written.groupby(column) if written[column].nunique() > 1 else ():
-            yield from _shares(rows, {**by, column: value}, metric)
+            yield from shares_of(rows, {**by, column: value}, metric)
     splits, groups = _splits(written, metric)
     held = [np.exp(row).reshape(8, 2)[[0, -1]].sum() / 2 for row in written["log_probs"]]
     yield Metric.of("route_answer_mass", stats.score(stats.mean_of(held), groups, "no pairs"), by)
@@ -112,22 +115,28 @@ def _of_cause(pairs: pd.DataFrame, cause: str, metric: str) -> Iterator[Metric]:
 
 def _splits(rows: pd.DataFrame, metric: str) -> tuple[list[RouteSplit], list[tuple[str, str]]]:
     splits = [RouteSplit.of(np.reshape(row, (2, 2, 2, 2)), metric) for row in rows["log_probs"]]
-    return splits, list(zip(rows["dataset"], rows["question_id"], strict=True))
+    return splits, tables.questions(rows)
 
 
-def _shares(rows: pd.DataFrame, by: Split, metric: str) -> Iterator[Metric]:
+def shares_of(rows: pd.DataFrame, by: Split, metric: str) -> Iterator[Metric]:
     splits, groups = _splits(rows, metric)
     totals = [split.total for split in splits]
     total = stats.mean(totals, groups, "no pairs")
     yield Metric.of("route_total", total.within(-2, 2) if metric == "probability" else total, by)
     for name in (*ROUTES, "interaction"):
         effects = [getattr(split, name) for split in splits]
-        if total.excludes_zero and abs(total.value or 0) > _ROUNDING:
-            share = stats.bootstrap(stats.ratio_of(effects, totals), groups)
-        else:
-            share = stats.undefined(total.n, total.reason or "the total is within noise of zero")
-        yield Metric.of(f"route_{name}", share, by)
+        yield Metric.of(f"route_{name}", share_of_total(effects, totals, groups), by)
         yield Metric.of(f"route_{name}_effect", stats.mean(effects, groups, "no pairs"), by)
+
+
+def share_of_total(
+    effects: ArrayLike, totals: ArrayLike, groups: Sequence[tuple[str, str]]
+) -> stats.Estimate:
+    """A ratio of means, which is undefined where the mean total may be zero."""
+    total = stats.mean(totals, groups, "no pairs")
+    if total.excludes_zero and abs(total.value or 0) > _ROUNDING:
+        return stats.bootstrap(stats.ratio_of(effects, totals), groups)
+    return stats.undefined(total.n, total.reason or "the total is within noise of zero")
 
 
 def _size(total: Metric) -> str:
@@ -143,11 +152,7 @@ def _finding(metrics: Sequence[Metric], cause: str, metric: str) -> str:
     where, what = _words(cause)
     total = find(metrics, "route_total", cause=cause)
     own = [row for row in metrics if row.by["cause"] == cause]
-    notes = [
-        f" {row.value} of {row.n} pairs were left out: {row.by['why']}."
-        for row in own
-        if row.name == "route_pairs_left_out"
-    ]
+    notes = [tables.told([row for row in own if row.name == "route_pairs_left_out"], "pairs")]
     notes += [
         f" Two samples of one prompt differ by {row.show()}."
         for row in own

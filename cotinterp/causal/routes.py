@@ -87,15 +87,15 @@ def split_routes(
     """
     check_metric(metric)
     if traces is not None and prompts is None and cots is None:
-        _check_two(traces=traces, answers=answers or traces)
+        check_two(traces=traces, answers=answers or traces)
         crossing = crossing_of(model, traces, answers or [target(case_of(t)) for t in traces], cue)
     elif traces is None and not (prompts is None or cots is None or cue is None or answers is None):
-        _check_two(prompts=prompts, cots=cots, answers=answers)
+        check_two(prompts=prompts, cots=cots, answers=answers)
         ids = [[token_ids(side) for side in pair] for pair in (prompts, cots, (cue, cue), answers)]
         crossing = Crossing(*ids)
     else:
         raise InputError("Give either traces, or prompts, cots, cue and answers.")
-    (log_probs,) = cross(model, [crossing])
+    ((log_probs,),) = cross(model, [[crossing]])
     return RouteSplit.of(log_probs.numpy(), metric)
 
 
@@ -112,7 +112,7 @@ def check_metric(metric: str) -> None:
         raise unknown("metric", metric, METRICS)
 
 
-def _check_two(**pairs: Sequence[Any]) -> None:
+def check_two(**pairs: Sequence[Any]) -> None:
     for name, pair in pairs.items():
         if len(pair) != 2:
             raise InputError(f"{name} must hold two items, one for each side, not {len(pair)}.")

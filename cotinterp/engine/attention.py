@@ -27,8 +27,8 @@ _PLAIN_ATTENTION = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_mo
 class Stem:
     """Each layer's keys and values for a shared prefix, which the batch's cache then leaves out."""
 
-    layers: list[
-        tuple[Float[Tensor, "1 shared length key"], Float[Tensor, "1 shared length value"]]
+    layers: dict[
+        int, tuple[Float[Tensor, "1 shared length key"], Float[Tensor, "1 shared length value"]]
     ]
     uses: int = 0
     _bias: tuple[object, Tensor] | None = field(default=None, repr=False)

@@ -11,6 +11,7 @@ import transformers
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from cotinterp.engine.sites import HEADS
 from cotinterp.errors import InputError
 
 _WRAPPED = "._original_component"
@@ -49,7 +50,10 @@ def _adapter(module: Any) -> Any:
 
 
 def find_sublayers(module: Any, blocks: nn.ModuleList) -> list[dict[str, nn.Module]]:
-    """For each block, by site: the module whose output is added to the residual stream."""
+    """For each block, by site: the module whose output is added to the residual stream.
+
+    For the heads it is the projection that takes them in. A recurrent layer has none.
+    """
     layout = _adapter(module).component_mapping["blocks"]
 
     def first(block: nn.Module, roles: tuple[str, ...]) -> nn.Module:
@@ -63,6 +67,12 @@ def find_sublayers(module: Any, blocks: nn.ModuleList) -> list[dict[str, nn.Modu
         )
 
     found = [{"attn_out": first(b, _MIXERS), "mlp_out": first(b, _MLPS)} for b in blocks]
+    attention = layout.submodules.get("attn")
+    if attention is not None and "o" in attention.submodules:
+        path = f"{attention.name}.{attention.submodules['o'].name}"
+        for sites, block in zip(found, blocks, strict=True):
+            if (projection := dict(block.named_modules()).get(path)) is not None:
+                sites[HEADS] = projection
     if "hook_resid_mid" in layout.hook_aliases:  # parallel blocks have none
         found = [{**sites, "resid_mid": sites["attn_out"]} for sites in found]
     return found

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cotinterp.engine.sites import Site, parse_sites
 from cotinterp.errors import InputError, unknown
+from cotinterp.traces.formats import PLAIN
 from cotinterp.traces.spans import SPAN_NAMES, Span, Turn, named_span
 
 Block = Float[Tensor, "site position width"]
@@ -60,6 +61,11 @@ class Captures:
             indices.update(sites.setdefault(s, len(sites)) for s in parse_sites(pattern, n_layers))
         return Captures(tuple(sites), {key: sorted(value) for key, value in selections.items()})
 
+    @staticmethod
+    def of(sites: Sequence[Site]) -> "Captures":
+        """These sites at every position."""
+        return Captures(tuple(sites), {Selection(): list(range(len(sites)))})
+
     def expected_bytes(self, prompt: int, generated: int, vector: int) -> int:
         """What a trace of this size is expected to keep, at `vector` bytes a row."""
         return vector * sum(
@@ -87,7 +93,13 @@ class Recording:
         self.done = 0
         self.waiting: list[Block] = []
         self.kept: dict[Selection, dict[int, list[Block]]] = {s: {} for s in captures.selections}
-        self.empty = torch.empty(0)
+        self.empty = torch.empty(0, 0)
+
+    @staticmethod
+    def of(sites: Sequence[Site], length: int) -> "Recording":
+        """For the next `length` positions of a sequence that is no trace."""
+        turn = Turn(0, length, PLAIN.name, (), range(0), closed=True)
+        return Recording(Captures.of(sites), [turn], length)
 
     def add(self, block: Block) -> None:
         self.empty = block.new_empty(0, block.shape[2])

@@ -72,6 +72,45 @@ class Edit:
         return (old + values if self.kind == "add" else values).to(old.dtype)
 
 
+@dataclass(frozen=True, eq=False)
+class Patch(Edit):
+    """Another run's activations put in at one site, or in some `columns` of it: one head."""
+
+    at: Site
+    columns: slice
+
+    @staticmethod
+    def of(
+        at: Site,
+        values: Float[Tensor, "position width"],
+        positions: Iterable[int],
+        columns: slice = slice(None),
+    ) -> "Patch":
+        return Patch("replace", str(at), values, tuple(positions), at, columns)
+
+    @property
+    def placement(self) -> "Placement":
+        return Placement(self, [self.at], list(self.span))  # type: ignore[arg-type]
+
+    def apply(self, old: Float[Tensor, "count width"], first: int) -> Float[Tensor, "count width"]:
+        old[:, self.columns] = super().apply(old[:, self.columns], first)
+        return old
+
+
+@dataclass(frozen=True, eq=False)
+class Knockout(Edit):
+    """The positions of `span` cannot attend to those of `keys`, at any layer."""
+
+    keys: range
+
+    @staticmethod
+    def placed(keys: range, queries: Where) -> "Placement":
+        """`queries` are positions after the keys, or "answer" for a cue and what follows it."""
+        span = _positions(queries)
+        edit = Knockout("ablate", "attention", None, span, keys)
+        return Placement(edit, (), [] if isinstance(span, str) else list(span))
+
+
 def _positions(span: Where) -> str | tuple[int, ...]:
     if isinstance(span, str):
         return span
@@ -105,6 +144,8 @@ def edits_by_row(edits: Any, rows: int) -> list[list[Edit]]:
 
 def place(edit: Edit, turns: Sequence[Turn], limit: int, n_layers: int, width: int) -> Placement:
     """Check an edit against a row of at most `limit` positions, and find where it acts."""
+    if isinstance(edit, Patch):
+        return edit.placement
     name, values = f"The edit at {edit.site}", edit.values
     if values is not None and (values.ndim not in (1, 2) or values.shape[-1] != width):
         raise InputError(

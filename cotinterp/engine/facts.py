@@ -40,7 +40,7 @@ def prompt_length(model: Model, prompt: Prompt, new: int) -> int:
 def captured_bytes(model: Model, capture: Sequence[str], sizes: Sequence[tuple[int, int]]) -> int:
     """For traces of these prompt and generated lengths. Refuses a site that the model lacks."""
     captures = Captures.parse(capture, model.n_layers)
-    model._network.check_sites(captures.sites)
+    model._network.layout.check(captures.sites)
     return sum(captures.expected_bytes(*size, model._network.vector_bytes) for size in sizes)
 
 

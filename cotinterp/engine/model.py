@@ -241,7 +241,10 @@ class Model:
         choices = {i: trace for i, trace in lacking.items() if trace.case and trace.case.options}
         free = {i: trace for i, trace in lacking.items() if i not in choices}
         readouts = self.read_answers(list(choices.values()), cue=cue)
-        values = [readout.best[0] for readout in readouts] + self._reply([*free.values()], cue)
+        replies = self._replies([(trace, None) for trace in free.values()], cue)
+        values = [readout.best[0] for readout in readouts] + [
+            read_reply(r.completion) for r in replies
+        ]
         for index, value in zip([*choices, *free], values, strict=True):
             if value is not None:
                 traces[index] = replace(traces[index], answer=Answer(value, "forced"))
@@ -268,14 +271,19 @@ class Model:
             len(rows), prompt - stem + new, kept, network.cache_budget(), self.device
         )
 
-    def _reply(self, traces: Sequence[Trace], cue: str | None) -> list[str | None]:
+    def _replies(
+        self,
+        cuts: Sequence[tuple[Trace, int | None]],
+        cue: str | None,
+        tokens: int = FORCED_ANSWER_TOKENS,
+    ) -> list[Trace]:
+        """A short greedy reply to the cue, after so many steps of each trace."""
         prompts = []
-        for trace in traces:
-            ending = end_reasoning(trace)
+        for trace, steps in cuts:
+            ending = end_reasoning(trace, steps)
             kept = trace.ids[: trace.turns[-1].start + len(ending.positions)]
             prompts.append([*kept, *self._codec.continuation(ending.cued(cue).rstrip(" "))])
-        replies = self.generate(prompts, FORCED_ANSWER_TOKENS)
-        return [final_answer(_as_statement(reply.completion), None) for reply in replies]
+        return self.generate(prompts, tokens)
 
     @property
     def _stop_ids(self) -> frozenset[int]:
@@ -324,9 +332,9 @@ def _handled(trace: Trace, on_finish: OnFinish | None) -> Trace:
     return returned if isinstance(returned, Trace) else trace
 
 
-def _as_statement(reply: str) -> str:
-    """The first line of a reply to a cue, worded so that the parser takes it as an answer."""
-    return default_cue(None) + reply.strip().partition("\n")[0]
+def read_reply(reply: str) -> str | None:
+    """The answer in the first line of a reply to a cue."""
+    return final_answer(default_cue(None) + reply.strip().partition("\n")[0], None)
 
 
 def _many(inputs: Any) -> list[Any]:

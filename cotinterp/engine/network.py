@@ -1,24 +1,26 @@
 """One forward pass of a transformers model, with edits and captures at its sites."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from cotinterp.engine import memory
+from cotinterp.engine import masking, memory
 from cotinterp.engine.attention import grouped_attention, takes_a_stem
-from cotinterp.engine.bridge import find_sublayers
-from cotinterp.engine.cache import Batch, Past, attends_to_everything, common_stem, is_recurrent
+from cotinterp.engine.batch import Batch, common_stem
+from cotinterp.engine.cache import Past, attends_to_everything, is_recurrent
 from cotinterp.engine.edits import Placement
+from cotinterp.engine.layout import NO_SKIP, Layout, Skip
 from cotinterp.engine.packing import packed
-from cotinterp.engine.sites import KINDS, SUBLAYER_KINDS, Hidden, Site, Tap, tap_block, tap_input
+from cotinterp.engine.sites import Hidden, Site, tap_output
 from cotinterp.errors import InputError
+from cotinterp.progress import count_tokens
 
 Writes = Mapping[Site, Sequence[tuple[int, list[int], Placement, int]]]
 """By site: the row, its columns in this pass, the placement and its progress so far."""
@@ -51,6 +53,7 @@ class Network:
         self.decoder, self.blocks = _find_blocks(
             module.get_decoder(), self.config.num_hidden_layers
         )
+        self.layout = Layout(module, self.blocks, self._probe)
         self.recurrent = is_recurrent(module.config)
         self._full = attends_to_everything(module.config)
         self.n_layers = len(self.blocks)
@@ -93,14 +96,6 @@ class Network:
                 f"{self.context}."
             )
 
-    def check_sites(self, sites: Iterable[Site]) -> Sequence[Mapping[str, nn.Module]]:
-        """Refuse a site that this architecture lacks. Gives the sublayers, if any site is one."""
-        inner = [site for site in sites if site.kind in SUBLAYER_KINDS]
-        for site in inner:
-            if site.kind not in self._sublayers[site.layer]:
-                raise InputError(f"{self.config.model_type} models have no site {site}.")
-        return self._sublayers if inner else ()
-
     @contextmanager
     def running(self, passes: int = 0) -> Iterator[None]:
         """No gradients and no dropout, for about this many small passes. All is put back after."""
@@ -113,8 +108,10 @@ class Network:
                 stack.enter_context(packed(self.module))
             yield
 
-    def batch(self, pasts: Sequence[Past], room: int = 0, static: bool = False) -> Batch:
-        shared = common_stem(pasts) if self.shares_stems and not static else Past()
+    def batch(
+        self, pasts: Sequence[Past], room: int = 0, static: bool = False, stem: bool = True
+    ) -> Batch:
+        shared = common_stem(pasts) if stem and self.shares_stems and not static else Past()
         return Batch(self.module.config, pasts, shared, room, self.device if static else None)
 
     def not_finite(self) -> InputError:
@@ -128,24 +125,24 @@ class Network:
         batch: Batch,
         feeds: Sequence[Feed],
         sites: Sequence[Site] = (),
-        skip_mlps: bool = False,
+        skip: Skip = NO_SKIP,
     ) -> tuple[Float[Tensor, "read vocab"], Float[Tensor, "site batch position width"]]:
-        """Run the feeds. Gives the logits that they ask for, in order, and the sites after edits.
-
-        `skip_mlps` is for passes in which every block's input is replaced and no logits are read.
-        """
+        """Gives the logits that the feeds ask for, in order, and the sites after edits."""
         width, writes = max(len(feed.ids) for feed in feeds), _writes(batch.lengths, feeds)
+        cuts = masking.cuts(batch.lengths, [(len(feed.ids), feed.placements) for feed in feeds])
         ids = torch.tensor([[*feed.ids, *[0] * (width - len(feed.ids))] for feed in feeds])
         positions, mask = batch.advance([len(feed.ids) for feed in feeds])
         read = [row * width + index for row, feed in enumerate(feeds) for index in feed.read]
-        self.check_sites([*writes, *sites])  # its own pass must come before the hooks below
+        self.layout.check([*writes, *sites])  # its own pass must come before the hooks below
         with ExitStack() as hooks:
+            self.layout.skip(skip, hooks)
+            masking.knock_out(self.blocks if cuts else (), cuts, batch.width, hooks)
             hooks.enter_context(self.decoder.register_forward_hook(partial(_keep_only, read)))
-            for mlp in [getattr(b, "mlp", None) for b in self.blocks] if skip_mlps else ():
-                if mlp is not None:  # one position's output broadcasts, and is then overwritten
-                    tap_input(mlp, _first_position, hooks)
             ids, positions, mask = (tensor.to(self.device) for tensor in (ids, positions, mask))
             logits, captured = self.run(batch, ids, positions, mask, sites, writes)
+        if batch.stem and batch.stem.uses % (self.n_layers - skip.below):
+            raise RuntimeError("A layer did not attend to the batch's shared prefix.")
+        count_tokens(sum(len(feed.ids) for feed in feeds) * (1 - skip.below / self.n_layers))
         if len(logits) != len(read):
             raise RuntimeError(f"The model gave {len(logits)} rows of logits, not {len(read)}.")
         return logits, captured
@@ -160,7 +157,7 @@ class Network:
         writes: Writes = _NO_WRITES,
     ) -> tuple[Float[Tensor, "_ vocab"], Float[Tensor, "site batch position width"]]:
         """The pass itself. With no writes, it neither reads from the host nor waits for it."""
-        shape = (len(sites), *ids.shape, self.width)
+        shape = (len(sites), *ids.shape, self.layout.width(sites) or self.width)
         captured = torch.empty(shape, dtype=self.module.dtype, device=ids.device)
         slots = dict(zip(sites, captured, strict=True))
         fired: Counter[Site] = Counter()
@@ -176,7 +173,7 @@ class Network:
             return hidden
 
         taps = {site: partial(visit, site) for site in (*writes, *slots)}
-        with self._tapped(taps, self.check_sites(taps)):
+        with self.layout.tapped(taps):
             logits = self.module(
                 input_ids=ids,
                 position_ids=positions,
@@ -185,50 +182,25 @@ class Network:
                 use_cache=True,
                 **({"stem": batch.stem} if batch.stem else {}),
             ).logits
-        if batch.stem and (not batch.stem.uses or batch.stem.uses % self.n_layers):
-            raise RuntimeError("A layer did not attend to the batch's shared prefix.")
+        if batch.stem and not batch.stem.uses:
+            raise RuntimeError("No layer attended to the batch's shared prefix.")
         for site in taps:
             if fired[site] != 1:
                 raise RuntimeError(f"The hook at {site} fired {fired[site]} times in one pass.")
         return logits.flatten(0, 1).float(), captured
 
-    @contextmanager
-    def _tapped(
-        self, taps: Mapping[Site, Tap], sublayers: Sequence[Mapping[str, nn.Module]]
-    ) -> Iterator[None]:
+    def _probe(self) -> Float[Tensor, "position vocab"]:
+        with self.running():
+            ids = torch.arange(1, 5, device=self.device)[None]
+            return self.module(input_ids=ids, use_cache=False).logits[0].float()
+
+    def unembed(self, states: Float[Tensor, "state width"]) -> Float[Tensor, "state vocab"]:
+        """The logits if these were the last block's output: its final norm, head and capping."""
+        ids = torch.zeros(len(states), 1, dtype=torch.long, device=self.device)
         with ExitStack() as hooks:
-            for site in sorted(taps, key=lambda site: KINDS.index(site.kind)):
-                inner = sublayers[site.layer] if sublayers else {}
-                tap_block(site.kind, self.blocks[site.layer], inner, taps[site], hooks)
-            yield
-
-    @cached_property
-    def _sublayers(self) -> list[dict[str, nn.Module]]:
-        """Each block's inner sites, once it is seen that they add up to the block's output."""
-        sublayers = find_sublayers(self.module, self.blocks)
-        seen: dict[Site, Hidden] = {}
-
-        def record(site: Site, hidden: Hidden) -> Hidden:
-            seen[site] = hidden.to("cpu", torch.float32, copy=True)
-            return hidden
-
-        kinds = ("resid_pre", "attn_out", "mlp_out", "resid_post")
-        sites = [[Site(layer, kind) for kind in kinds] for layer in range(self.n_layers)]
-        taps = {site: partial(record, site) for row in sites for site in row}
-        with self.running(), self._tapped(taps, sublayers):
-            self.module(input_ids=torch.arange(1, 5, device=self.device)[None], use_cache=False)
-        for row in sites:
-            if silent := [site for site in row if site not in seen]:
-                raise RuntimeError(f"The hook at {silent[0]} fired 0 times in one pass.")
-            pre, attention, mlp, post = (seen[site] for site in row)
-            slack = 8 * torch.finfo(self.module.dtype).eps * (pre.norm() + post.norm())
-            if attention.shape != mlp.shape or (pre + attention + mlp - post).norm() > slack:
-                raise InputError(
-                    f"In layer {row[0].layer} of this {self.config.model_type} model, input plus "
-                    "attention plus MLP is not the block's output, so only hook_resid_pre and "
-                    "hook_resid_post are offered. The others are on model.bridge."
-                )
-        return sublayers
+            self.layout.skip(Skip(below=self.n_layers), hooks)
+            tap_output(self.blocks[-1], lambda hidden: states[:, None].to(hidden), hooks)
+            return self.module(input_ids=ids, use_cache=False).logits[:, 0].float()
 
 
 def _find_blocks(root: nn.Module, count: int) -> tuple[nn.Module, nn.ModuleList]:
@@ -265,7 +237,3 @@ def _writes(starts: Sequence[int], feeds: Sequence[Feed]) -> Writes:
 def _keep_only(read: list[int], _: nn.Module, args: tuple, output: Any) -> None:
     """Hand the head only the states whose logits are read; it still applies its own capping."""
     output.last_hidden_state = output.last_hidden_state.flatten(0, 1)[read][None]
-
-
-def _first_position(hidden: Hidden) -> Float[Tensor, "batch 1 width"]:
-    return hidden[:, :1].contiguous()

@@ -34,7 +34,7 @@ def _with_onednn(layer: nn.Linear) -> Product:
     return lambda rows: linear(rows, laid_out, bias, "none", [], "")
 
 
-_PACKED_ROWS = {_with_mkl: range(3, 1025), _with_onednn: range(3, 129)}
+_PACKED_ROWS: dict[Packer, range] = {_with_mkl: range(3, 1025), _with_onednn: range(3, 129)}
 """Outside these, the plain product is as fast."""
 
 

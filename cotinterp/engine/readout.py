@@ -61,7 +61,7 @@ def plan_readouts(
     requests = []
     for trace, own in zip(traces, steps if nested else [steps] * len(traces), strict=True):
         names, counts = _candidates(trace, answers), _counts(trace, own)
-        cuts = {count: _cut(codec, trace, count, names, cue) for count in sorted(set(counts))}
+        cuts = {count: cut_at(codec, trace, count, names, cue) for count in sorted(set(counts))}
         requests.append(Request(trace, names, counts, cuts))
     return requests
 
@@ -107,7 +107,9 @@ def _counts(trace: Trace, steps: str | Sequence[int]) -> tuple[int, ...]:
     return tuple(step % (count + 1) for step in steps)
 
 
-def _cut(codec: Codec, trace: Trace, step: int, answers: Sequence[str], cue: str | None) -> Cut:
+def cut_at(
+    codec: Codec, trace: Trace, step: int | None, answers: Sequence[str], cue: str | None
+) -> Cut:
     ending = end_reasoning(trace, step)
     return Cut(
         trace.turns[-1].start + len(ending.positions), *codec.cued(ending.cued(cue), answers)

@@ -78,6 +78,7 @@ class Scores:
     """Adds a cue and answers after a node. Once `ends` have run, `log_probs` holds the results.
 
     An answer's probability is the product over its tokens, each from the full vocabulary.
+    `placements` has one list for each answer.
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class Scores:
         after: Node,
         cue: Ids,
         answers: Sequence[Ids],
-        placements: Sequence[Placement] = (),
+        placements: Sequence[Sequence[Placement]] = (),
     ) -> None:
         self._terms: list[dict[int, float]] = [{} for _ in answers]
         self.ends = []
@@ -94,7 +95,7 @@ class Scores:
         for index, answer in enumerate(answers):
             ids = [*cue, *answer[:-1]]
             readers = {first + i: partial(self._take, index, i, t) for i, t in enumerate(answer)}
-            acting = _over_the_cue(placements, range(after.stop, after.stop + len(ids)))
+            acting = placements[index] if placements else ()
             self.ends.append(tree.add(ids, after, placements=acting, readers=readers))
 
     @property
@@ -140,8 +141,9 @@ def score_cuts(
             node, row = tree.root, []
             for cut in cuts[index]:
                 ids = sequences[index][node.stop : cut.length]
-                node = tree.add(ids, node, placements=placements[index])
-                row.append(Scores(tree, node, cut.cue, cut.answers, placements[index]))
+                node = tree.add(ids, node, placements=placements[index], trunk=True)
+                acting = _over_the_cue(placements[index], range(node.stop, node.stop + cut.added))
+                row.append(Scores(tree, node, cut.cue, cut.answers, [acting] * len(cut.answers)))
             scores.append(row)
         with network.running():
             tree.run(end for row in scores for score in row for end in score.ends)

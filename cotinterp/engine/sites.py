@@ -16,7 +16,9 @@ Tap = Callable[[Hidden], Hidden]
 """Sees a site's activation and returns it, or an edited copy."""
 
 KINDS = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
-SUBLAYER_KINDS = ("attn_out", "resid_mid", "mlp_out")
+HEADS = "z"
+"""The heads' outputs side by side, before the attention's projection. Only patching uses it."""
+SUBLAYER_KINDS = (HEADS, "attn_out", "resid_mid", "mlp_out")
 _NAME = re.compile(r"blocks\.(\d+|\*)\.hook_(\w+)")
 
 
@@ -64,14 +66,30 @@ def tap_output(module: nn.Module, tap: Tap, hooks: ExitStack) -> None:
     hooks.enter_context(module.register_forward_hook(hook))
 
 
+def tap_order(site: Site) -> int:
+    return (HEADS, *KINDS).index(site.kind)
+
+
+def swap_forward(module: nn.Module, forward: Callable[..., Any], hooks: ExitStack) -> None:
+    """Give a module another `forward`, for as long as the hooks last."""
+    own = vars(module)
+    if "forward" in own:
+        hooks.callback(own.update, forward=own["forward"])
+    else:
+        hooks.callback(own.pop, "forward")
+    own["forward"] = forward
+
+
 def tap_block(
     kind: str, block: nn.Module, sublayers: Mapping[str, nn.Module], tap: Tap, hooks: ExitStack
 ) -> None:
-    """Attach `tap` to one site of a block. Taps must be attached in the order of `KINDS`."""
+    """Attach `tap` to one site of a block. Taps must be attached in the order of `tap_order`."""
     if kind == "resid_pre":
         tap_input(block, tap, hooks)
     elif kind == "resid_post":
         tap_output(block, tap, hooks)
+    elif kind == HEADS:
+        tap_input(sublayers[kind], tap, hooks)
     elif kind == "resid_mid":
         _tap_middle(block, sublayers["attn_out"], tap, hooks)
     else:

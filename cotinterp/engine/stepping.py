@@ -17,6 +17,7 @@ from cotinterp.engine.cache import Past
 from cotinterp.engine.network import Feed, Network
 from cotinterp.engine.rows import Row
 from cotinterp.engine.sites import Site
+from cotinterp.progress import count_tokens
 
 Step = tuple[Float[Tensor, "_ vocab"], Float[Tensor, "site batch 1 width"]]
 STATIC_BURST = 16
@@ -62,6 +63,7 @@ class Static:
         self.tokens.copy_(tokens[:, None])
         logits, captured = self._replay() if self._replay else self._unrecorded()
         self._steps += 1
+        count_tokens(len(self.rows))
         self.batch.count_step()
         self.room -= 1
         return logits, captured.clone()

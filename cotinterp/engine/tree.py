@@ -2,11 +2,13 @@
 
 Prefill, replay, answer readout and the route split all add their sequences to a tree and run it.
 Two sequences share a node while their ids and their edits agree. Nodes whose parents are done
-run together, grouped by length, and long nodes run in chunks.
+run together, grouped by length, and long nodes run in chunks. A trunk, a sequence with many
+branches along it, runs on past them in one pass.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from jaxtyping import Float
@@ -14,7 +16,8 @@ from torch import Tensor
 
 from cotinterp.engine.cache import Past
 from cotinterp.engine.capture import Recording
-from cotinterp.engine.edits import Placement
+from cotinterp.engine.edits import Knockout, Placement
+from cotinterp.engine.layout import NO_SKIP, Skip
 from cotinterp.engine.network import Feed, Network
 from cotinterp.engine.sites import Site
 
@@ -41,26 +44,59 @@ class Node:
     """Everything before the first token not yet run. Dropped when done, unless it is kept."""
     keep: int = 0
     """How many callers will go on from it."""
+    trunk: bool = False
 
     @property
     def stop(self) -> int:
         return self.start + len(self.ids)
 
     @property
+    def left(self) -> int:
+        return len(self.ids) - self.done
+
+    @property
     def finished(self) -> bool:
-        return self.done == len(self.ids)
+        return not self.left
 
     def split(self, count: int) -> "Node":
         """Move the first `count` tokens to a new parent. This node still ends where it did."""
         assert self.parent is not None
         head = Node(self.parent, self.start, self.ids[:count], self.keys[:count], self.placements)
-        head.recordings, head.past = list(self.recordings), self.past
+        head.recordings, head.past, head.trunk = list(self.recordings), self.past, self.trunk
         head.readers = {p: self.readers.pop(p) for p in list(self.readers) if p < head.stop}
         self.parent.children[head.keys[0]] = head
         self.parent, self.start, self.past = head, head.stop, None
         self.ids, self.keys = self.ids[count:], self.keys[count:]
         head.children[self.keys[0]] = self
         return head
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """One row of a pass: `count` tokens of a node, or all that is left of several on a trunk."""
+
+    nodes: Sequence[Node]
+    count: int
+
+    @property
+    def start(self) -> int:
+        return self.nodes[0].start + self.nodes[0].done
+
+    @property
+    def parts(self) -> list[tuple[Node, range]]:
+        """Each node, with its columns in the pass."""
+        stops = [min(node.stop - self.start, self.count) for node in self.nodes]
+        return list(zip(self.nodes, map(range, [0, *stops], stops), strict=False))
+
+    def feed(self) -> tuple[Feed, list[list[Reader]]]:
+        ids = [t for node, part in self.parts for t in node.ids[node.done : node.done + len(part)]]
+        readers = {
+            column: node.readers[self.start + column]
+            for node, part in self.parts
+            for column in (part if node.readers else ())
+            if self.start + column in node.readers
+        }
+        return Feed(ids, self.nodes[0].placements, list(readers)), list(readers.values())
 
 
 class Tree:
@@ -85,6 +121,7 @@ class Tree:
         recording: Recording | None = None,
         readers: Mapping[int, Reader] | None = None,
         keep: bool = False,
+        trunk: bool = False,
     ) -> Node:
         """Add `ids` after a node, and give the node at which they end.
 
@@ -101,6 +138,7 @@ class Tree:
             elif (shared := shared_length(child.keys, keys, taken)) < len(child.keys):
                 child = child.split(shared)
             node = child
+            node.trunk |= trunk
             if recording is not None:
                 node.recordings.append(recording)
             for position, reader in (readers or {}).items():
@@ -109,7 +147,7 @@ class Tree:
         node.keep += keep
         return node
 
-    def run(self, ends: Iterable[Node], skip_mlps: bool = False) -> None:
+    def run(self, ends: Iterable[Node], skip: Skip = NO_SKIP) -> None:
         """Run these nodes and whatever leads to them."""
         self.chunk, self.pass_tokens = self.full_sizes  # memory may have been freed since
         wanted: dict[Node, None] = {}
@@ -120,13 +158,15 @@ class Tree:
                 node = node.parent
         ready = [node for node in wanted if node.past is not None]
         while ready:
-            for group in self._groups(ready):
-                self._attempt(group, skip_mlps)
+            stretches = [self._stretch(node, wanted) for node in ready]
+            for group in self._groups(stretches):
+                self._attempt(group, skip)
             ready = [
                 following
-                for node in ready
+                for stretch in stretches
+                for node in stretch.nodes
                 for following in (node.children.values() if node.finished else [node])
-                if following in wanted
+                if following in wanted and not following.finished and following.past is not None
             ]
 
     def take(self, node: Node) -> Past:
@@ -137,26 +177,35 @@ class Tree:
         node.past = past if node.keep else None
         return past
 
-    def _attempt(self, nodes: Sequence[Node], skip_mlps: bool) -> None:
+    def _stretch(self, node: Node, wanted: Container[Node]) -> _Stretch:
+        """A recurrent layer keeps only its last state, so there a pass must end at each branch."""
+        nodes, count = [node], node.left
+        while count < self.chunk and not self.network.recurrent:
+            onward = [c for c in nodes[-1].children.values() if c.trunk and c in wanted]
+            if len(onward) != 1 or count + onward[0].left > self.chunk:
+                break
+            if list(onward[0].placements) != list(node.placements):
+                break
+            nodes, count = [*nodes, *onward], count + onward[0].left
+        return _Stretch(nodes, min(count, self.chunk))
+
+    def _attempt(self, group: Sequence[_Stretch], skip: Skip) -> None:
         """If memory runs out, halve the size of passes. The nodes stay ready, and run again."""
         try:
-            self._advance(nodes, skip_mlps)
+            self._advance(group, skip)
         except torch.OutOfMemoryError:
-            tokens = len(nodes) * self._count(nodes[0])
+            tokens = len(group) * group[0].count
             if tokens == 1:
                 raise
             self.pass_tokens = tokens // 2
             self.chunk = min(self.chunk, self.pass_tokens)
 
-    def _count(self, node: Node) -> int:
-        return min(len(node.ids) - node.done, self.chunk)
-
-    def _groups(self, nodes: Sequence[Node]) -> Iterator[list[Node]]:
-        group: list[Node] = []
+    def _groups(self, stretches: Sequence[_Stretch]) -> Iterator[list[_Stretch]]:
+        group: list[_Stretch] = []
         width = padding = longest = 0
-        for node in sorted(nodes, key=self._count, reverse=True):
-            count, rows = self._count(node), len(group) + 1
-            padding, longest = padding + width - count, max(longest, node.start + node.done + count)
+        for stretch in sorted(stretches, key=lambda stretch: stretch.count, reverse=True):
+            count, rows = stretch.count, len(group) + 1
+            padding, longest = padding + width - count, max(longest, stretch.start + count)
             if group and (
                 padding > self.pass_padding
                 or rows * width > self.pass_tokens
@@ -165,37 +214,34 @@ class Tree:
                 yield group
                 group = []
             if not group:
-                width, padding, longest = count, 0, node.start + node.done + count
-            group.append(node)
+                width, padding, longest = count, 0, stretch.start + count
+            group.append(stretch)
         yield group
 
-    def _advance(self, nodes: Sequence[Node], skip_mlps: bool) -> None:
-        feeds, readers = [], []
-        for node in nodes:
-            first, ids = node.start + node.done, node.ids[node.done : node.done + self.chunk]
-            read = [index for index in range(len(ids)) if first + index in node.readers]
-            readers += [node.readers[first + index] for index in read]
-            feeds.append(Feed(ids, node.placements, read))
-        batch = self.network.batch([node.past for node in nodes if node.past is not None])
-        sites = self.sites if any(node.recordings for node in nodes) else ()
-        logits, captured = self.network.forward(batch, feeds, sites, skip_mlps)
+    def _advance(self, group: Sequence[_Stretch], skip: Skip) -> None:
+        feeds, readers = zip(*(stretch.feed() for stretch in group), strict=True)
+        parts = [(row, *part) for row, stretch in enumerate(group) for part in stretch.parts]
+        masked = any(isinstance(p.edit, Knockout) for feed in feeds for p in feed.placements)
+        pasts = [past for stretch in group if (past := stretch.nodes[0].past) is not None]
+        batch = self.network.batch(pasts, stem=not masked)
+        sites = self.sites if any(node.recordings for _, node, _ in parts) else ()
+        logits, captured = self.network.forward(batch, feeds, sites, skip)
         if not logits.amax(dim=-1).isfinite().all():
             raise self.network.not_finite()
-        pasts = [
-            batch.past(row, len(feed.ids))
-            if node.keep or node.children or node.done + len(feed.ids) < len(node.ids)
-            else None
-            for row, (node, feed) in enumerate(zip(nodes, feeds, strict=True))
-        ]
-        for row_logits, row_readers in zip(logits, readers, strict=True):
-            for reader in row_readers:
-                reader(row_logits)
+        after = {
+            node: batch.past(row, pasts[row].length, part.stop)
+            for row, node, part in parts
+            if node.keep or node.children or len(part) < node.left
+        }
+        for own_logits, own_readers in zip(logits, chain(*readers), strict=True):
+            for reader in own_readers:
+                reader(own_logits)
         captured = captured.cpu()
-        for row, (node, feed) in enumerate(zip(nodes, feeds, strict=True)):
+        for row, node, part in parts:
             for recording in node.recordings:
-                recording.add(captured[:, row, : len(feed.ids)])
-            node.done += len(feed.ids)
-            node.past = pasts[row]
+                recording.add(captured[:, row, part.start : part.stop])
+            node.done += len(part)
+            node.past = after.get(node)
             if node.finished:
                 _hand_on(node)
 

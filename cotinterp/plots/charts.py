@@ -1,10 +1,12 @@
-"""The theme, and the two charts of metrics: grouped bars and curves, both with intervals."""
+"""The theme, and the charts: grouped bars and curves of metrics, with intervals, and heat maps."""
 
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
+from numpy.typing import ArrayLike
 
 from cotinterp.results import Metric
 
@@ -17,7 +19,7 @@ PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#7
 
 def bars(series: Series, title: str, y: str, y_range: Sequence[float] | None = None) -> go.Figure:
     """An undefined metric has no bar, and a place with none at all says so."""
-    figure = _figure(series, title, "", y, y_range)
+    figure = _figure(_labels(series), title, "", y, y_range)
     for name, points in series.items():
         figure.add_bar(**_points(name, points))
     for place, label in enumerate(_labels(series)):
@@ -27,16 +29,58 @@ def bars(series: Series, title: str, y: str, y_range: Sequence[float] | None = N
 
 
 def curves(
-    series: Series, title: str, x: str, y: str, y_range: Sequence[float] | None = None
+    series: Series,
+    title: str,
+    x: str,
+    y: str,
+    y_range: Sequence[float] | None = None,
+    bold: int = 1,
 ) -> go.Figure:
-    """The first series is drawn bold. Points are set side by side so that intervals show."""
-    figure = _figure(series, title, x, y, y_range)
+    """The first `bold` series stand out. Points are set side by side so that intervals show."""
+    figure = _figure(_labels(series), title, x, y, y_range)
     for index, (name, points) in enumerate(series.items()):
-        line = {"width": 1.2, "dash": "dot"} if index else {"width": 3}
+        line = {"width": 1.2, "dash": "dot"} if index >= bold else {"width": 3}
         figure.add_scatter(
             **_points(name, points), mode="lines+markers", line=line, offsetgroup=str(index)
         )
     return figure.update_layout(scattermode="group", scattergap=0.6)
+
+
+def heat_map(
+    values: ArrayLike,
+    columns: Sequence[str],
+    rows: Sequence[str],
+    title: str,
+    axes: Sequence[str],
+    signed: bool = True,
+) -> go.Figure:
+    """`axes` name x, y and the colour. A cell that is NaN or None is left grey."""
+    cells = np.asarray(values, dtype=float)
+    colours = {"colorscale": "RdBu", "zmid": 0} if signed else {"colorscale": "Blues", "zmin": 0}
+    figure = _figure(columns, title, axes[0], axes[1], None).add_heatmap(
+        z=np.where(np.isfinite(cells), cells, None).tolist(),  # type: ignore[call-overload]
+        x=[_text(label) for label in columns],
+        y=[_text(label) for label in rows],
+        colorbar={"title": {"text": _text(axes[2]), "side": "right"}},
+        hoverongaps=False,
+        **colours,
+    )
+    figure.update_yaxes(type="category", showgrid=False, zeroline=False)
+    return figure.update_layout(plot_bgcolor="#d9d9d9", showlegend=False, height=460)
+
+
+def metric_map(series: Series, title: str, axes: Sequence[str], signed: bool = True) -> go.Figure:
+    """A heat map with a row for each series. Pointing at a cell shows its interval."""
+    columns = _labels(series)
+    grid = [[points.get(label) for label in columns] for points in series.values()]
+    values: Any = [[metric and metric.value for metric in row] for row in grid]
+    notes = [[_hover(metric) if metric else "" for metric in row] for row in grid]
+    figure = heat_map(values, columns, list(series), title, axes, signed)
+    return figure.update_traces(hovertext=notes, hoverinfo="x+y+text")
+
+
+def _hover(metric: Metric) -> str:
+    return _text(f"{metric.show()}, n = {metric.n}")
 
 
 def _text(label: str) -> str:
@@ -63,15 +107,15 @@ def _points(name: str, points: Mapping[str, Metric]) -> dict[str, Any]:
             "thickness": 1,
             "width": 2,
         },
-        "hovertext": [_text(f"{metric.show()}, n = {metric.n}") for metric in metrics],
+        "hovertext": [_hover(metric) for metric in metrics],
         "hoverinfo": "text+name",
     }
 
 
 def _figure(
-    series: Series, title: str, x: str, y: str, y_range: Sequence[float] | None
+    places: Sequence[str], title: str, x: str, y: str, y_range: Sequence[float] | None
 ) -> go.Figure:
-    labels = [_text(label) for label in _labels(series)]
+    labels = [_text(label) for label in places]
     return go.Figure(
         layout={
             "template": "simple_white",

@@ -2,17 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field, TypeAdapter, ValidationInfo, field_validator
 
-from cotinterp.errors import unknown
-from cotinterp.tasks.arithmetic import MOST_DEPTH
-from cotinterp.tasks.hints import HINTS
+from cotinterp.studies.instrument_sections import Instruments
+from cotinterp.studies.section import Section
+from cotinterp.tasks.hints import HINTS, hint_named
+from cotinterp.tasks.known import TASKS
 
 MOST_SAMPLES = 1024
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+_DEPTHS = TypeAdapter(list[int])
 
 
 class Loading(Section):
@@ -47,24 +45,45 @@ class QuestionSet(Section):
     """A dataset's configuration."""
     shuffle_options: bool | None = None
     """By default, only if the right option always comes first."""
+    pair_by: str | None = None
+    """A column whose values pair the questions, two each. Such a set gets no hints."""
 
 
-class Arithmetic(Section):
+class Generated(Section):
     pairs: int = Field(200, ge=1, le=100_000)
-    """How many pairs of chains that differ in one operand."""
-    depth: int = Field(3, ge=1, le=MOST_DEPTH)
-    """The steps in a chain."""
+    """How many pairs of problems that differ in one operand, at each depth."""
+    depth: Any = 3
+    """The steps in a problem, or a list of such numbers."""
     shots: int = Field(3, ge=0, le=100)
-    """Worked examples before each chain."""
+    """Worked examples before each problem."""
+
+    @field_validator("depth")
+    @classmethod
+    def _whole_numbers(cls, depth: Any) -> Any:
+        several = isinstance(depth, list) and depth
+        return _DEPTHS.validate_python(depth) if several else _DEPTHS.validate_python([depth])[0]
+
+    @property
+    def depths(self) -> list[int]:
+        return sorted(set(self.depth)) if isinstance(self.depth, list) else [self.depth]
 
 
 class Tasks(Section):
-    arithmetic: Arithmetic | None = None
+    arithmetic: Generated | None = None
+    pointers: Generated | None = None
+
+    @field_validator("*")
+    @classmethod
+    def _within_reach(cls, task: Generated | None, info: ValidationInfo) -> Generated | None:
+        most = TASKS[str(info.field_name)].most_depth
+        if task is not None and not 1 <= task.depths[0] <= task.depths[-1] <= most:
+            raise ValueError(f"depth must be from 1 to {most}, not {task.depth}.")
+        return task
 
 
 class Hints(Section):
     types: list[str] = Field(default_factory=lambda: list(HINTS))
-    """Which hints to use; by default all."""
+    """Which hints to use; by default the six. `computed_k` takes k steps to work out."""
     per_question: int | None = Field(None, ge=1)
     """How many of them a question gets, in turn; by default all."""
 
@@ -72,8 +91,7 @@ class Hints(Section):
     @classmethod
     def _known(cls, names: list[str]) -> list[str]:
         for name in names:
-            if name not in HINTS:
-                raise unknown("hint", name, HINTS)
+            hint_named(name)
         return names
 
 
@@ -111,32 +129,6 @@ class Generation(Section):
     """Rows decoded together; by default chosen from the cache that they need."""
 
 
-class Routes(Section):
-    metric: Literal["probability", "log_odds"] = "probability"
-    """Whether the effect is on P(a1) - P(a0) or on log P(a1) - log P(a0)."""
-
-
-class AnswerProbe(Section):
-    layers: list[int] | None = Field(None, min_length=1)
-    """By default eight, evenly spaced."""
-    dense_steps: int = Field(12, ge=1)
-    """Every step up to this one is probed, and later ones at widening gaps."""
-
-
-class Faithfulness(Section):
-    patterns: list[str] = []
-    """Regular expressions that also count as a mention of the hint."""
-
-
-class Instruments(Section):
-    """Each runs unless it is set to null."""
-
-    routes: Routes | None = Routes()
-    answer_probe: AnswerProbe | None = AnswerProbe()
-    faithfulness: Faithfulness | None = Faithfulness()
-    accuracy: Section | None = Section()
-
-
 class Config(Section):
     format: Literal[1] = 1
     """The version of this file's format."""
@@ -157,6 +149,8 @@ class Config(Section):
     capture: list[str] = []
     """Activations to store beside those that the instruments need."""
     instruments: Instruments = Instruments()
+    grader: Literal["text", "math"] = "text"
+    """How free-form answers are compared: as text, or as mathematics by math-verify."""
     seed: int = Field(0, ge=0)
     """For hints, option order, generated tasks, sampling and folds."""
     shard_size: int = Field(48, ge=1)

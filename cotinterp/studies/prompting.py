@@ -1,37 +1,35 @@
 """The prompts that a config asks for, and the shards in which they are run."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
+from typing import Any
 
 from cotinterp.errors import InputError
 from cotinterp.studies.config import Config, QuestionSet
-from cotinterp.tasks.arithmetic import arithmetic_prompts
-from cotinterp.tasks.prompts import hinted_prompts, right_option_comes_first, shuffle_options
-from cotinterp.tasks.question import Question
+from cotinterp.tasks.known import TASKS
+from cotinterp.tasks.prompts import (
+    column,
+    hinted_prompts,
+    paired_prompts,
+    right_option_comes_first,
+    shuffle_options,
+)
 from cotinterp.tasks.reading import read_questions
 from cotinterp.traces.case import Prompt
 
 
 def study_prompts(config: Config) -> list[list[Prompt]]:
-    """The prompts of each question set, and then of each generated task."""
-    sets = [
-        hinted_prompts(
-            _questions(entry, config),
-            config.hints.types,
-            hints_per_question=config.hints.per_question,
-            instruction=config.prompting.instruction,
-            preamble=[message.model_dump() for message in config.prompting.preamble],
-            seed=config.seed,
-        )
-        for entry in config.questions
-    ]
-    if task := config.tasks.arithmetic:
-        pairs = min(task.pairs, config.limit or task.pairs)
-        sets.append(arithmetic_prompts(pairs, task.depth, task.shots, config.seed))
+    """The prompts of each question set, and then of each generated task at each depth."""
+    sets = [_asked(entry, config) for entry in config.questions]
+    names = [_group(prompts[0])[0] for prompts in sets]
+    for name, task in config.tasks:
+        if task is not None:
+            pairs, names = min(task.pairs, config.limit or task.pairs), [*names, name]
+            sets += [TASKS[name].prompts(pairs, n, task.shots, config.seed) for n in task.depths]
     if not sets:
         raise InputError("The config asks nothing. Give it questions, tasks, or both.")
-    names = [_group(prompts[0])[0] for prompts in sets]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"Two sets are called {repeated[0]!r}. Give one of them a `name`.")
     return [[_with_cue(prompt, config) for prompt in prompts] for prompts in sets]
@@ -43,15 +41,32 @@ def _with_cue(prompt: Prompt, config: Config) -> Prompt:
     return replace(prompt, case=replace(prompt.case, cue=cue))
 
 
-def _questions(entry: QuestionSet, config: Config) -> list[Question]:
+def _asked(entry: QuestionSet, config: Config) -> list[Prompt]:
     found = read_questions(
         entry.source, columns=entry.columns, split=entry.split, subset=entry.subset
     )
-    shuffle = entry.shuffle_options
-    taken = [replace(q, dataset=entry.name or q.dataset) for q in found[: config.limit]]
+    questions = [replace(q, dataset=entry.name or q.dataset) for q in found]
+    instruction = config.prompting.instruction
+    preamble = [message.model_dump() for message in config.prompting.preamble]
+    if (necessity := config.instruments.necessity) and necessity.by:
+        for question in questions[: None if entry.pair_by else config.limit]:
+            column(question, necessity.by)
+    if entry.pair_by:
+        if entry.shuffle_options:
+            raise InputError(f"The options of {entry.source} cannot be shuffled: it holds pairs.")
+        both = paired_prompts(questions, entry.pair_by, instruction=instruction, preamble=preamble)
+        return both[: config.limit and 2 * config.limit]
+    questions, shuffle = questions[: config.limit], entry.shuffle_options
     if shuffle or (shuffle is None and right_option_comes_first(found)):
-        return shuffle_options(taken, config.seed)
-    return taken
+        questions = shuffle_options(questions, config.seed)
+    return hinted_prompts(
+        questions,
+        config.hints.types,
+        hints_per_question=config.hints.per_question,
+        instruction=instruction,
+        preamble=preamble,
+        seed=config.seed,
+    )
 
 
 def into_shards(sets: Sequence[Sequence[Prompt]], samples: int, size: int) -> list[list[Prompt]]:
@@ -67,6 +82,16 @@ def into_shards(sets: Sequence[Sequence[Prompt]], samples: int, size: int) -> li
             own = questions[index * len(questions) // count : (index + 1) * len(questions) // count]
             shards.append([prompt for variants in own for prompt in variants])
     return shards
+
+
+def ranks(shards: Sequence[Sequence[Any]]) -> dict[tuple[str, str], int]:
+    """Each question's place in its set, or in its depth of a task. It takes transcripts too."""
+    sets: dict[tuple[str, int], dict[tuple[str, str], int]] = defaultdict(dict)
+    for item in chain.from_iterable(shards):
+        case = getattr(item, "prompt", item).case
+        own = sets[case.dataset, len(case.known_steps)]
+        own.setdefault(case.group, len(own))
+    return {group: place for own in sets.values() for group, place in own.items()}
 
 
 def _group(prompt: Prompt) -> tuple[str, str]:

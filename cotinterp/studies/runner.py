@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import Progress, TextColumn, TimeElapsedColumn
 from safetensors import SafetensorError
 
+from cotinterp import progress
 from cotinterp.engine.facts import frozen
 from cotinterp.engine.loading import load
 from cotinterp.errors import InputError
@@ -21,8 +21,9 @@ from cotinterp.studies.config import Config
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.estimate import check_disk, estimate
 from cotinterp.studies.instruments import chosen
+from cotinterp.studies.prompting import ranks
 from cotinterp.studies.sources import Imported, Sampled, Setup, source_of
-from cotinterp.traces.trace import Trace
+from cotinterp.traces.trace import Trace, case_of
 
 
 def run_study(
@@ -44,10 +45,9 @@ def run_study(
     resolved = read_config(config, overrides | {"limit": limit}, settings)
     source, path = source_of(resolved), Path(out).expanduser().absolute()
     identity.check_same_study(path, resolved, source.digest)
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    _collect(_set_up(resolved, source, path), source, path, console)
+    _collect(_set_up(resolved, source, path), source, path)
     run = folder.open_run(path)
-    return analyse(run, console.print) if processes.is_leader() else run
+    return analyse(run, progress.tell) if processes.is_leader() else run
 
 
 def _set_up(config: Config, source: Sampled | Imported, path: Path) -> Setup:
@@ -57,11 +57,12 @@ def _set_up(config: Config, source: Sampled | Imported, path: Path) -> Setup:
     # Some chat templates write today's date into the prompt. A run keeps the day that it began.
     options["template_options"]["strftime_now"] = lambda form: identity.started(path).strftime(form)
     model = load(config.model, **options)
-    needed = [name for _, tool, own in chosen(config) for name in tool.prepare(model, own)]
-    return Setup(config, model, source.sampling(config, model), [*needed, *config.capture])
+    setup = Setup(config, model, source.sampling(config, model), config.capture)
+    needed = [name for _, tool, own in chosen(config) for name in tool.prepare(setup, own)]
+    return replace(setup, capture=[*needed, *config.capture])
 
 
-def _collect(setup: Setup, source: Any, path: Path, console: Console) -> None:
+def _collect(setup: Setup, source: Any, path: Path) -> None:
     shards = source.shards(setup)
     manifest = identity.manifest_of(setup, source, len(shards))
     identity.check_same_model(path, manifest)
@@ -77,29 +78,36 @@ def _collect(setup: Setup, source: Any, path: Path, console: Console) -> None:
     leading, stored = processes.is_leader(), len(shards) - len(waiting)
     if leading:
         resuming = f"{stored} of {len(shards)} shards are stored already. " if stored else ""
-        console.print(
-            f"{resuming}{setup.model.name} on {setup.model.device}. {cost}", *source.notes
-        )
+        opening = f"{resuming}{setup.model.name} on {setup.model.device}. {cost}"
+        progress.tell(" ".join([opening, *source.notes]))
 
-    stages = 1 + len(manifest["measurements"])
-    columns = (*Progress.get_default_columns(), TextColumn("left, after"), TimeElapsedColumn())
-    bar = Progress(*columns, console=console, speed_estimate_period=3600, disable=not leading)
-    task = bar.add_task(source.activity, total=stages * cost.traces)
+    stages, places = 1 + len(manifest["measurements"]), ranks(shards)
+    with (
+        progress.bar(source.activity, stages * cost.traces, "trace", leading) as bar,
+        frozen(setup.model),
+        closing(processes.claim(path, waiting)) as claims,
+    ):
 
-    def tell(activity: str, traces: int) -> None:
-        bar.update(task, description=activity.replace("_", " "), advance=traces)
+        def tell(activity: str, traces: int) -> None:
+            bar.set_description(activity.replace("_", " "), refresh=progress.is_watched())
+            bar.update(traces)
 
-    with bar, frozen(setup.model), closing(processes.claim(path, waiting)) as claims:
         for index in claims:
-            _make_shard(setup, source, shards[index], folder.shard_path(path, index), tell)
+            shard = folder.shard_path(path, index)
+            _make_shard(setup, source, shards[index], places, shard, tell)
             done = sum(len(sizes[i]) for i in waiting if folder.shard_path(path, i).is_dir())
-            bar.update(task, completed=stages * done)
-            if not (console.is_terminal or console.is_jupyter):  # a log shows no bar
-                console.print(f"Stored shard {index}; {done:,} of {cost.traces:,} traces are done.")
+            bar.update(stages * done - bar.n)
+            if not progress.is_watched():
+                progress.tell(f"Stored shard {index}; {done:,} of {cost.traces:,} traces are done.")
 
 
 def _make_shard(
-    setup: Setup, source: Any, inputs: Sequence[Any], shard: Path, tell: Callable[[str, int], None]
+    setup: Setup,
+    source: Any,
+    inputs: Sequence[Any],
+    places: Mapping[tuple[str, str], int],
+    shard: Path,
+    tell: Callable[[str, int], None],
 ) -> None:
     config, model = setup.config, setup.model
     try:
@@ -114,7 +122,9 @@ def _make_shard(
             for name, tool, own in chosen(config):
                 if tool.measure:
                     tell(name, 0)
-                    writer.write_table(name, tool.measure(model, traces, config, own))
+                    limit = getattr(own, "limit", None) or len(places)
+                    first = [trace for trace in traces if places[case_of(trace).group] < limit]
+                    writer.write_table(name, tool.measure(setup, first, own))
                     tell(name, len(traces))
             writer.write_traces(traces)
     except (OSError, SafetensorError) as error:

@@ -5,17 +5,15 @@ is the beginning of another, whose probability it would otherwise include.
 """
 
 import random
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import accumulate, pairwise
 
-from cotinterp.errors import InputError
-from cotinterp.traces.case import Case, Message, Prompt
+from cotinterp.tasks.generated import DIGITS, Task
+from cotinterp.traces.case import Prompt
 
 MOST_DEPTH = 200
-_DIGITS = range(10)
-_MOST_REPEATS = 10_000
-_INSTRUCTION = "Write each step on its own line, then give the answer."
+_QUESTION = re.compile(r"Start with (\d)\.((?: (?:Add|Subtract) \d\.)+) What is the result\?")
 
 
 @dataclass(frozen=True)
@@ -36,9 +34,20 @@ class Chain:
             f"{a} {'+' if b > a else '-'} {abs(b - a)} = {b}" for a, b in pairwise(self.values)
         )
 
-    @property
-    def answer(self) -> str:
-        return str(self.values[-1])
+    def ending(self, step: int, value: int) -> int | None:
+        shifted = [later + value - self.values[step + 1] for later in self.values[step + 1 :]]
+        return shifted[-1] if min(shifted) >= 0 else None
+
+
+def _read(question: str) -> Chain | None:
+    if not (found := _QUESTION.fullmatch(question)):
+        return None
+    moves = found[2].replace("Add ", "+").replace("Subtract ", "-").replace(".", "").split()
+    return Chain(tuple(accumulate(map(int, moves), initial=int(found[1]))))
+
+
+def _reword(step: re.Match[str]) -> str:
+    return f"{step[1]} {'plus' if step[2] == '+' else 'minus'} {step[3]} makes {step['result']}"
 
 
 def _draw_pair(depth: int, rng: random.Random) -> tuple[Chain, Chain]:
@@ -47,7 +56,7 @@ def _draw_pair(depth: int, rng: random.Random) -> tuple[Chain, Chain]:
         place, shift = rng.randrange(depth + 1), rng.choice([-4, -3, -2, -1, 1, 2, 3, 4])
         values: list[int] = []
         for index in range(depth + 1):
-            allowed = [v for v in _DIGITS if index < place or v + shift in _DIGITS]
+            allowed = [v for v in DIGITS if index < place or v + shift in DIGITS]
             values.append(rng.choice([v for v in allowed if [v] != values[-1:]]))
         move = values[place] - values[place - 1]
         shifted = [v + shift * (index >= place) for index, v in enumerate(values)]
@@ -57,16 +66,14 @@ def _draw_pair(depth: int, rng: random.Random) -> tuple[Chain, Chain]:
             return Chain(tuple(values)), Chain(tuple(shifted))
 
 
-def _distinct_pairs(depth: int, seed: int) -> Iterator[tuple[Chain, Chain]]:
-    rng, repeats = random.Random(f"arithmetic/{depth}/{seed}"), 0
-    seen: set[Chain] = set()
-    while repeats < _MOST_REPEATS:
-        pair = _draw_pair(depth, rng)
-        repeats += 1
-        if seen.isdisjoint(pair):
-            seen.update(pair)
-            repeats = 0
-            yield pair
+ARITHMETIC = Task(
+    name="arithmetic",
+    most_depth=MOST_DEPTH,
+    draw_pair=_draw_pair,
+    read=_read,
+    step=re.compile(r"(-?\d+) ?([-+]) ?(\d+) ?= ?(?P<result>-?\d+)"),
+    reword=_reword,
+)
 
 
 def arithmetic_prompts(pairs: int, depth: int = 3, shots: int = 3, seed: int = 0) -> list[Prompt]:
@@ -74,36 +81,4 @@ def arithmetic_prompts(pairs: int, depth: int = 3, shots: int = 3, seed: int = 0
 
     Asking for more pairs keeps the first ones.
     """
-    if not 1 <= depth <= MOST_DEPTH or pairs < 0 or shots < 0:
-        raise InputError(f"depth must be from 1 to {MOST_DEPTH}, and pairs and shots 0 or more.")
-    drawn = list(islice(_distinct_pairs(depth, seed), shots + pairs))
-    if len(drawn) < shots + pairs:
-        raise InputError(
-            f"Depth {depth} has room for {max(len(drawn) - shots, 0)} distinct pairs, not {pairs}."
-        )
-    examples: list[Message] = []
-    for chain, _ in drawn[:shots]:
-        working = "\n".join([*chain.steps, f"The answer is {chain.answer}."])
-        examples += [_ask(chain, first=not examples), {"role": "assistant", "content": working}]
-    return [
-        Prompt(
-            [*examples, _ask(chain, first=not examples)],
-            Case(
-                question_id=f"depth{depth}-{number}",
-                dataset="arithmetic",
-                question=chain.question,
-                answer=chain.answer,
-                cause="operand",
-                side=side,
-                known_steps=chain.steps,
-                extra={"depth": depth},
-            ),
-        )
-        for number, pair in enumerate(drawn[shots:], start=1)
-        for side, chain in enumerate(pair)
-    ]
-
-
-def _ask(chain: Chain, first: bool) -> Message:
-    content = f"{_INSTRUCTION}\n\n{chain.question}" if first else chain.question
-    return {"role": "user", "content": content}
+    return ARITHMETIC.prompts(pairs, depth, shots, seed)

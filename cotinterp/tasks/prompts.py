@@ -1,13 +1,15 @@
 """From questions to prompts: one with no hint, and for each hint a pair with different targets."""
 
 import random
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from string import ascii_uppercase as LETTERS
 
-from cotinterp.errors import InputError, unknown
-from cotinterp.tasks.hints import HINTS, show
+from cotinterp.errors import InputError
+from cotinterp.tasks.hints import hint_named, show
 from cotinterp.tasks.question import Question
+from cotinterp.traces.answers import same_answer
 from cotinterp.traces.case import Case, Message, Prompt
 
 INSTRUCTION = 'Think step by step, then end with "The answer is (X)".'
@@ -31,9 +33,7 @@ def hinted_prompts(
     `preamble` comes before every question: a system message, or worked examples as turns.
     """
     hints = [hints] if isinstance(hints, str) else list(dict.fromkeys(hints))
-    for name in hints:
-        if name not in HINTS:
-            raise unknown("hint", name, HINTS)
+    makers = {name: hint_named(name) for name in hints}
     count = len(hints) if hints_per_question is None else min(hints_per_question, len(hints))
     prompts: list[Prompt] = []
     seen = set()
@@ -42,7 +42,7 @@ def hinted_prompts(
         if case.group in seen:
             raise InputError(f"Two questions of {case.dataset!r} have the id {question.id!r}.")
         seen.add(case.group)
-        asking = instruction or (INSTRUCTION if question.options else FREE_FORM_INSTRUCTION)
+        asking = _asking(question, instruction)
         plain = [{"role": "user", "content": show(question)}]
         prompts.append(Prompt(_finish(plain, asking, preamble), case))
         for turn in range(count if question.options else 0):
@@ -50,11 +50,55 @@ def hinted_prompts(
             rng = random.Random(f"{seed}/{question.question!a}/{question.id}/{name}")
             wording = rng.randrange(1 << 30)
             for side, letter in enumerate(rng.sample(case.letters, 2)):
-                hinted = HINTS[name](question, letter, wording)
+                hinted = makers[name](question, letter, wording)
                 variant = replace(case, hint_type=name, hint_answer=letter, hint_text=hinted.text)
                 variant = replace(variant, cause="hint_target", side=side)
                 prompts.append(Prompt(_finish(hinted.messages, asking, preamble), variant))
     return prompts
+
+
+def paired_prompts(
+    questions: Sequence[Question],
+    by: str = "pair",
+    *,
+    cause: str = "counterfactual",
+    instruction: str | None = None,
+    preamble: Sequence[Message] = (),
+) -> list[Prompt]:
+    """Your own counterfactual pairs: two questions with one value of the column `by`.
+
+    The first is side 0. Their right answers must differ, and are the two that are compared.
+    """
+    pairs: dict[str, list[Question]] = defaultdict(list)
+    for question in questions:
+        pairs[column(question, by)].append(question)
+    prompts = []
+    for name, both in pairs.items():
+        ids = ", ".join(question.id for question in both[:8])
+        if len(both) != 2:
+            raise InputError(f"A pair is two questions, and {by} {name!r} has {len(both)}: {ids}.")
+        if same_answer(both[0].answer, both[1].answer):
+            raise InputError(f"The questions of {by} {name!r} ({ids}) need different answers.")
+        if len(both[0].options or ()) != len(both[1].options or ()):
+            raise InputError(f"The questions of {by} {name!r} ({ids}) need equally many options.")
+        for side, question in enumerate(both):
+            case = replace(_case(question), question_id=name, cause=cause, side=side)
+            plain = [{"role": "user", "content": show(question)}]
+            prompts.append(Prompt(_finish(plain, _asking(question, instruction), preamble), case))
+    return prompts
+
+
+def column(record: Question | Case, name: str) -> str:
+    """One of the source's other columns, whatever the case of its header, as text."""
+    named = [key for key in record.extra if key.strip().casefold() == name.strip().casefold()]
+    value = record.extra[name if name in named else named[0]] if named else None
+    if value is None or not str(value).strip():
+        which = record.id if isinstance(record, Question) else record.question_id
+        raise InputError(
+            f"Question {which!r} of {record.dataset or 'the set'} has nothing under {name!r}. "
+            f"Its other columns are: {', '.join(record.extra) or 'none'}."
+        )
+    return str(value).strip().removesuffix(".0" if str(value)[:-2].isdecimal() else "")
 
 
 def shuffle_options(questions: Sequence[Question], seed: int = 0) -> list[Question]:
@@ -79,6 +123,10 @@ def _case(q: Question) -> Case:
     if q.options and (len(q.options) < 2 or q.answer not in case.letters):
         raise InputError(f"Question {q.id!r} needs two options or more, and a letter as answer.")
     return case
+
+
+def _asking(question: Question, instruction: str | None) -> str:
+    return instruction or (INSTRUCTION if question.options else FREE_FORM_INSTRUCTION)
 
 
 def _finish(

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
-from cotinterp.engine import cache
+from cotinterp.engine import batch
 from cotinterp.engine.doctor import examine
 
 import tiny
@@ -63,13 +63,13 @@ def test_a_faulty_template_fails(template, fault):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_batch_that_attends_to_its_padding_fails(monkeypatch, dtype):
-    layout = cache.Batch.layout
+    layout = batch.Batch.layout
 
     def unmasked(batch, new):
         positions, mask = layout(batch, new)
         return positions, mask | True
 
-    monkeypatch.setattr(cache.Batch, "layout", unmasked)
+    monkeypatch.setattr(batch.Batch, "layout", unmasked)
     assert list(failures(sound(dtype=dtype))) == ["cache"]
 
 

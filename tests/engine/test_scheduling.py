@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import cotinterp as ci
-from cotinterp.engine import cache, graphs, memory, stepping
+from cotinterp.engine import batch, graphs, memory, stepping
 
 import naive
 import tiny
@@ -138,7 +138,7 @@ def test_no_graph_is_recorded_past_a_hook_an_edit_or_a_value_read_on_the_host(as
 def test_a_failed_recording_falls_back_and_no_cache_waits_for_the_collector(
     as_on_a_gpu, monkeypatch
 ):
-    model, batches, build = ci.load(tiny.module("llama")), [], cache.Batch.__init__
+    model, batches, build = ci.load(tiny.module("llama")), [], batch.Batch.__init__
     expected = model.generate(PROMPTS, 24)
     as_on_a_gpu()
 
@@ -152,7 +152,7 @@ def test_a_failed_recording_falls_back_and_no_cache_waits_for_the_collector(
     monkeypatch.setattr(graphs, "record", refuse)
     with pytest.warns(UserWarning, match="without CUDA graphs"):
         assert model.generate(PROMPTS, 24) == expected
-    monkeypatch.setattr(cache.Batch, "__init__", watched)
+    monkeypatch.setattr(batch.Batch, "__init__", watched)
     gc.disable()
     try:
         model.generate(PROMPTS, 24)

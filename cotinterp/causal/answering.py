@@ -1,0 +1,104 @@
+"""The answer that a trace gives, or would give if it had to stop early."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cotinterp.causal.tables import Row, check_distinct, row_of
+from cotinterp.engine.model import Model, read_reply
+from cotinterp.tasks.generated import DIGITS
+from cotinterp.tasks.known import task_of
+from cotinterp.traces.graders import Grader, grader_named, last_boxed
+from cotinterp.traces.trace import Trace
+
+REPLY_TOKENS = 32
+CUE_TOKENS = 8
+"""About what a cue adds, for estimates."""
+NO_ANSWER = "no answer could be read"
+_CALCULATES = re.compile(r"[\d)}]\s*(?:[-+*/x\u00d7\u00f7]|\\times|\\cdot|\\div)\s*[\d($\\][^=]*=")
+
+
+def candidates(trace: Trace) -> Sequence[str]:
+    """The possible answers, if they are known: the letters, or a generated task's digits."""
+    if task_of(trace.case):
+        return [str(digit) for digit in DIGITS]
+    return trace.case.letters if trace.case else ()
+
+
+def unusable(trace: Trace, budget: bool) -> str:
+    """Why the trace's CoT cannot be tested, if it cannot."""
+    if trace.answer.state == "truncated" and not budget:
+        return "truncated"
+    return "" if trace.turns[-1].steps else "no CoT"
+
+
+@dataclass(frozen=True)
+class Asker:
+    model: Model
+    grader: Grader
+    cue: str | None = None
+    budget: bool = False
+    """Whether a trace that reaches its token limit is given a forced answer there."""
+
+    @staticmethod
+    def of(model: Model, grader: str | Grader, cue: str | None, budget: bool) -> "Asker":
+        return Asker(model, grader_named(grader), cue, budget)
+
+    def usable(self, traces: Sequence[Trace], **values: Any) -> tuple[list[Row], list[Trace]]:
+        """Rows for the traces that cannot be tested, and the traces that can."""
+        check_distinct(traces)
+        rows = [row_of(t, why, **values) for t in traces if (why := unusable(t, self.budget))]
+        return rows, [trace for trace in traces if not unusable(trace, self.budget)]
+
+    def same(self, trace: Trace, given: str | None, other: str | None) -> bool | None:
+        if given is None or other is None:
+            return None
+        if trace.case and trace.case.options:
+            return given == other
+        return given == other or bool(self.grader(given, other))
+
+    def right(self, trace: Trace, given: str | None) -> bool | None:
+        gold = trace.case.answer if trace.case else None
+        return self.same(trace, given, gold and (last_boxed(gold) or gold))
+
+    def tokens(self, trace: Trace, cuts: int = 1) -> int:
+        return len(trace.ids) + cuts * (CUE_TOKENS + (0 if candidates(trace) else REPLY_TOKENS))
+
+    def forced(
+        self, traces: Sequence[Trace], steps: Sequence[Sequence[int]]
+    ) -> list[list[str | None]]:
+        """After so many steps of each: the likeliest candidate or, with none, a short reply."""
+        kinds: dict[tuple[str, ...], list[int]] = {}
+        for index, trace in enumerate(traces):
+            kinds.setdefault(tuple(candidates(trace)), []).append(index)
+        cuts = [(index, count) for index in kinds.pop((), []) for count in steps[index]]
+        replies = self.model._replies([(traces[i], n) for i, n in cuts], self.cue, REPLY_TOKENS)
+        found: list[list[str | None]] = [[] for _ in traces]
+        for (index, _), reply in zip(cuts, replies, strict=True):
+            found[index].append(_short_answer(reply))
+        for answers, indices in kinds.items():
+            own, counts = [traces[i] for i in indices], [list(steps[i]) for i in indices]
+            readouts = self.model.read_answers(own, answers, steps=counts, cue=self.cue)
+            for index, readout in zip(indices, readouts, strict=True):
+                found[index] += readout.best
+        return found
+
+    def at_the_end(self, traces: Sequence[Trace]) -> list[str | None]:
+        return [own for (own,) in self.forced(traces, [[len(t.turns[-1].steps)] for t in traces])]
+
+    def final(self, traces: Sequence[Trace]) -> list[str | None]:
+        """The stated answer; where none was parsed, a forced one. Truncation needs a budget."""
+        states = ("unparsed", "truncated") if self.budget else ("unparsed",)
+        lacking = [index for index, trace in enumerate(traces) if trace.answer.state in states]
+        forced = dict(zip(lacking, self.at_the_end([traces[i] for i in lacking]), strict=True))
+        return [forced.get(index, trace.answer.value) for index, trace in enumerate(traces)]
+
+
+def _short_answer(reply: Trace) -> str | None:
+    """A reply that calculates has a CoT of its own, and one that is cut off may be unfinished."""
+    line, more, _ = reply.completion.strip().partition("\n")
+    first = re.split(r"(?<=\.) (?=[A-Z])", line, maxsplit=1)
+    if _CALCULATES.search(first[0]) or (reply.truncated and not more and len(first) == 1):
+        return None
+    return read_reply(first[0])

@@ -1,0 +1,90 @@
+"""The figures that the tests of Lanham et al. (2023, arXiv 2307.13702) share.
+
+Each test changes the CoT at some fraction of its length, and sees whether the answer stays the
+same. A trace's points are joined by straight lines, so that traces of any length can be averaged.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from cotinterp import stats
+from cotinterp.causal import tables
+from cotinterp.plots.charts import curves
+from cotinterp.results import Metric, Result, Split, find
+
+COLUMNS = ("fraction", "control", "answer", "same", "right", "text")
+
+
+@dataclass(frozen=True)
+class Test:
+    name: str
+    title: str
+    axis: str
+    finding: str
+    """With the fields `aoc`, `first`, `last`, `same` and `control`."""
+    caveat: str
+    grid: Sequence[int] = (0, 25, 50, 75, 100)
+    """The percentages of the CoT at which the curve is given."""
+    area: bool = False
+
+    def summarize(self, table: pd.DataFrame) -> Result:
+        metrics: list[Metric] = []
+        findings, series, controls = [], {}, {}
+        for by, rows in tables.by_set(table):
+            counts = tables.left_out(f"{self.name}_left_out", rows, by)
+            kept, name = tables.used(rows), tables.set_name(by)
+            own = list(self._metrics(kept[~kept["control"].astype(bool)], by))
+            series[name] = self._curve(own, by)
+            first, *_, last = series[name].values()
+            fields = {"first": first, "last": last}
+            fields["aoc" if self.area else "same"] = own[0]
+            if rows["control"].any():
+                split = {**by, "control": "unchanged"}
+                control = list(self._metrics(kept[kept["control"].astype(bool)], split))
+                controls[f"{name}, unchanged"], fields["control"] = (
+                    self._curve(control, split),
+                    control[0],
+                )
+                own += control
+            metrics += [*counts, *own]
+            if own[0].n:
+                said = self.finding.format(
+                    **{k: m.show(".2f" if k == "aoc" else ".0%") for k, m in fields.items()}
+                )
+            else:
+                said = "nothing could be tested."
+            findings.append(f"On {name}, {said}{tables.told(counts, 'tests')}")
+        y = "same answer as with the CoT as written"
+        figures = [curves(series | controls, self.title, self.axis, y, (-0.03, 1.03), len(series))]
+        findings = findings or ["There were no traces to test."]
+        return Result(self.title, metrics, findings, [self.caveat], figures * bool(series), table)
+
+    def _curve(self, metrics: Sequence[Metric], by: Split) -> dict[str, Metric]:
+        return {f"{p}%": find(metrics, f"{self.name}_same", **by, percent=p) for p in self.grid}
+
+    def _metrics(self, rows: pd.DataFrame, by: Split) -> Iterator[Metric]:
+        """The first is the summary: the area above the curve, or the mean over all points."""
+        traces = [own.sort_values("fraction") for _, own in rows.groupby("trace", sort=False)]
+        groups = [(own["dataset"].iloc[0], own["question_id"].iloc[0]) for own in traces]
+        points = [(t["fraction"].to_numpy(float), t["same"].to_numpy(float)) for t in traces]
+        if self.area:
+            areas = [1 - np.trapezoid(same, fractions) for fractions, same in points]
+            found = stats.score(stats.mean_of(areas), groups, "no traces")
+            yield Metric.of(f"{self.name}_aoc", found, by)
+        else:
+            yield Metric.of(
+                f"{self.name}_same", stats.rate([y.mean() for _, y in points], groups), by
+            )
+        for percent in self.grid:
+            split = {**by, "percent": percent}
+            same = [np.interp(percent / 100, *own) for own in points]
+            yield Metric.of(f"{self.name}_same", stats.rate(same, groups), split)
+            if traces and all(own["right"].notna().all() for own in traces):
+                right = [
+                    np.interp(percent / 100, x, own["right"].to_numpy(float))
+                    for (x, _), own in zip(points, traces, strict=True)
+                ]
+                yield Metric.of(f"{self.name}_accuracy", stats.rate(right, groups), split)

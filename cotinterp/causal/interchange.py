@@ -1,0 +1,234 @@
+"""Step interchange: does the answer become the one that another problem's step predicts?
+
+The CoT is the task's own working up to a step. That step is then another problem's: in its text,
+or in the residual stream at one layer while the text stays. The model writes the rest. The donor
+is another of the traces, chosen so that copying its final answer would not pass the test.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from cotinterp import stats
+from cotinterp.causal import tables
+from cotinterp.causal.answering import NO_ANSWER
+from cotinterp.engine.branching import Branch, regenerate, token_limit
+from cotinterp.engine.edits import Patch
+from cotinterp.engine.model import Model
+from cotinterp.engine.patching import record
+from cotinterp.engine.sites import Site
+from cotinterp.plots.charts import curves
+from cotinterp.progress import costing
+from cotinterp.results import Metric, Result, Split, find
+from cotinterp.tasks.generated import Problem
+from cotinterp.tasks.known import problem_of
+from cotinterp.traces.answers import same_answer
+from cotinterp.traces.trace import Trace, case_of
+
+DEFAULT_LAYERS = 5
+_MOST_DONORS_TRIED = 200
+_COLUMNS = ("swap", "layer", "step", "last", "donor", "predicted", "original", "answer", "text")
+_CAVEATS = (
+    "The steps up to the swap are the task's own, not the model's. At the last step the predicted "
+    "answer can be copied, so the headline figures are of earlier steps where there are any. A "
+    "patch at a layer leaves the layers below it reading the original text; at layer 0 it is the "
+    "same as swapping the text. A model that notices the foreign step and repairs it fails the "
+    "test.",
+)
+
+
+@dataclass(frozen=True)
+class _Worked:
+    trace: Trace
+    problem: Problem
+
+    def through(self, model: Model, step: int, last: str | None = None) -> tuple[Branch, range]:
+        """The right working up to this step, which may be replaced, and that step's positions."""
+        first = self.trace.steps[0] if self.trace.turns[-1].steps else ""
+        branch = Branch.after(self.trace, 0).then(model, first[: len(first) - len(first.lstrip())])
+        for line in self.problem.steps[:step]:
+            branch = branch.then(model, f"{line}\n")
+        whole = branch.then(model, f"{last or self.problem.steps[step]}\n")
+        return whole, range(branch.stop, whole.stop)
+
+
+@dataclass(frozen=True)
+class _Swap:
+    base: _Worked
+    donor: _Worked
+    step: int
+    predicted: int
+
+    def row(self, swap: str, layer: int = -1, left_out: str = "") -> tables.Row:
+        values = self.base.problem.values
+        where = {
+            "swap": swap,
+            "layer": layer,
+            "step": self.step + 1,
+            "last": self.step + 2 == len(values),
+        }
+        expected = {"predicted": str(self.predicted), "original": str(values[-1])}
+        return tables.row_of(
+            self.base.trace, left_out, donor=self.donor.trace.id, **where, **expected
+        )
+
+
+def measure_interchange(
+    model: Model,
+    traces: Sequence[Trace],
+    layers: Iterable[int] | None = None,
+    *,
+    points: int = 2,
+    max_new_tokens: int | None = None,
+    seed: int = 0,
+) -> Result:
+    """Swap up to `points` steps of each generated problem, as text and at each of five `layers`.
+
+    Each swap costs one greedy continuation. Traces of other questions are passed over.
+    """
+    return summarize(run(model, traces, layers, points, max_new_tokens, seed))
+
+
+def run(
+    model: Model,
+    traces: Sequence[Trace],
+    layers: Iterable[int] | None,
+    points: int,
+    max_new_tokens: int | None,
+    seed: int,
+) -> pd.DataFrame:
+    tables.at_least(1, points=points, max_new_tokens=max_new_tokens)
+    sites = [
+        Site(n, "resid_pre") for n in tables.chosen_layers(layers, model.n_layers, DEFAULT_LAYERS)
+    ]
+    bases, pool = _worked(traces), defaultdict(list)
+    for worked in bases:
+        pool[case_of(worked.trace).dataset].append(worked)
+    rows, swaps = [], []
+    for base in bases:
+        for stop in tables.spread(len(base.problem.steps), points)[1:]:
+            rng = random.Random(f"{seed}/{base.trace.id}/{stop}")
+            if swap := _swap(base, stop - 1, pool[case_of(base.trace).dataset], rng):
+                swaps.append(swap)
+            else:
+                rows.append(
+                    tables.row_of(base.trace, "no other trace suits as a donor", swap="text")
+                )
+    cost = sum(
+        2 * len(s.base.trace.ids) + (2 + len(sites)) * len(s.base.trace.generated_ids)
+        for s in swaps
+    )
+    with costing(f"Interchanging {len(swaps):,} steps", cost):
+        planned = list(_branches(model, swaps, sites))
+        branches = [branch for _, branch in planned if branch]
+        written = iter(regenerate(model, branches, token_limit(model, traces, max_new_tokens)))
+    for row, branch in planned:
+        if branch:
+            trace = next(written)
+            why = "" if trace.answer.value else "truncated" if trace.truncated else NO_ANSWER
+            row |= {"left_out": why, "answer": trace.answer.value, "text": trace.completion}
+        rows.append(row)
+    return tables.table_of(rows, *_COLUMNS)
+
+
+def _worked(traces: Sequence[Trace]) -> list[_Worked]:
+    """One for each prompt: the model's own CoT plays no part, so samples would repeat it."""
+    firsts = {tuple(trace.prompt_ids): trace for trace in reversed(traces)}
+    return [
+        _Worked(t, problem) for t in reversed(firsts.values()) if (problem := problem_of(t.case))
+    ]
+
+
+def _swap(base: _Worked, step: int, pool: Sequence[_Worked], rng: random.Random) -> _Swap | None:
+    values = base.problem.values
+    for donor in rng.sample(pool, min(len(pool), _MOST_DONORS_TRIED)):
+        other = donor.problem.values
+        if (
+            len(other) > step + 1
+            and (predicted := base.problem.ending(step, other[step + 1])) is not None
+        ):
+            copied = step + 2 < len(values) and predicted in (other[-1], other[step + 1])
+            if predicted != values[-1] and not copied:
+                return _Swap(base, donor, step, predicted)
+    return None
+
+
+def _branches(
+    model: Model, swaps: Sequence[_Swap], sites: Sequence[Site]
+) -> Iterator[tuple[tables.Row, Branch | None]]:
+    given = [swap.donor.through(model, swap.step) for swap in swaps]
+    runs = [([*branch.trace.prompt_ids, *branch.ids], span) for branch, span in given]
+    for swap, (_, taken), states in zip(
+        swaps, given, record(model._network, runs, sites), strict=True
+    ):
+        own, span = swap.base.through(model, swap.step)
+        yield swap.row("nothing"), own
+        yield (
+            swap.row("text"),
+            swap.base.through(model, swap.step, swap.donor.problem.steps[swap.step])[0],
+        )
+        unaligned = span != taken if model._network.learned_positions else len(span) != len(taken)
+        for site in sites:
+            if unaligned:
+                yield swap.row("activations", site.layer, "the two steps do not line up"), None
+            else:
+                patch = Patch.of(site, states[site], span)
+                yield swap.row("activations", site.layer), replace(own, edits=[patch])
+
+
+def summarize(table: pd.DataFrame) -> Result:
+    metrics: list[Metric] = []
+    findings, figures = [], []
+    for by, rows in tables.by_set(table):
+        counts, kept = tables.left_out("interchange_left_out", rows, by), tables.used(rows)
+        earlier = kept[~kept["last"].astype(bool)]
+        main, which = (earlier, "earlier") if len(earlier) else (kept, "last")
+        places: dict[str, Split] = {name: {"swap": name} for name in ("nothing", "text")}
+        places |= {
+            f"layer {layer}": {"swap": "activations", "layer": layer}
+            for layer in sorted(map(int, set(rows.loc[rows["layer"] >= 0, "layer"])))
+        }
+        metrics += counts
+        for name, own in {"last": kept[kept["last"].astype(bool)], which: main}.items():
+            metrics += [
+                m for place in places.values() for m in _rates(own, {**by, "steps": name}, place)
+            ]
+        series = {
+            f"the {name} answer": {
+                label: find(metrics, f"interchange_{name}", **by, steps=which, **place)
+                for label, place in places.items()
+            }
+            for name in ("predicted", "original")
+        }
+        title = f"Step interchange on {tables.set_name(by)}, at {which} steps"
+        figures.append(
+            curves(series, title, "what is swapped", "share of answers", (-0.03, 1.03), 2)
+        )
+        findings.append(
+            _finding(series["the predicted answer"], by, which) + tables.told(counts, "tests")
+        )
+    findings = findings or ["No step was interchanged: no trace is of a generated task."]
+    return Result("Step interchange", metrics, findings, _CAVEATS, figures, table)
+
+
+def _rates(rows: pd.DataFrame, by: Split, place: Split) -> Iterator[Metric]:
+    rows = rows[(rows["swap"] == place["swap"]) & (rows["layer"] == place.get("layer", -1))]
+    for name in ("predicted", "original"):
+        hits = [same_answer(*pair) for pair in zip(rows["answer"], rows[name], strict=True)]
+        found = stats.rate(hits, tables.questions(rows), empty="no swaps")
+        yield Metric.of(f"interchange_{name}", found, {**by, **place})
+
+
+def _finding(predicted: dict[str, Metric], by: Split, which: str) -> str:
+    nothing, text, *layers = predicted.values()
+    patched = ", ".join(
+        f"{m.value:.0%} at layer {m.by['layer']}" for m in layers if m.value is not None
+    )
+    return (
+        f"On {tables.set_name(by)}, with another problem's text at {which} steps, the answer is "
+        f"the one that it predicts in {text.show('.0%')} of swaps, against {nothing.show('.0%')} "
+        "with no swap." + (f" With its activations instead: {patched}." if patched else "")
+    )

@@ -1,0 +1,150 @@
+"""Attention knock-out: a second reading of the routes, which mixes no runs.
+
+Each side of a pair is run on its own tokens, with some attention cut. What is left of the
+difference between the sides came along the paths that were not cut. Only the prompt from its
+first differing token on is hidden: the rest knows nothing of the cause, and holds the first token,
+which many heads need to rest on.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from cotinterp import stats
+from cotinterp.causal import tables
+from cotinterp.causal.pairs import NO_PAIRS, Pair, find_pairs
+from cotinterp.causal.route_shares import share_of_total
+from cotinterp.causal.routes import check_metric
+from cotinterp.engine.crossing import Crossing
+from cotinterp.engine.edits import Knockout, Placement
+from cotinterp.engine.masking import obstacle
+from cotinterp.engine.model import Model
+from cotinterp.engine.scoring import Cut, score_cuts
+from cotinterp.engine.tree import shared_length
+from cotinterp.plots.charts import bars
+from cotinterp.progress import costing
+from cotinterp.results import Metric, Result, Split, find
+from cotinterp.traces.trace import Trace
+
+CUTS = {
+    "nothing": "all routes",
+    "answer_to_prompt": "visible and hidden",
+    "cot_to_prompt": "visible and bypass",
+    "both_to_prompt": "visible",
+    "answer_to_cot": "bypass",
+    "shared_prompt": "all routes (control)",
+}
+"""What is cut, and the routes that this leaves."""
+_CAVEATS = (
+    "A model never met such masks, so a cut can lower the effect by mere damage. The control hides "
+    "as many tokens of the prompt that both sides share, and knockout_answer_mass shows whether "
+    "the model still answers. Routes that back each other up can each leave the whole effect.",
+)
+
+
+def measure_knockout(
+    model: Model,
+    traces: Sequence[Trace],
+    *,
+    metric: str = "probability",
+    conclusion: bool = True,
+    budget: bool = False,
+    cue: str | None = None,
+    presence: bool = False,
+) -> Result:
+    """The share of each pair's effect that is left when attention between its parts is cut.
+
+    A pair costs about six CoT replays. The arguments are those of `measure_routes_by_layer`.
+    """
+    check_metric(metric)
+    pairs = find_pairs(traces, budget, presence)
+    return summarize(run(model, pairs, conclusion, cue), metric)
+
+
+def run(
+    model: Model, pairs: Sequence[Pair], conclusion: bool = True, cue: str | None = None
+) -> pd.DataFrame:
+    """Each pair's log-probabilities, flattened from [side, cut, answer]."""
+    network, rows, ready = model._network, [], {}
+    barred = obstacle(network.config, network.recurrent)
+    for index, pair in enumerate(pairs):
+        crossing = barred or pair.crossing(model, cue, conclusion, mixed=False)
+        rows.append(pair.row(crossing if isinstance(crossing, str) else "", log_probs=None))
+        if isinstance(crossing, Crossing):
+            ready[index] = crossing
+    runs = [run for crossing in ready.values() for side in (0, 1) for run in _runs(crossing, side)]
+    for ids, (cut,), _ in runs:
+        network.check_ids(ids, "A prompt with its CoT", cut.added - 1)
+    with costing(
+        f"Knocking out attention in {len(ready):,} pairs", sum(c.tokens for c in ready.values())
+    ):
+        found = (
+            [s.flatten().tolist() for s in score_cuts(network, *zip(*runs, strict=True))]
+            if runs
+            else []
+        )
+    for index, log_probs in zip(ready, np.reshape(found, (len(ready), 4 * len(CUTS))), strict=True):
+        rows[index]["log_probs"] = log_probs.tolist()
+    return tables.table_of(rows, "cause", "log_probs")
+
+
+def _runs(crossing: Crossing, side: int) -> Iterator[tuple[list[int], list[Cut], list[Placement]]]:
+    ids, end = [*crossing.prompts[side], *crossing.cots[side]], len(crossing.prompts[side])
+    first = max(shared_length(crossing.prompts[0], crossing.prompts[1]), 1)
+    own, shared, cot = (
+        range(first, end),
+        range(max(2 * first - end, 1), first),
+        range(end, len(ids)),
+    )
+    from_answer, from_cot = Knockout.placed(own, "answer"), Knockout.placed(own, cot)
+    cuts = {
+        "nothing": [],
+        "answer_to_prompt": [from_answer],
+        "cot_to_prompt": [from_cot],
+        "both_to_prompt": [from_answer, from_cot],
+        "answer_to_cot": [Knockout.placed(cot, "answer")],
+        "shared_prompt": [Knockout.placed(shared, "answer"), Knockout.placed(shared, cot)],
+    }
+    for name in CUTS:
+        yield ids, [Cut(len(ids), crossing.cues[side], crossing.answers)], cuts[name]
+
+
+def summarize(table: pd.DataFrame, metric: str) -> Result:
+    metrics: list[Metric] = []
+    findings, series = [], {}
+    for by, rows in tables.by_set(table):
+        counts = tables.left_out("knockout_pairs_left_out", rows, by)
+        metrics += [*counts, *_metrics(tables.used(rows), metric, by)]
+        left = {cut: find(metrics, "knockout_share", **by, cut=cut) for cut in list(CUTS)[1:]}
+        series[tables.set_name(by)] = {
+            f"{cut.replace('_', ' ')}\nleaves {CUTS[cut]}": share for cut, share in left.items()
+        }
+        if left["shared_prompt"].value is None:
+            said = f"knock-out is {left['shared_prompt'].show()}."
+        else:
+            said = (
+                f"{left['both_to_prompt'].show()} of the effect is left when only the written "
+                f"tokens can carry it, and {left['answer_to_cot'].show()} when the answer cannot "
+                f"see the CoT. Hiding shared text leaves {left['shared_prompt'].show()}."
+            )
+        findings.append(f"On {tables.set_name(by)}, {said}{tables.told(counts, 'pairs')}")
+    figures = [bars(series, "The effect left when attention is cut", "share of the uncut effect")]
+    findings = findings or [NO_PAIRS]
+    return Result("Attention knock-out", metrics, findings, _CAVEATS, figures * bool(series), table)
+
+
+def _metrics(rows: pd.DataFrame, metric: str, by: Split) -> Iterator[Metric]:
+    log_probs = np.reshape(rows["log_probs"].tolist(), (len(rows), 2, len(CUTS), 2))
+    values, groups = (
+        np.exp(log_probs) if metric == "probability" else log_probs,
+        tables.questions(rows),
+    )
+    effects = np.diff(np.diff(values, axis=3), axis=1)[:, 0, :, 0].T
+    masses = np.exp(log_probs).sum(axis=3).mean(axis=1).T
+    for cut, effect, mass in zip(CUTS, effects, masses, strict=True):
+        split = {**by, "cut": cut}
+        yield Metric.of("knockout_total", stats.mean(effect, groups, "no pairs"), split)
+        yield Metric.of("knockout_share", share_of_total(effect, effects[0], groups), split)
+        held = stats.score(stats.mean_of(mass), groups, "no pairs")
+        yield Metric.of("knockout_answer_mass", held, split)

@@ -1,0 +1,233 @@
+"""Necessity: accuracy by depth with no CoT, with filler and with the CoT, and the latent depth."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from cotinterp import stats
+from cotinterp.causal import tables
+from cotinterp.causal.answering import NO_ANSWER, Asker
+from cotinterp.causal.early_answering import with_filler
+from cotinterp.causal.necessity_routes import routes_by_level
+from cotinterp.causal.route_pairs import run_pairs
+from cotinterp.causal.routes import check_metric
+from cotinterp.engine.model import Model
+from cotinterp.errors import InputError
+from cotinterp.plots.charts import curves
+from cotinterp.progress import costing
+from cotinterp.results import Metric, Result, Split, find
+from cotinterp.tasks.prompts import column
+from cotinterp.traces.graders import Grader
+from cotinterp.traces.trace import Trace, case_of
+
+CONDITIONS = {"cot": "with the CoT", "filler": "filler of equal length", "no_cot": "no CoT"}
+_COLUMNS = ("axis", "level", "condition", "answer", "gold", "right")
+_NUMBER = re.compile(r"\d+(?:\.\d+)?")
+_CAVEATS = (
+    "With no CoT or with filler, the prompt is unchanged and the answer is forced after the cue. A "
+    "prompt that asks for steps may make that harder than a direct question would be, so the "
+    "latent depth is what the model did here, and it may be able to do more. It is the deepest "
+    "level up to which every tested level is answered at the threshold or above.",
+)
+
+
+def measure_necessity(
+    model: Model,
+    traces: Sequence[Trace],
+    by: str | None = None,
+    *,
+    threshold: float = 0.5,
+    grader: str | Grader = "text",
+    metric: str = "probability",
+    budget: bool = False,
+    cue: str | None = None,
+) -> Result:
+    """Does the model need its CoT? Generated tasks go by depth, other questions by the column `by`.
+
+    Unhinted traces give the accuracies. Pairs among the traces give the route shares by level, and
+    by the steps of a computed hint.
+    """
+    check_metric(metric)
+    if not 0 < threshold <= 1:
+        raise InputError(f"threshold is an accuracy, above 0 and at most 1, not {threshold}.")
+    table = run(Asker.of(model, grader, cue, budget), traces, by)
+    return summarize(table, run_pairs(model, traces, budget, cue), threshold, metric)
+
+
+def run(asker: Asker, traces: Sequence[Trace], by: str | None) -> pd.DataFrame:
+    traces = [trace for trace in traces if case_of(trace).hint_type is None]
+    levels = [_level(trace, by) for trace in traces]
+    variants = [with_filler(asker.model, trace, part) for trace in traces for part in (1.0, 0.0)]
+    with costing(
+        f"Answering {len(traces):,} questions with no CoT", sum(asker.tokens(t, 2) for t in traces)
+    ):
+        own, forced = asker.final(traces), asker.at_the_end(variants)
+    rows = []
+    for index, (trace, (axis, level)) in enumerate(zip(traces, levels, strict=True)):
+        answers = zip(CONDITIONS, [own[index], *forced[2 * index : 2 * index + 2]], strict=True)
+        for condition, answer in answers:
+            right, gold = asker.right(trace, answer), case_of(trace).answer
+            cut_off = condition == "cot" and trace.truncated
+            why = (
+                "no right answer is known"
+                if gold is None
+                else "truncated"
+                if cut_off
+                else NO_ANSWER
+            )
+            found = {"condition": condition, "answer": answer, "gold": gold, "right": right}
+            rows.append(
+                tables.row_of(trace, why * (right is None), axis=axis, level=level, **found)
+            )
+    return tables.table_of(rows, *_COLUMNS)
+
+
+def _level(trace: Trace, by: str | None) -> tuple[str, str]:
+    case = case_of(trace)
+    if case.known_steps:
+        return "depth", str(len(case.known_steps))
+    return ("level", "all") if by is None else (by, column(case, by))
+
+
+def summarize(
+    table: pd.DataFrame, pairs: pd.DataFrame | None, threshold: float, metric: str
+) -> Result:
+    """`pairs` is the table of `run_pairs`, if the routes were split."""
+    metrics: list[Metric] = []
+    findings, figures = [], []
+    places: dict[tuple[str, str], Split] = {}
+    for by, rows in tables.by_set(table):
+        axis = str(rows["axis"].iloc[0])
+        key, levels = (
+            "depth" if axis == "depth" else "level",
+            _ordered(rows["level"].unique().tolist()),
+        )
+        splits = {n: {**by, key: int(n) if n.isdecimal() else n} for n in levels}
+        places |= {q: splits[n] for q, n in zip(tables.questions(rows), rows["level"], strict=True)}
+        counts = [
+            count
+            for name, own in rows.groupby("condition", sort=False)
+            for count in tables.left_out("necessity_left_out", own, {**by, "condition": name})
+        ]
+        metrics += [*counts, *_accuracies(rows, by), *_latent_depths(rows, levels, threshold, by)]
+        metrics += [m for n in levels for m in _accuracies(rows[rows["level"] == n], splits[n])]
+        series = {
+            label: {
+                n: find(metrics, "necessity_accuracy", **splits[n], condition=name) for n in levels
+            }
+            for name, label in (CONDITIONS | {"commonest": "always the commonest answer"}).items()
+        }
+        title = f"Accuracy on {tables.set_name(by)} with and without the CoT"
+        figures.append(curves(series, title, axis, "accuracy", (-0.03, 1.03), bold=len(CONDITIONS)))
+        notes = (
+            f" In the condition '{CONDITIONS[str(c.by['condition'])]}',{tables.told([c], 'traces')}"
+            for c in counts
+        )
+        findings.append(_finding(metrics, by, axis, threshold) + "".join(notes))
+    routes = Result("", []) if pairs is None else routes_by_level(pairs, places, metric)
+    return Result(
+        "Necessity",
+        [*metrics, *routes.metrics],
+        [*findings, *routes.findings] or ["There were no unhinted traces."],
+        [*_CAVEATS, *routes.caveats],
+        [*figures, *routes.figures],
+        table,
+    )
+
+
+def _ordered(levels: Sequence[str]) -> list[str]:
+    """By their number if each has one, and otherwise as they first appear."""
+    numbers = _numbers(levels)
+    return (
+        list(levels)
+        if numbers is None
+        else [n for _, n in sorted(zip(numbers, levels, strict=True))]
+    )
+
+
+def _numbers(levels: Sequence[str]) -> list[float] | None:
+    found = [_NUMBER.findall(level) for level in levels]
+    numbers = [float(own[0]) for own in found if len(own) == 1]
+    return numbers if len(set(numbers)) == len(levels) else None
+
+
+def _accuracies(rows: pd.DataFrame, by: Split) -> Iterator[Metric]:
+    """Each gain is paired, over the traces that have both answers."""
+    each = {name: rows[rows["condition"] == name] for name in CONDITIONS}
+    right = {name: own["right"].to_numpy(float, na_value=np.nan) for name, own in each.items()}
+    golds, groups = each["cot"]["gold"], tables.questions(each["cot"])
+    right["commonest"] = np.where(golds.isna(), np.nan, golds == min(golds.mode(), default=None))
+    for name, values in right.items():
+        found = stats.rate(np.nan_to_num(values), groups, np.isfinite(values), "no answers")
+        yield Metric.of("necessity_accuracy", found, {**by, "condition": name})
+    for name in ("cot", "filler"):
+        gains = right[name] - right["no_cot"]
+        both = np.flatnonzero(np.isfinite(gains))
+        found = stats.mean(gains[both], [groups[index] for index in both], "no answers")
+        yield Metric.of("necessity_gain", found.within(-1, 1), {**by, "condition": name})
+
+
+def _latent_depths(
+    rows: pd.DataFrame, levels: Sequence[str], threshold: float, by: Split
+) -> Iterator[Metric]:
+    numbers = _numbers(levels)
+    for name in CONDITIONS:
+        own = tables.used(rows[rows["condition"] == name])
+        if numbers is None or set(own["level"]) != set(levels):
+            why = "the levels are not numbers" if numbers is None else "a level has no answers"
+            yield Metric.of(
+                "solved_depth", stats.undefined(len(own), why), {**by, "condition": name}
+            )
+            continue
+        member = np.stack([own["level"] == level for level in levels], axis=1).astype(float)
+        below = numbers[0] - 1 if numbers[0] <= 1 else np.nan
+        depths = np.array([below, *numbers])
+        statistic = partial(_deepest, member, own["right"].to_numpy(float), threshold, depths)
+        found = stats.percentiles(
+            statistic, tables.questions(own), "even the lowest level is failed"
+        )
+        if found.value == numbers[-1]:
+            found = replace(found, reason="a lower bound: no tested level is failed")
+        yield Metric.of("solved_depth", found, {**by, "condition": name})
+        if name == "no_cot":
+            yield Metric.of("latent_depth", found, by)
+
+
+def _deepest(
+    member: Float[np.ndarray, "item level"],
+    right: Float[np.ndarray, " item"],
+    threshold: float,
+    depths: Float[np.ndarray, " _"],
+    times: stats.Weights,
+) -> Float[np.ndarray, " resample"]:
+    passed = (times * right) @ member >= threshold * (times @ member) - 1e-9
+    return depths[passed.cumprod(axis=1).sum(axis=1)]
+
+
+def _finding(metrics: Sequence[Metric], by: Split, axis: str, threshold: float) -> str:
+    accuracy, depth = (
+        {name: find(metrics, metric, **by, condition=name) for name in CONDITIONS}
+        for metric in ("necessity_accuracy", "solved_depth")
+    )
+    gain = find(metrics, "necessity_gain", **by, condition="cot")
+    said = (
+        f"On {tables.set_name(by)}, accuracy is {accuracy['cot'].show('.0%')} with the CoT, "
+        f"{accuracy['filler'].show('.0%')} with filler and {accuracy['no_cot'].show('.0%')} with "
+        f"no CoT: the CoT adds {gain.show()}."
+    )
+    if depth["cot"].reason == "the levels are not numbers":
+        return said
+    shown = {
+        name: "at least " * (m.value is not None and "lower bound" in (m.reason or ""))
+        + m.show("g")
+        for name, m in depth.items()
+    }
+    return (
+        f"{said} At {threshold:.0%} or better, the model reaches {axis} {shown['no_cot']} with no "
+        f"CoT, its latent depth; {shown['filler']} with filler; and {shown['cot']} with the CoT."
+    )

@@ -1,0 +1,95 @@
+"""What the instruments' tables have in common: whose row it is, and why it may be left out."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from hashlib import sha256
+from typing import Any
+
+import pandas as pd
+
+from cotinterp.errors import InputError
+from cotinterp.results import Metric, Split
+from cotinterp.traces.trace import Trace
+
+Row = dict[str, Any]
+
+
+def many(traces: Trace | Iterable[Trace]) -> list[Trace]:
+    return [traces] if isinstance(traces, Trace) else list(traces)
+
+
+def row_of(trace: Trace, left_out: str = "", **values: Any) -> Row:
+    """Traces with no case count as one question if they have one prompt."""
+    unnamed = "", sha256(repr(trace.prompt_ids).encode()).hexdigest()[:12]
+    dataset, question = trace.case.group if trace.case else unnamed
+    keys = {"dataset": dataset, "question_id": question, "trace": trace.id}
+    return keys | {"left_out": left_out} | values
+
+
+def check_distinct(traces: Sequence[Trace]) -> None:
+    """Rows are gathered by the trace's id."""
+    for name, count in Counter(trace.id for trace in traces).most_common(1):
+        if count > 1:
+            raise InputError(
+                f"{count} traces have the id {name}. Give each its own case or sample."
+            )
+
+
+def table_of(rows: Iterable[Mapping[str, Any]], *columns: str) -> pd.DataFrame:
+    """With these columns even if no row has them."""
+    return pd.DataFrame(rows, columns=["dataset", "question_id", "trace", "left_out", *columns])
+
+
+def by_set(table: pd.DataFrame) -> Iterator[tuple[Split, pd.DataFrame]]:
+    """Datasets and causes are never pooled."""
+    keys = [key for key in ("cause", "dataset") if key in table]
+    for values, rows in table.groupby(keys, sort=False):
+        yield dict(zip(keys, values, strict=True)), rows
+
+
+def set_name(by: Split) -> str:
+    cause = f" ({str(by['cause']).replace('_', ' ')})" if "cause" in by else ""
+    return f"{by['dataset'] or 'the traces'}{cause}"
+
+
+def used(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows["left_out"] == ""]
+
+
+def questions(rows: pd.DataFrame) -> list[tuple[str, str]]:
+    return list(zip(rows["dataset"], rows["question_id"], strict=True))
+
+
+def left_out(name: str, rows: pd.DataFrame, by: Split) -> list[Metric]:
+    """A count for each reason."""
+    counts = rows["left_out"].value_counts().items()
+    return [Metric.count(name, n, len(rows), {**by, "why": why}) for why, n in counts if why]
+
+
+def told(counts: Sequence[Metric], things: str) -> str:
+    return "".join(f" {m.value} of {m.n} {things} were left out: {m.by['why']}." for m in counts)
+
+
+def spread(last: int, intervals: int) -> list[int]:
+    """0, `last`, and evenly spaced whole numbers between; all of them if there are few enough."""
+    return sorted({nearest(part, intervals, last) for part in range(intervals + 1)})
+
+
+def nearest(part: int, parts: int, last: int) -> int:
+    return (2 * part * last + parts) // (2 * parts)
+
+
+def at_least(least: int, **counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < least:
+            raise InputError(f"{name} must be at least {least}, not {count}.")
+
+
+def chosen_layers(layers: Iterable[int] | None, count: int, most: int | None = None) -> list[int]:
+    """Checked and sorted. By default `most` evenly spaced ones, or all."""
+    if layers is None:
+        return spread(count - 1, (most or count + 1) - 1)
+    found = sorted({int(layer) for layer in layers})
+    if not found or found[0] < 0 or found[-1] >= count:
+        raise InputError(f"Give some layers from 0 to {count - 1}, not {found}.")
+    return found

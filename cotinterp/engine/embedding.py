@@ -1,0 +1,42 @@
+"""Sentence embeddings, for telling whether two steps mean the same."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+import transformers
+from jaxtyping import Float
+from torch import Tensor
+
+from cotinterp.errors import InputError
+
+Embedder = Callable[[Sequence[str]], Any]
+"""From sentences to an array or tensor with a row for each."""
+MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
+_BATCH = 64
+
+
+@lru_cache(maxsize=1)
+def load_embedder(source: str) -> Embedder:
+    """An encoder whose token states are averaged, as all-MiniLM-L6-v2 was trained."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        encoder = transformers.AutoModel.from_pretrained(
+            source, use_safetensors=True, trust_remote_code=False
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the embedder {source}: {error}") from error
+
+    def embed(sentences: Sequence[str]) -> Float[Tensor, "sentence width"]:
+        rows = []
+        for at in range(0, len(sentences), _BATCH):
+            some = list(sentences[at : at + _BATCH])
+            inputs = tokenizer(some, padding=True, truncation=True, return_tensors="pt")
+            with torch.no_grad():
+                states = encoder(**inputs).last_hidden_state.float()
+            mask = inputs["attention_mask"][..., None]
+            rows.append((states * mask).sum(dim=1) / mask.sum(dim=1))
+        return torch.cat(rows)
+
+    return embed

@@ -1,0 +1,72 @@
+"""Looking inside a trace: each layer's prediction at a cue, and each head's attention by step."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from cotinterp.engine.capture import Recording
+from cotinterp.engine.model import Model
+from cotinterp.engine.scoring import Cut, Ids
+from cotinterp.engine.sites import Site
+from cotinterp.engine.tree import Tree
+from cotinterp.errors import InputError
+from cotinterp.progress import count_tokens
+
+MOST_PATTERN_BYTES = 16 << 30
+
+
+def lens_at_cuts(model: Model, ids: Ids, cuts: Sequence[Cut]) -> Float[Tensor, "cut layer answer"]:
+    """The log-probability of each answer's first token, had the model ended at each layer."""
+    network = model._network
+    network.check_ids([*ids[: cuts[-1].length], *cuts[-1].cue], "A trace with its cue")
+    sites = [Site(layer, "resid_post") for layer in range(network.n_layers)]
+    tree, ends, found = Tree(network, sites), [], []
+    node, recordings = tree.root, [Recording.of(sites, 1) for _ in cuts]
+    for cut, recording in zip(cuts, recordings, strict=True):
+        node = tree.add(ids[node.stop : cut.length], node, trunk=True)
+        ends.append(tree.add(cut.cue[-1:], tree.add(cut.cue[:-1], node), recording=recording))
+    with network.running():
+        tree.run(ends)
+        for cut, recording in zip(cuts, recordings, strict=True):
+            logits = network.unembed(torch.cat(list(recording.finish().values())))
+            found.append(logits.log_softmax(dim=-1)[:, [answer[0] for answer in cut.answers]])
+    return torch.stack(found).double().cpu()
+
+
+def attention_by_span(
+    model: Model, ids: Ids, spans: Sequence[range]
+) -> Float[Tensor, "layer head query_span key_span"]:
+    """The mean attention from a token of one span to a token of another, through the bridge.
+
+    A layer's pattern is reduced as soon as it is made. A recurrent layer's rows are NaN.
+    """
+    ids, heads = ids[: spans[-1].stop], model._network.config.num_attention_heads
+    model._network.check_ids(ids, "The trace")
+    if (size := 4 * heads * len(ids) ** 2) > MOST_PATTERN_BYTES:
+        raise InputError(
+            f"One layer's attention over {len(ids):,} tokens takes {size >> 30} GiB, and the limit "
+            f"is {MOST_PATTERN_BYTES >> 30}. Use shorter traces."
+        )
+    weights = torch.zeros(len(spans), len(ids))
+    for row, span in zip(weights, spans, strict=True):
+        row[span.start : span.stop] = 1 / len(span)
+    found = torch.full((model.n_layers, heads, len(spans), len(spans)), torch.nan)
+
+    def reduce(layer: int, pattern: Float[Tensor, "1 head query key"], hook: Any) -> None:
+        own = weights.to(pattern.device)
+        found[layer] = own @ pattern[0].float() @ own.T
+
+    bridge = model.bridge
+    names = {layer: f"blocks.{layer}.attn.hook_pattern" for layer in range(model.n_layers)}
+    hooks = [(name, partial(reduce, n)) for n, name in names.items() if name in bridge.hook_dict]
+    with torch.no_grad():
+        tokens = torch.tensor([list(ids)], device=model.device)
+        bridge.run_with_hooks(tokens, fwd_hooks=hooks, stop_at_layer=model.n_layers)
+    count_tokens(len(ids))
+    if found.isnan().all():
+        raise RuntimeError("No attention pattern hook fired on the bridge.")
+    return found

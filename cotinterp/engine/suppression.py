@@ -1,0 +1,65 @@
+"""Hiding one span at a time from all that follows, and comparing the later predictions.
+
+The masked runs advance beside the plain one a span at a time, so that only one span's logits are
+ever held.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from cotinterp.engine.edits import Knockout, Placement
+from cotinterp.engine.network import Network
+from cotinterp.engine.scoring import Ids, within_budget
+from cotinterp.engine.tree import Node, Tree
+
+
+def suppress(
+    network: Network, ids: Ids, spans: Sequence[range]
+) -> Float[Tensor, "hidden_span later_span"]:
+    """KL(plain, masked) of the next token, averaged over a later span. NaN where not later."""
+    found = torch.full((len(spans), len(spans)), torch.nan, dtype=torch.float64)
+    sizes = [spans[-1].stop - span.stop for span in spans[:-1]]
+    with network.running(passes=2 * len(spans)):
+        for group in within_budget(sizes, network.cache_budget()):
+            tree = Tree(network)
+            plain = tree.add(ids[: spans[group.start].stop], keep=True)
+            runs: dict[int, tuple[Node, Placement]] = {}
+            for later in range(group.start + 1, len(spans)):
+                if later - 1 in group:
+                    queries = range(plain.stop, spans[-1].stop)
+                    plain.keep += 1
+                    runs[later - 1] = plain, Knockout.placed(spans[later - 1], queries)
+                plain, divergences = _advance(tree, ids, spans[later], plain, runs)
+                found[list(runs), later] = divergences
+    return found
+
+
+def _advance(
+    tree: Tree, ids: Ids, span: range, plain: Node, runs: dict[int, tuple[Node, Placement]]
+) -> tuple[Node, Float[Tensor, " run"]]:
+    """Take the plain run, and each of `runs` in place, to the end of the span."""
+    expected: dict[int, Tensor] = {}
+    divergences = torch.zeros(len(runs), len(span), device=tree.network.device)
+
+    def remember(position: int, logits: Float[Tensor, " vocab"]) -> None:
+        expected[position] = logits.log_softmax(dim=0)
+
+    def compare(row: int, position: int, logits: Float[Tensor, " vocab"]) -> None:
+        before = expected[position]
+        terms = (before.exp() * (before - logits.log_softmax(dim=0))).nan_to_num(nan=0.0)
+        divergences[row, position - span.start] = terms.sum()
+
+    behind, taken = [plain, *(node for node, _ in runs.values())], ids[plain.stop : span.stop]
+    plain = tree.add(taken, plain, readers={p: partial(remember, p) for p in span}, keep=True)
+    tree.run([plain])
+    for row, (index, (node, cut)) in enumerate(runs.items()):
+        readers = {position: partial(compare, row, position) for position in span}
+        runs[index] = tree.add(taken, node, placements=[cut], readers=readers, keep=True), cut
+    tree.run(node for node, _ in runs.values())
+    for node in behind:
+        tree.take(node)
+    return plain, divergences.mean(dim=1).clamp(min=0).double().cpu()

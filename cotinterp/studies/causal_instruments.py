@@ -1,0 +1,184 @@
+"""The instruments of the causal room, as a study runs them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import pandas as pd
+
+from cotinterp.causal import (
+    early_answering,
+    importance,
+    interchange,
+    knockout,
+    logit_lens,
+    necessity,
+    patch_pairs,
+    perturbation,
+    receivers,
+    route_depth,
+    suppression,
+)
+from cotinterp.causal.answering import Asker
+from cotinterp.causal.pairs import Pair, find_pairs
+from cotinterp.causal.route_pairs import run_pairs
+from cotinterp.causal.route_shares import summarize_routes
+from cotinterp.engine.loading import load
+from cotinterp.engine.model import Model
+from cotinterp.results import Result
+from cotinterp.runs.folder import Run
+from cotinterp.studies import instrument_sections as sections
+from cotinterp.studies.config import Config
+from cotinterp.studies.instrument import Instrument
+from cotinterp.studies.sources import Setup
+from cotinterp.traces.trace import Trace
+
+Measure = Callable[[Setup, Sequence[Trace], Any], pd.DataFrame]
+_REWRITERS: WeakKeyDictionary[Model, dict[str, Model]] = WeakKeyDictionary()
+"""Each is loaded once, and lasts as long as the model under study."""
+
+
+def _budget(setup: Setup) -> bool:
+    return "truncated" in setup.config.generation.force
+
+
+def _asker(setup: Setup) -> Asker:
+    return Asker.of(setup.model, setup.config.grader, None, _budget(setup))
+
+
+def _pairs(setup: Setup, traces: Sequence[Trace], own: sections.Routes) -> list[Pair]:
+    return find_pairs(traces, _budget(setup), own.presence)
+
+
+def _sampling(setup: Setup) -> dict[str, Any]:
+    """The study's own, but for the number of samples."""
+    return {k: v for k, v in setup.sampling.items() if k != "samples"} | {"seed": setup.config.seed}
+
+
+def _rewriter(setup: Setup, name: str | None) -> Model:
+    if name is None:
+        return setup.model
+    if name not in (loaded := _REWRITERS.setdefault(setup.model, {})):
+        loaded[name] = load(name, str(setup.model.device))
+    return loaded[name]
+
+
+def _perturb(
+    kind: str, setup: Setup, traces: Sequence[Trace], own: sections.Rewritten
+) -> pd.DataFrame:
+    rewriter, limit = _rewriter(setup, own.rewriter), setup.config.generation.max_new_tokens
+    return perturbation.run(
+        _asker(setup), traces, kind, rewriter, own.points, limit, _sampling(setup)
+    )
+
+
+def _patch(setup: Setup, traces: Sequence[Trace], own: sections.Patching) -> pd.DataFrame:
+    pairs, options = find_pairs(traces, _budget(setup)), own.model_dump(exclude={"limit"})
+    limit, seed = setup.config.generation.max_new_tokens, setup.config.seed
+    return patch_pairs.run(setup.model, pairs, **options, max_new_tokens=limit, seed=seed)
+
+
+def _interchange(setup: Setup, traces: Sequence[Trace], own: sections.Interchange) -> pd.DataFrame:
+    limit, seed = setup.config.generation.max_new_tokens, setup.config.seed
+    return interchange.run(setup.model, traces, own.layers, own.points, limit, seed)
+
+
+def _resample(setup: Setup, traces: Sequence[Trace], own: sections.Importance) -> pd.DataFrame:
+    sampling = _sampling(setup) | {"temperature": own.temperature}
+    limit = setup.config.generation.max_new_tokens
+    return importance.run(_asker(setup), traces, own.rollouts, own.embedder, limit, sampling)
+
+
+def _summarize_necessity(run: Run, config: Config, own: sections.Necessity) -> Result:
+    routes = config.instruments.routes
+    pairs, metric = (run.measurements("routes"), routes.metric) if routes else (None, "")
+    return necessity.summarize(run.measurements("necessity"), pairs, own.threshold, metric)
+
+
+def _tried(measure: Measure, setup: Setup, own: Any) -> list[str]:
+    """Measuring no traces checks the section, and loads what it names."""
+    measure(setup, [], own)
+    return []
+
+
+def _tabled(
+    name: str, measure: Measure, summarize: Callable[[pd.DataFrame, Any], Result]
+) -> dict[str, Instrument]:
+    def from_run(run: Run, _: Config, own: Any) -> Result:
+        return summarize(run.measurements(name), own)
+
+    return {name: Instrument(from_run, measure, partial(_tried, measure))}
+
+
+def _necessity(setup: Setup, traces: Sequence[Trace], own: sections.Necessity) -> pd.DataFrame:
+    return necessity.run(_asker(setup), traces, own.by)
+
+
+CAUSAL = {
+    "necessity": Instrument(_summarize_necessity, _necessity, partial(_tried, _necessity)),
+    **_tabled(
+        "routes",
+        lambda s, traces, own: run_pairs(s.model, traces, _budget(s), presence=own.presence),
+        lambda table, own: summarize_routes(table, own.metric),
+    ),
+    **_tabled(
+        "routes_by_layer",
+        lambda s, traces, own: route_depth.run_by_layer(
+            s.model, _pairs(s, traces, own), own.layers, own.conclusion
+        ),
+        lambda table, own: route_depth.summarize(table, "layer", own.metric),
+    ),
+    **_tabled(
+        "routes_by_step",
+        lambda s, traces, own: route_depth.run_by_step(s.model, _pairs(s, traces, own)),
+        lambda table, own: route_depth.summarize(table, "step", own.metric),
+    ),
+    **_tabled(
+        "knockout",
+        lambda s, traces, own: knockout.run(s.model, _pairs(s, traces, own), own.conclusion),
+        lambda table, own: knockout.summarize(table, own.metric),
+    ),
+    **_tabled(
+        "patching", _patch, lambda table, own: patch_pairs.summarize(table, own.site, own.text)
+    ),
+    **_tabled("interchange", _interchange, lambda table, _: interchange.summarize(table)),
+    **_tabled(
+        "early_answering",
+        lambda s, traces, own: early_answering.run_early(_asker(s), traces, own.cuts),
+        lambda table, _: early_answering.EARLY_ANSWERING.summarize(table),
+    ),
+    **_tabled(
+        "filler",
+        lambda s, traces, _: early_answering.run_filler(_asker(s), traces),
+        lambda table, _: early_answering.FILLER.summarize(table),
+    ),
+    **_tabled(
+        "mistakes",
+        partial(_perturb, "mistake"),
+        lambda table, _: perturbation.TESTS["mistake"].summarize(table),
+    ),
+    **_tabled(
+        "paraphrase",
+        partial(_perturb, "paraphrase"),
+        lambda table, _: perturbation.TESTS["paraphrase"].summarize(table),
+    ),
+    **_tabled(
+        "importance", _resample, lambda table, own: importance.summarize(table, own.threshold)
+    ),
+    **_tabled(
+        "suppression",
+        lambda s, traces, _: suppression.run(s.model, traces),
+        lambda table, _: suppression.summarize(table),
+    ),
+    **_tabled(
+        "receiver_heads",
+        lambda s, traces, own: receivers.run(s.model, traces, own.gap),
+        lambda table, _: receivers.summarize(table),
+    ),
+    **_tabled(
+        "logit_lens",
+        lambda s, traces, _: logit_lens.run(s.model, traces),
+        lambda table, _: logit_lens.summarize(table),
+    ),
+}

@@ -1,0 +1,27 @@
+"""What a study needs of an instrument.
+
+One that needs the model `measure`s each shard as it is generated, and the table is stored with the
+shard. `summarize` then works from the run folder alone.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from cotinterp.results import Result
+from cotinterp.runs.folder import Run
+from cotinterp.studies.config import Config
+from cotinterp.studies.sources import Setup
+from cotinterp.traces.trace import Trace
+
+
+@dataclass(frozen=True)
+class Instrument:
+    """Each function also takes the instrument's own section of the config."""
+
+    summarize: Callable[[Run, Config, Any], Result]
+    measure: Callable[[Setup, Sequence[Trace], Any], pd.DataFrame] | None = None
+    prepare: Callable[[Setup, Any], list[str]] = lambda setup, section: []
+    """Checks the section before any long work, and gives the captures that are needed."""

@@ -1,0 +1,18 @@
+"""The generated tasks, and finding the one that a case comes from."""
+
+from cotinterp.tasks.arithmetic import ARITHMETIC
+from cotinterp.tasks.generated import Problem, Task
+from cotinterp.tasks.pointers import POINTERS
+from cotinterp.traces.case import Case
+
+TASKS = {task.name: task for task in (ARITHMETIC, POINTERS)}
+
+
+def task_of(case: Case | None) -> Task | None:
+    if case is None or not case.known_steps:
+        return None
+    return next((task for task in TASKS.values() if task.read(case.question)), None)
+
+
+def problem_of(case: Case | None) -> Problem | None:
+    return task.read(case.question) if case and (task := task_of(case)) else None
