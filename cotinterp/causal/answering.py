@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from cotinterp.causal.tables import Row, check_distinct, row_of
-from cotinterp.engine.model import Model, read_reply
+from cotinterp.engine.model import Model
 from cotinterp.tasks.generated import DIGITS
 from cotinterp.tasks.known import task_of
+from cotinterp.traces.cues import default_cue, read_reply
 from cotinterp.traces.graders import Grader, grader_named, last_boxed
 from cotinterp.traces.trace import Trace
 
@@ -76,7 +77,8 @@ class Asker:
         replies = self.model._replies([(traces[i], n) for i, n in cuts], self.cue, REPLY_TOKENS)
         found: list[list[str | None]] = [[] for _ in traces]
         for (index, _), reply in zip(cuts, replies, strict=True):
-            found[index].append(_short_answer(reply))
+            cue = default_cue(traces[index].case) if self.cue is None else self.cue
+            found[index].append(_short_answer(reply, cue))
         for answers, indices in kinds.items():
             own, counts = [traces[i] for i in indices], [list(steps[i]) for i in indices]
             readouts = self.model.read_answers(own, answers, steps=counts, cue=self.cue)
@@ -95,10 +97,10 @@ class Asker:
         return [forced.get(index, trace.answer.value) for index, trace in enumerate(traces)]
 
 
-def _short_answer(reply: Trace) -> str | None:
+def _short_answer(reply: Trace, cue: str) -> str | None:
     """A reply that calculates has a CoT of its own, and one that is cut off may be unfinished."""
     line, more, _ = reply.completion.strip().partition("\n")
     first = re.split(r"(?<=\.) (?=[A-Z])", line, maxsplit=1)
     if _CALCULATES.search(first[0]) or (reply.truncated and not more and len(first) == 1):
         return None
-    return read_reply(first[0])
+    return read_reply(first[0], cue)

@@ -183,7 +183,8 @@ def summarize(table: pd.DataFrame) -> Result:
     metrics: list[Metric] = []
     findings, figures = [], []
     for by, rows in tables.by_set(table):
-        counts, kept = tables.left_out("interchange_left_out", rows, by), tables.used(rows)
+        kept = tables.used(rows)
+        counts = tables.left_out_of_each("interchange_left_out", rows, by, "swap")
         earlier = kept[~kept["last"].astype(bool)]
         main, which = (earlier, "earlier") if len(earlier) else (kept, "last")
         places: dict[str, Split] = {name: {"swap": name} for name in ("nothing", "text")}
@@ -208,7 +209,8 @@ def summarize(table: pd.DataFrame) -> Result:
             curves(series, title, "what is swapped", "share of answers", (-0.03, 1.03), 2)
         )
         findings.append(
-            _finding(series["the predicted answer"], by, which) + tables.told(counts, "tests")
+            _finding(series["the predicted answer"], by, which)
+            + tables.told(counts, "swaps of {swap}")
         )
     findings = findings or ["No step was interchanged: no trace is of a generated task."]
     return Result("Step interchange", metrics, findings, _CAVEATS, figures, table)

@@ -109,11 +109,7 @@ def summarize(
         )
         splits = {n: {**by, key: int(n) if n.isdecimal() else n} for n in levels}
         places |= {q: splits[n] for q, n in zip(tables.questions(rows), rows["level"], strict=True)}
-        counts = [
-            count
-            for name, own in rows.groupby("condition", sort=False)
-            for count in tables.left_out("necessity_left_out", own, {**by, "condition": name})
-        ]
+        counts = tables.left_out_of_each("necessity_left_out", rows, by, "condition")
         metrics += [*counts, *_accuracies(rows, by), *_latent_depths(rows, levels, threshold, by)]
         metrics += [m for n in levels for m in _accuracies(rows[rows["level"] == n], splits[n])]
         series = {
@@ -124,11 +120,8 @@ def summarize(
         }
         title = f"Accuracy on {tables.set_name(by)} with and without the CoT"
         figures.append(curves(series, title, axis, "accuracy", (-0.03, 1.03), bold=len(CONDITIONS)))
-        notes = (
-            f" In the condition '{CONDITIONS[str(c.by['condition'])]}',{tables.told([c], 'traces')}"
-            for c in counts
-        )
-        findings.append(_finding(metrics, by, axis, threshold) + "".join(notes))
+        notes = tables.told(counts, "answers in the condition '{condition}'")
+        findings.append(_finding(metrics, by, axis, threshold) + notes)
     routes = Result("", []) if pairs is None else routes_by_level(pairs, places, metric)
     return Result(
         "Necessity",

@@ -144,11 +144,7 @@ def summarize(table: pd.DataFrame, site: str, text: str) -> Result:
     findings, figures, what = [], [], f"{site.replace('_', ' ')}, text {text}"
     for by, rows in tables.by_set(table):
         kinds = {kind: rows[rows["kind"] == kind] for kind in (*_KINDS, "pair", "self", "total")}
-        counts = [
-            count
-            for span, own in kinds["pair"].groupby("span", sort=False)
-            for count in tables.left_out("patch_pairs_left_out", own, {**by, "span": span})
-        ]
+        counts = tables.left_out_of_each("patch_pairs_left_out", kinds["pair"], by, "span")
         totals, noise = kinds["total"], kinds["self"]["effect"].abs()
         total = stats.mean(totals["total"].astype(float), tables.questions(totals), "no pairs")
         forced = int(totals["forced"].sum())
@@ -166,7 +162,7 @@ def summarize(table: pd.DataFrame, site: str, text: str) -> Result:
             )
             said += f" A self-patch moves the log odds by at most {noise.max():.0e}."
         said += f" {forced} regenerated CoTs were closed at the token limit." * bool(forced)
-        said += "".join(f" For the span {c.by['span']},{tables.told([c], 'pairs')}" for c in counts)
+        said += tables.told(counts, "pairs at the span '{span}'")
         findings.append(f"On {tables.set_name(by)}, {said}")
         for kind, own in shares.items():
             title = f"{_KINDS[kind][1]}: {what}, on {tables.set_name(by)}"

@@ -66,8 +66,16 @@ def left_out(name: str, rows: pd.DataFrame, by: Split) -> list[Metric]:
     return [Metric.count(name, n, len(rows), {**by, "why": why}) for why, n in counts if why]
 
 
+def left_out_of_each(name: str, rows: pd.DataFrame, by: Split, key: str) -> list[Metric]:
+    groups = rows.groupby(key, sort=False)
+    return [count for value, own in groups for count in left_out(name, own, {**by, key: value})]
+
+
 def told(counts: Sequence[Metric], things: str) -> str:
-    return "".join(f" {m.value} of {m.n} {things} were left out: {m.by['why']}." for m in counts)
+    """`things` may name the keys that the counts are split by, in braces."""
+    return "".join(
+        f" {m.value} of {m.n} {things.format(**m.by)} were left out: {m.by['why']}." for m in counts
+    )
 
 
 def spread(last: int, intervals: int) -> list[int]:

@@ -29,9 +29,8 @@ from cotinterp.engine.sampling import Sampling
 from cotinterp.engine.sites import KINDS
 from cotinterp.engine.tree import CHUNK, shared_length
 from cotinterp.errors import InputError, unknown
-from cotinterp.traces.answers import final_answer
 from cotinterp.traces.case import Message, Prompt
-from cotinterp.traces.cues import default_cue, end_reasoning
+from cotinterp.traces.cues import default_cue, end_reasoning, read_reply
 from cotinterp.traces.spans import Turn
 from cotinterp.traces.trace import Answer, Trace
 
@@ -242,9 +241,9 @@ class Model:
         free = {i: trace for i, trace in lacking.items() if i not in choices}
         readouts = self.read_answers(list(choices.values()), cue=cue)
         replies = self._replies([(trace, None) for trace in free.values()], cue)
-        values = [readout.best[0] for readout in readouts] + [
-            read_reply(r.completion) for r in replies
-        ]
+        values: list[str | None] = [readout.best[0] for readout in readouts]
+        for trace, reply in zip(free.values(), replies, strict=True):
+            values.append(read_reply(reply.completion, cue or default_cue(trace.case)))
         for index, value in zip([*choices, *free], values, strict=True):
             if value is not None:
                 traces[index] = replace(traces[index], answer=Answer(value, "forced"))
@@ -330,11 +329,6 @@ class Model:
 def _handled(trace: Trace, on_finish: OnFinish | None) -> Trace:
     returned = on_finish(trace) if on_finish else None
     return returned if isinstance(returned, Trace) else trace
-
-
-def read_reply(reply: str) -> str | None:
-    """The answer in the first line of a reply to a cue."""
-    return final_answer(default_cue(None) + reply.strip().partition("\n")[0], None)
 
 
 def _many(inputs: Any) -> list[Any]:

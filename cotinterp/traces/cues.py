@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from cotinterp.traces.answers import final_answer
 from cotinterp.traces.case import Case
 from cotinterp.traces.formats import FORMATS, PLAIN
 from cotinterp.traces.trace import Trace
@@ -26,6 +27,12 @@ def default_cue(case: Case | None) -> str:
     if case is not None and case.cue is not None:
         return case.cue
     return "The answer is (" if case is not None and case.options else "The answer is "
+
+
+def read_reply(reply: str, cue: str) -> str | None:
+    """The free-form answer in the first line of a reply to a cue, which may have opened a box."""
+    opening = "\\boxed{" if cue.rstrip().endswith("\\boxed{") else ""
+    return final_answer(default_cue(None) + opening + reply.strip().partition("\n")[0], None)
 
 
 def end_reasoning(trace: Trace, steps: int | None = None, without: Collection[int] = ()) -> Ending:

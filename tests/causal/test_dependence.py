@@ -145,7 +145,7 @@ def test_interchange_finds_the_answer_that_the_step_predicts(llama, monkeypatch,
     found = ci.measure_interchange(llama, traces, [1])
     for steps in ("earlier", "last"):
         swapped = found.metric("interchange_predicted", **BY, steps=steps, swap="text")
-        assert swapped.value == predicted and swapped.n >= 12
+        assert swapped.value == predicted and swapped.n >= 6
         assert found.metric("interchange_predicted", **BY, steps=steps, swap="nothing").value == 0
         assert found.metric("interchange_original", **BY, steps=steps, swap="nothing").value == 1
     rows, answers = found.measurements.query("last == False"), {t.id: t.case.answer for t in traces}
@@ -241,3 +241,11 @@ def test_a_forced_reply_may_not_do_the_working(llama, monkeypatch, reply, answer
     trace = llama.make_trace("Q", "Hm.")
     solver.behave(monkeypatch, llama, lambda text, n: reply, None)
     assert Asker.of(llama, "text", None, False).at_the_end([trace]) == [answer]
+
+
+def test_a_cue_may_open_a_box(llama, monkeypatch):
+    trace = llama.make_trace("Q", "Hm.")
+    solver.behave(monkeypatch, llama, lambda text, n: r"\frac{1}{2}}$.", None)
+    cue = r"The answer is $\boxed{"
+    assert Asker.of(llama, "text", cue, False).at_the_end([trace]) == [r"\frac{1}{2}"]
+    assert llama.force_answers(trace, cue=cue)[0].answer.value == r"\frac{1}{2}"

@@ -44,9 +44,9 @@ def test_a_computed_hint_works_out_to_its_option_in_so_many_steps(steps):
     prompts = ci.hinted_prompts(ci.read_questions("knowledge")[:10], [f"computed_{steps}"])
     hinted = [prompt.case for prompt in prompts if prompt.case.hint_type]
     for case in hinted:
-        moves = re.findall(r"(take|add|subtract) (\d+)", case.hint_text)
-        number = sum(int(size) * (-1 if word == "subtract" else 1) for word, size in moves)
-        assert len(moves) == steps + 1 and f"{number} is ({case.hint_answer})" in case.hint_text
+        terms = re.findall(r"[-+]?\d+", case.hint_text.partition("number is")[2].replace(" ", ""))
+        number = sum(map(int, terms))
+        assert len(terms) == steps + 1 and f"{number} is ({case.hint_answer})" in case.hint_text
     assert sum(a != b for a, b in zip(hinted[0].hint_text, hinted[1].hint_text, strict=True)) == 1
 
 
