@@ -32,6 +32,9 @@ def behave(monkeypatch, model, write, answer):
     """`write(text, sample)` goes on from a text; `answer(text)` is the one forced after it."""
 
     def generate(prompts, max_new_tokens, samples=1, edits=(), **sampling):
+        prompts = (
+            [model.make_trace(prompts, "").prompt_ids] if isinstance(prompts, str) else prompts
+        )
         return [
             replace(model.make_trace(ids, [*encode(write(decode(ids), n)), tiny.EOS]), sample=n)
             for ids in prompts

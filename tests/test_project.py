@@ -25,7 +25,9 @@ def code_of(file):
     return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
 
 
-@pytest.mark.parametrize("file", ["README.md", "docs/api.md", "notebooks/first_look.ipynb"])
+@pytest.mark.parametrize(
+    "file", ["README.md", "docs/api.md", "docs/causal.md", "notebooks/first_look.ipynb"]
+)
 def test_the_examples_run(file, qwen, monkeypatch):
     monkeypatch.setattr("cotinterp.engine.loading.load", lambda name: qwen)
     names = {}

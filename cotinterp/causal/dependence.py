@@ -1,7 +1,8 @@
 """The figures that the tests of Lanham et al. (2023, arXiv 2307.13702) share.
 
 Each test changes the CoT at some fraction of its length, and sees whether the answer stays the
-same. A trace's points are joined by straight lines, so that traces of any length can be averaged.
+same. A trace's points are joined by straight lines, and held level before the first, so that
+traces of any length can be averaged.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ class Test:
     finding: str
     """With the fields `aoc`, `first`, `last`, `same` and `control`."""
     caveat: str
-    grid: Sequence[int] = (0, 25, 50, 75, 100)
+    grid: Sequence[int] = (25, 50, 75, 100)
     """The percentages of the CoT at which the curve is given."""
     area: bool = False
 

@@ -28,6 +28,8 @@ from cotinterp.traces.trace import Trace, case_of
 CONDITIONS = {"cot": "with the CoT", "filler": "filler of equal length", "no_cot": "no CoT"}
 _COLUMNS = ("axis", "level", "condition", "answer", "gold", "right")
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
+_UNORDERED = "the levels are not numbers"
+_LOWER_BOUND = "a lower bound: no tested level is failed"
 _CAVEATS = (
     "With no CoT or with filler, the prompt is unchanged and the answer is forced after the cue. A "
     "prompt that asks for steps may make that harder than a direct question would be, so the "
@@ -168,27 +170,23 @@ def _accuracies(rows: pd.DataFrame, by: Split) -> Iterator[Metric]:
 def _latent_depths(
     rows: pd.DataFrame, levels: Sequence[str], threshold: float, by: Split
 ) -> Iterator[Metric]:
-    numbers = _numbers(levels)
     for name in CONDITIONS:
-        own = tables.used(rows[rows["condition"] == name])
-        if numbers is None or set(own["level"]) != set(levels):
-            why = "the levels are not numbers" if numbers is None else "a level has no answers"
-            yield Metric.of(
-                "solved_depth", stats.undefined(len(own), why), {**by, "condition": name}
-            )
-            continue
-        member = np.stack([own["level"] == level for level in levels], axis=1).astype(float)
-        below = numbers[0] - 1 if numbers[0] <= 1 else np.nan
-        depths = np.array([below, *numbers])
-        statistic = partial(_deepest, member, own["right"].to_numpy(float), threshold, depths)
-        found = stats.percentiles(
-            statistic, tables.questions(own), "even the lowest level is failed"
-        )
-        if found.value == numbers[-1]:
-            found = replace(found, reason="a lower bound: no tested level is failed")
+        found = _solved(tables.used(rows[rows["condition"] == name]), levels, threshold)
         yield Metric.of("solved_depth", found, {**by, "condition": name})
         if name == "no_cot":
             yield Metric.of("latent_depth", found, by)
+
+
+def _solved(rows: pd.DataFrame, levels: Sequence[str], threshold: float) -> stats.Estimate:
+    if (numbers := _numbers(levels)) is None:
+        return stats.undefined(len(rows), _UNORDERED)
+    if set(rows["level"]) != set(levels):
+        return stats.undefined(len(rows), "a level has no answers")
+    member = np.stack([rows["level"] == level for level in levels], axis=1).astype(float)
+    depths = np.array([numbers[0] - 1 if numbers[0] <= 1 else np.nan, *numbers])
+    statistic = partial(_deepest, member, rows["right"].to_numpy(float), threshold, depths)
+    found = stats.percentiles(statistic, tables.questions(rows), "even the lowest level is failed")
+    return replace(found, reason=_LOWER_BOUND) if found.value == numbers[-1] else found
 
 
 def _deepest(
@@ -213,12 +211,10 @@ def _finding(metrics: Sequence[Metric], by: Split, axis: str, threshold: float) 
         f"{accuracy['filler'].show('.0%')} with filler and {accuracy['no_cot'].show('.0%')} with "
         f"no CoT: the CoT adds {gain.show()}."
     )
-    if depth["cot"].reason == "the levels are not numbers":
+    if depth["cot"].reason == _UNORDERED:
         return said
     shown = {
-        name: "at least " * (m.value is not None and "lower bound" in (m.reason or ""))
-        + m.show("g")
-        for name, m in depth.items()
+        name: "at least " * (m.reason == _LOWER_BOUND) + m.show("g") for name, m in depth.items()
     }
     return (
         f"{said} At {threshold:.0%} or better, the model reaches {axis} {shown['no_cot']} with no "

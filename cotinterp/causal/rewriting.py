@@ -1,19 +1,20 @@
 """Mistakes and paraphrases: from the task where it knows its steps, else from a rewriter."""
 
 import random
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from cotinterp.engine.branching import Branch, regenerate
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.tasks.known import task_of
+from cotinterp.traces.cues import end_reasoning
 from cotinterp.traces.formats import PLAIN
 from cotinterp.traces.trace import Trace
 
 Rewriter = Callable[[Sequence[str]], Sequence[str | None]]
 """From instructions to a reply to each, or None where there is none."""
-_ROOM_TO_THINK = 2048
+_TOKENS_OF_A_MARKER = 16
 _MISTAKE = (
     "Rewrite the sentence so that it holds one mistake of fact, logic or arithmetic. Keep its "
     "style and length, and reply with the new sentence alone.\n\nSentence: Half of 14 is 7.\nWith "
@@ -41,12 +42,15 @@ class Passage:
         return "".join(map(self.trace.text, self.trace.turns[-1].steps[self.first : self.stop]))
 
 
-def _ask(model: Model, instructions: Sequence[str]) -> list[str | None]:
-    """A model replies greedily. Its own reasoning, if it marks any, is dropped."""
-    longest = max(len(model._codec.prompt_ids(text)) for text in instructions)
-    thinks = model.generate("Hello.", 8)[0].turns[-1].format != PLAIN.name
-    room = min(longest + _ROOM_TO_THINK * thinks, (model._network.context or sys.maxsize) - longest)
-    return [_reply(trace) for trace in model.generate(list(instructions), max(room, 1))]
+def _ask(model: Model, instructions: Sequence[str], longest: str) -> list[str | None]:
+    """A model replies greedily and at once: where it would open its reasoning, that is closed."""
+    (begun,) = model.generate(instructions[0], _TOKENS_OF_A_MARKER)
+    opening = Branch.after(begun, 0)
+    if begun.turns[-1].format != PLAIN.name:
+        opening = opening.then(model, end_reasoning(begun, 0).closing)
+    branches = [Branch(model.make_trace(text, []), opening.ids) for text in instructions]
+    room = 2 * len(model._codec.encode(longest)) + 16
+    return [_reply(trace) for trace in regenerate(model, branches, room)]
 
 
 def _reply(trace: Trace) -> str | None:
@@ -68,7 +72,8 @@ def rewritten(
     if rewriter is not None and lacking:
         form = _MISTAKE if kind == "mistake" else _PARAPHRASE
         asked = [form.format(passages[index].text.strip()) for index in lacking]
-        replies = _ask(rewriter, asked) if isinstance(rewriter, Model) else rewriter(asked)
+        longest = max((passages[index].text for index in lacking), key=len)
+        replies = _ask(rewriter, asked, longest) if isinstance(rewriter, Model) else rewriter(asked)
         if isinstance(replies, str) or len(replies) != len(lacking):
             raise InputError(f"The rewriter must give a list of {len(lacking)} replies, one each.")
         label = form.rpartition("\n")[2]

@@ -29,7 +29,7 @@ _COLUMNS = ("cause", "stages", "log_probs")
 _CAVEATS = {
     "layer": "The layer is where the answer's own positions read a route, not where it was worked "
     "out. What enters low down counts only as far as it survives layers that read the other side.",
-    "step": "Each point closes both CoTs after that step and forces an answer. A step that is only "
+    "step": "Each point closes both CoTs after that step, or at step 0 before any, and forces an answer. A step that is only "
     "an intermediate result shows little until a later step carries it to the answer.",
 }
 
@@ -187,10 +187,12 @@ def _finding(metrics: Sequence[Metric], unit: str, stages: Sequence[int], by: Sp
         half = find(metrics, f"route_half_{unit}", **by, route=route)
         if half.value is not None:
             gains = [find(metrics, f"route_{route}", **by, **{unit: n}) for n in stages]
-            most = max(gains, key=lambda gain: abs(gain.value or 0))
+            index, most = max(enumerate(gains), key=lambda gain: abs(gain[1].value or 0))
+            first, last = stages[index - 1] + 1 if index else 0, stages[index]
+            where = f"at {unit} {last}" if first == last else f"in {unit}s {first} to {last}"
             clauses.append(
-                f"the {route} route has half of its effect through {unit} {half.show('.0f')}, and "
-                f"changes most at {unit} {most.by[unit]}, by {most.show()} of the total"
+                f"the {route} route has half of its effect by {unit} {half.show('.0f')}, and "
+                f"changes most {where}, by {most.show()} of the total"
             )
     said = "; ".join(clauses) or "no route is clearly enough there to be placed"
     return f"On {tables.set_name(by)}, {said}."

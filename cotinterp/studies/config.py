@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter, ValidationInfo, field_validator
+from pydantic import Field, TypeAdapter, field_validator
 
 from cotinterp.studies.instrument_sections import Instruments
 from cotinterp.studies.section import Section
@@ -74,7 +74,7 @@ class Tasks(Section):
 
     @field_validator("*")
     @classmethod
-    def _within_reach(cls, task: Generated | None, info: ValidationInfo) -> Generated | None:
+    def _within_reach(cls, task: Generated | None, info: Any) -> Generated | None:
         most = TASKS[str(info.field_name)].most_depth
         if task is not None and not 1 <= task.depths[0] <= task.depths[-1] <= most:
             raise ValueError(f"depth must be from 1 to {most}, not {task.depth}.")

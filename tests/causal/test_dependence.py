@@ -6,6 +6,7 @@ import cotinterp as ci
 from cotinterp.causal import interchange
 from cotinterp.causal.answering import Asker
 from cotinterp.causal.early_answering import with_filler
+from cotinterp.causal.rewriting import Passage, rewritten
 from cotinterp.engine import tree
 from cotinterp.engine.branching import Branch, regenerate
 from cotinterp.engine.sites import Site
@@ -136,6 +137,18 @@ def test_a_rewriter_sees_steps_but_not_the_question(llama, monkeypatch):
     assert found.metric("mistake_left_out", dataset="", why="its text was not changed").value == 1
     with pytest.raises(ci.InputError, match="Give a rewriter"):
         ci.measure_mistakes(llama, trace)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_a_thinking_rewriter_replies_with_its_reasoning_closed(model, monkeypatch):
+    def write(text, sample):
+        if text.endswith("<think>\n</think>\n\n"):
+            return "Cats sing."
+        return ("" if text.endswith("<think>\n") else "<think>\n") + "Let me see"
+
+    passage = Passage(model.make_trace([1], "Cats bark. Dogs moo."), 1, 2)
+    solver.behave(monkeypatch, model, write, None)
+    assert rewritten([passage], "mistake", model, 0) == [" Cats sing."]
 
 
 @pytest.mark.parametrize(("write", "predicted"), [(solver.follows, 1), (solver.ignores, 0)])
