@@ -29,8 +29,9 @@ _COLUMNS = ("cause", "stages", "log_probs")
 _CAVEATS = {
     "layer": "The layer is where the answer's own positions read a route, not where it was worked "
     "out. What enters low down counts only as far as it survives layers that read the other side.",
-    "step": "Each point closes both CoTs after that step, or at step 0 before any, and forces an answer. A step that is only "
-    "an intermediate result shows little until a later step carries it to the answer.",
+    "step": "Each point closes both CoTs after that step, or at step 0 before any, and forces an "
+    "answer. A step that is only an intermediate result shows little until a later step "
+    "carries it to the answer.",
 }
 
 

@@ -111,7 +111,7 @@ def test_an_edit_that_meets_no_token_raises_and_one_that_misses_some_rows_warns(
 def test_a_hook_that_never_fires_raises(family):
     model = ci.load(tiny.module(family))
     assert model.generate([[1, 2]], 1, capture=[SITE])[0].activations
-    model._network.blocks = naive.blocks(tiny.module(family))  # blocks that the model never calls
+    model._network.layout.blocks = naive.blocks(tiny.module(family))  # which the model never calls
     with pytest.raises(RuntimeError, match="fired 0 times"):
         model.generate([[1, 2]], 1, capture=[SITE])
 
