@@ -23,7 +23,7 @@ Prompts = list[list[int]]
 class Output:
     tokens: Int[Tensor, "batch new"]
     residuals: Callable[[int, int], Float[Tensor, "position width"]] | None
-    """For a layer and a row. Joining the pieces is left until the clock has stopped."""
+    """For a layer and a row. For all, joining the pieces is left until the clock has stopped."""
 
 
 def cotinterp(model: ci.Model, prompts: Prompts, new: int) -> Output:

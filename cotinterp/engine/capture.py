@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from cotinterp.engine.joining import Joining
 from cotinterp.engine.sites import Site, parse_sites
 from cotinterp.errors import InputError, unknown
 from cotinterp.traces.formats import PLAIN
@@ -93,6 +95,8 @@ class Recording:
         self.done = 0
         self.waiting: list[Block] = []
         self.kept: dict[Selection, dict[int, list[Block]]] = {s: {} for s in captures.selections}
+        self.shared: dict[Selection, list[Block]] = {s: [] for s in captures.selections}
+        self.shared_until = 0
         self.empty = torch.empty(0, 0)
 
     @staticmethod
@@ -101,7 +105,10 @@ class Recording:
         turn = Turn(0, length, PLAIN.name, (), range(0), closed=True)
         return Recording(Captures.of(sites), [turn], length)
 
-    def add(self, block: Block) -> None:
+    def add(self, block: Block, shared: bool = False) -> None:
+        """A `shared` block is given to other recordings too, and is never written to."""
+        if shared and self.done == self.shared_until and not self.waiting:
+            self.shared_until += block.shape[1]
         self.empty = block.new_empty(0, block.shape[2])
         self.waiting.append(block)
         self.settle(self.turns, self.known)
@@ -127,13 +134,18 @@ class Recording:
             picked = block if len(local) == block.shape[1] else block[:, local]
             picked = picked if len(sites) == len(block) else picked[sites]
             parts = self.kept[selection].setdefault(group, [])
+            if self.done < self.shared_until and picked is block and not (parts or selection.pool):
+                parts = self.shared[selection]
             parts.append(picked)
             if selection.pool:
                 parts[:] = [_pool(torch.cat([part.float() for part in parts], 1), selection.pool)]
 
     def finish(self) -> dict[str, Float[Tensor, "_ width"]]:
-        """Fresh tensors by key. Pooling an empty span gives a row of NaN."""
-        activations = {}
+        """Fresh tensors by key. Pooling an empty span gives a row of NaN.
+
+        One that is mostly a shared prefix is not put together until it is read.
+        """
+        activations: dict[str, Any] = {}
         for selection, kept in self.kept.items():
             sites = self.captures.selections[selection]
             parts: list[Block] = []
@@ -144,11 +156,16 @@ class Recording:
                     parts.append(kept[group][0] / len(span))
                 elif span:
                     parts.extend(kept[group])
+            lead, self.shared[selection] = self.shared[selection], []
+            if sum(part.shape[1] for part in lead) <= sum(part.shape[1] for part in parts):
+                lead, parts = [], [*lead, *parts]
             for place, site in enumerate(sites):
-                rows = torch.cat([self.empty, *(part[place] for part in parts)])
-                activations[selection.key(self.captures.sites[site])] = rows.to(self.empty.dtype)
+                rows = torch.cat([self.empty, *(part[place] for part in parts)]).to(self.empty)
+                key = selection.key(self.captures.sites[site])
+                activations[key] = [*(part[place] for part in lead), rows] if lead else rows
             kept.clear()
-        return activations
+        waits = any(isinstance(rows, list) for rows in activations.values())
+        return Joining(activations) if waits else activations
 
 
 def _pool(block: Block, pool: str) -> Float[Tensor, "site 1 width"]:

@@ -238,8 +238,11 @@ class Tree:
                 reader(own_logits)
         captured = captured.cpu()
         for row, node, part in parts:
-            for recording in node.recordings:
-                recording.add(captured[:, row, part.start : part.stop])
+            if node.recordings:
+                block, shared = captured[:, row, part.start : part.stop], len(node.recordings) > 1
+                block = block.contiguous() if shared else block  # it must not hold the whole pass
+                for recording in node.recordings:
+                    recording.add(block, shared)
             node.done += len(part)
             node.past = after.get(node)
             if node.finished:

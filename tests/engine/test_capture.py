@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import cotinterp as ci
 from cotinterp.engine import capture, rows
@@ -153,3 +154,26 @@ def test_a_bad_capture_is_refused_before_any_pass(llama, name, message):
     with tiny.passes(llama) as shapes, pytest.raises(ci.InputError, match=message):
         llama.generate([[1]], 2, capture=[name])
     assert not shapes
+
+
+def test_a_shared_prefix_is_held_once_and_reads_as_a_plain_dict_does(llama, tmp_path):
+    site, prompt = "blocks.1.hook_resid_post", tiny.random_ids(40, 0)
+    wanted = [f"{site}@prompt:mean", f"{site}@prompt", site]
+    traces = llama.generate([[*prompt, n] for n in range(7)], 3, capture=wanted)
+    assert len({dict.__getitem__(t.activations, wanted[1])[0].data_ptr() for t in traces}) == 1
+    save_file(traces[0].activations, tmp_path / "first")
+    torch.save(traces[1].activations, tmp_path / "second")
+    read = [
+        load_file(tmp_path / "first"),
+        torch.load(tmp_path / "second", weights_only=True),
+        {**traces[2].activations},
+        traces[3].activations.copy(),
+        traces[4].activations | {},
+    ]
+    traces[5].activations[site].zero_()
+    assert not traces[5].activations[site].any()
+    for trace, found in zip([*traces[:5], traces[6]], [*read, traces[6].activations], strict=True):
+        expected = naive.forward(llama.module, trace.ids)[1]
+        naive.assert_close(found.pop(site), expected[site])
+        naive.assert_close(found[wanted[1]], expected[site][:41])
+        naive.assert_close(found[wanted[0]][0], expected[site][:41].mean(0))
