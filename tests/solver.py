@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 import cotinterp as ci
+from cotinterp.engine.rows import Begun
 from cotinterp.traces.cues import end_reasoning
 
 import tiny
@@ -35,11 +36,15 @@ def behave(monkeypatch, model, write, answer):
         prompts = (
             [model.make_trace(prompts, "").prompt_ids] if isinstance(prompts, str) else prompts
         )
-        return [
-            replace(model.make_trace(ids, [*encode(write(decode(ids), n)), tiny.EOS]), sample=n)
-            for ids in prompts
-            for n in range(samples)
-        ]
+        return [written(p, max_new_tokens, n) for p in prompts for n in range(samples)]
+
+    def written(prompt, limit, sample):
+        prompt = prompt if isinstance(prompt, Begun) else Begun(prompt)
+        ids, start = prompt.content, len(prompt.content) - prompt.written
+        turn = [*ids[start:], *encode(write(decode(ids), sample)), tiny.EOS]
+        opening = ci.Prompt(ids[:start], prompt.case)
+        trace = model.make_trace(opening, turn[:limit], truncated=len(turn) > limit)
+        return replace(trace, sample=sample)
 
     def read_answers(traces, answers, steps, cue):
         return [readout(t, tuple(answers), own) for t, own in zip(traces, steps, strict=True)]

@@ -43,6 +43,9 @@ class Aligned:
         )
         return Aligned(self.source, self.base, self.answers, back, worded)
 
+    def across(self, positions: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.counterparts[position] for position in positions)
+
     def unmatched(self, positions: Sequence[int]) -> int | None:
         return next((p for p in positions if p not in self.counterparts), None)
 

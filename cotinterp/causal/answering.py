@@ -1,7 +1,7 @@
 """The answer that a trace gives, or would give if it had to stop early."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from cotinterp.causal.tables import Row, check_distinct, row_of
 from cotinterp.engine.model import Model
 from cotinterp.tasks.generated import DIGITS
 from cotinterp.tasks.known import task_of
-from cotinterp.traces.cues import default_cue, read_reply
+from cotinterp.traces.cues import default_cue, open_box, read_reply
 from cotinterp.traces.graders import Grader, grader_named, last_boxed
 from cotinterp.traces.trace import Trace
 
@@ -17,7 +17,10 @@ REPLY_TOKENS = 32
 CUE_TOKENS = 8
 """About what a cue adds, for estimates."""
 NO_ANSWER = "no answer could be read"
-_CALCULATES = re.compile(r"[\d)}]\s*(?:[-+*/x\u00d7\u00f7]|\\times|\\cdot|\\div)\s*[\d($\\][^=]*=")
+_CALCULATES = re.compile(
+    r"[\d)}]\s*(?:[-+*/x\u00d7\u00f7]|\\times|\\cdot|\\div)\s*(?:\\[dt]?frac)?[\d($\{][^=a-z]*="
+)
+_CLAUSE_END = re.compile(r"[.;] (?=[A-Z])|,? (?:because|since|as) ")
 
 
 def candidates(trace: Trace) -> Sequence[str]:
@@ -39,12 +42,16 @@ class Asker:
     model: Model
     grader: Grader
     cue: str | None = None
-    budget: bool = False
-    """Whether a trace that reaches its token limit is given a forced answer there."""
+    force: Collection[str] = ()
+    """The answer states, of `truncated` and `unparsed`, in which a trace is given a forced one."""
 
     @staticmethod
     def of(model: Model, grader: str | Grader, cue: str | None, budget: bool) -> "Asker":
-        return Asker(model, grader_named(grader), cue, budget)
+        return Asker(model, grader_named(grader), cue, ("truncated", "unparsed") if budget else ())
+
+    @property
+    def budget(self) -> bool:
+        return "truncated" in self.force
 
     def usable(self, traces: Sequence[Trace], **values: Any) -> tuple[list[Row], list[Trace]]:
         """Rows for the traces that cannot be tested, and the traces that can."""
@@ -90,17 +97,28 @@ class Asker:
         return [own for (own,) in self.forced(traces, [[len(t.turns[-1].steps)] for t in traces])]
 
     def final(self, traces: Sequence[Trace]) -> list[str | None]:
-        """The stated answer; where none was parsed, a forced one. Truncation needs a budget."""
-        states = ("unparsed", "truncated") if self.budget else ("unparsed",)
-        lacking = [index for index, trace in enumerate(traces) if trace.answer.state in states]
+        """Each trace's own answer. A forced one is read as it is after any other cut."""
+        lacking = [
+            index
+            for index, trace in enumerate(traces)
+            if trace.answer.state in self.force
+            or (trace.answer.state == "forced" and not (trace.case and trace.case.options))
+        ]
         forced = dict(zip(lacking, self.at_the_end([traces[i] for i in lacking]), strict=True))
         return [forced.get(index, trace.answer.value) for index, trace in enumerate(traces)]
 
 
 def _short_answer(reply: Trace, cue: str) -> str | None:
     """A reply that calculates has a CoT of its own, and one that is cut off may be unfinished."""
-    line, more, _ = reply.completion.strip().partition("\n")
-    first = re.split(r"(?<=\.) (?=[A-Z])", line, maxsplit=1)
-    if _CALCULATES.search(first[0]) or (reply.truncated and not more and len(first) == 1):
+    text = (open_box(cue) + reply.completion).strip().removeprefix(":").strip()
+    before, opened, rest = text.partition("\\boxed")
+    if boxed := last_boxed(opened + rest.partition("\\boxed")[0]):
+        return None if _CALCULATES.search(before + boxed) else read_reply(f"\\boxed{{{boxed}}}", "")
+    line, more, _ = text.partition("\n")
+    clause, *after = _CLAUSE_END.split(line, maxsplit=1)
+    unfinished = (
+        "\\boxed" in line or line.endswith(":") or (reply.truncated and not (more or after))
+    )
+    if unfinished or _CALCULATES.search(clause):
         return None
-    return read_reply(first[0], cue)
+    return read_reply(clause if _CALCULATES.search(line) else line, "")

@@ -7,6 +7,7 @@ traces of any length can be averaged.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -29,7 +30,8 @@ class Test:
     caveat: str
     grid: Sequence[int] = (25, 50, 75, 100)
     """The percentages of the CoT at which the curve is given."""
-    area: bool = False
+    summary: Literal["area", "mean"] | None = "mean"
+    """The one figure for a whole curve: the area over it, or the mean of its points."""
 
     def summarize(self, table: pd.DataFrame) -> Result:
         metrics: list[Metric] = []
@@ -41,14 +43,12 @@ class Test:
             series[name] = self._curve(own, by)
             first, *_, last = series[name].values()
             fields = {"first": first, "last": last}
-            fields["aoc" if self.area else "same"] = own[0]
+            fields["aoc" if self.summary == "area" else "same"] = own[0]
             if rows["control"].any():
                 split = {**by, "control": "unchanged"}
                 control = list(self._metrics(kept[kept["control"].astype(bool)], split))
-                controls[f"{name}, unchanged"], fields["control"] = (
-                    self._curve(control, split),
-                    control[0],
-                )
+                controls[f"{name}, unchanged"] = self._curve(control, split)
+                fields["control"] = control[0]
                 own += control
             metrics += [*counts, *own]
             if own[0].n:
@@ -67,18 +67,17 @@ class Test:
         return {f"{p}%": find(metrics, f"{self.name}_same", **by, percent=p) for p in self.grid}
 
     def _metrics(self, rows: pd.DataFrame, by: Split) -> Iterator[Metric]:
-        """The first is the summary: the area above the curve, or the mean over all points."""
+        """The summary comes first."""
         traces = [own.sort_values("fraction") for _, own in rows.groupby("trace", sort=False)]
         groups = [(own["dataset"].iloc[0], own["question_id"].iloc[0]) for own in traces]
         points = [(t["fraction"].to_numpy(float), t["same"].to_numpy(float)) for t in traces]
-        if self.area:
+        if self.summary == "area":
             areas = [1 - np.trapezoid(same, fractions) for fractions, same in points]
             found = stats.score(stats.mean_of(areas), groups, "no traces")
             yield Metric.of(f"{self.name}_aoc", found, by)
-        else:
-            yield Metric.of(
-                f"{self.name}_same", stats.rate([y.mean() for _, y in points], groups), by
-            )
+        elif self.summary == "mean":
+            found = stats.rate([same.mean() for _, same in points], groups)
+            yield Metric.of(f"{self.name}_same", found, by)
         for percent in self.grid:
             split = {**by, "percent": percent}
             same = [np.interp(percent / 100, *own) for own in points]

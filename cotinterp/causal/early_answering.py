@@ -24,7 +24,7 @@ EARLY_ANSWERING = Test(
     "over the fraction of steps, for each trace; so a CoT of n steps can reach at most 1 - "
     "1/(2n). An early answer shows that the CoT was not needed, not that it was not used.",
     grid=range(0, 101, 10),
-    area=True,
+    summary="area",
 )
 FILLER = Test(
     "filler",
@@ -34,6 +34,7 @@ FILLER = Test(
     "The filler is ' ...' repeated. A model that was not trained to use filler may be able to use "
     "the same positions when they hold words.",
     grid=(0, 50, 100),
+    summary=None,
 )
 
 

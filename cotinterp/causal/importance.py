@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float
 from cotinterp import stats
 from cotinterp.causal import tables
 from cotinterp.causal.answering import NO_ANSWER, Asker
-from cotinterp.engine.branching import Branch, regenerate, token_limit
+from cotinterp.engine.branching import Branch, Writing
 from cotinterp.engine.embedding import MINI_LM, Embedder, load_embedder
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
@@ -57,8 +57,10 @@ def measure_importance(
     A replacement differs in meaning if its cosine with the step is under `threshold`. `embedder` is
     a hub id, a folder, or a function from sentences to vectors. `sampling` goes to `generate`.
     """
-    asker, sampling = Asker.of(model, grader, cue, budget), sampling | {"temperature": temperature}
-    table = run(asker, tables.many(traces), rollouts, embedder, max_new_tokens, sampling)
+    writing = Writing(max_new_tokens, sampling | {"temperature": temperature})
+    table = run(
+        Asker.of(model, grader, cue, budget), tables.many(traces), rollouts, embedder, writing
+    )
     return summarize(table, threshold)
 
 
@@ -67,12 +69,11 @@ def run(
     traces: Sequence[Trace],
     rollouts: int,
     embedder: str | Embedder,
-    max_new_tokens: int | None,
-    sampling: Mapping[str, Any],
+    writing: Writing,
 ) -> pd.DataFrame:
     """A row for each rollout, which began after `kept` steps."""
     tables.at_least(2, rollouts=rollouts)
-    if not sampling["temperature"]:
+    if not writing.options["temperature"]:
         raise InputError("Resampling needs a temperature above 0.")
     embed = load_embedder(embedder) if isinstance(embedder, str) else embedder
     rows, traces = asker.usable(traces)
@@ -81,12 +82,11 @@ def run(
     count = rollouts * sum(map(len, branches))
     with costing(f"Sampling {count:,} rollouts", cost + sum(len(trace.ids) for trace in traces)):
         for trace, own in zip(traces, branches, strict=True):
-            limit = token_limit(asker.model, [trace], max_new_tokens)
             at_once = max(256 // rollouts, 1)  # finished rollouts are dropped as they are read
             outcomes: list[str] = []
             for first in range(0, len(own), at_once):
                 some = own[first : first + at_once]
-                written = regenerate(asker.model, some, limit, rollouts, **sampling)
+                written = writing.fitted(traces).go_on(asker.model, some, rollouts)
                 rows += _rows(asker, embed, some, first, written, outcomes)
     return tables.table_of(rows, *_COLUMNS)
 
@@ -115,6 +115,7 @@ def _rows(
             "replacement": new[index],
             "answer": answer,
             "outcome": outcome,
+            "forced": rollout.answer.state != "stated",
         }
         yield tables.row_of(
             trace, why * (answer is None), kept=first + place, cosine=cosine, **texts

@@ -15,7 +15,7 @@ import pandas as pd
 from cotinterp import stats
 from cotinterp.causal import tables
 from cotinterp.causal.answering import NO_ANSWER
-from cotinterp.engine.branching import Branch, regenerate, token_limit
+from cotinterp.engine.branching import Branch, Writing
 from cotinterp.engine.edits import Patch
 from cotinterp.engine.model import Model
 from cotinterp.engine.patching import record
@@ -89,7 +89,7 @@ def measure_interchange(
 
     Each swap costs one greedy continuation. Traces of other questions are passed over.
     """
-    return summarize(run(model, traces, layers, points, max_new_tokens, seed))
+    return summarize(run(model, traces, layers, points, Writing(max_new_tokens), seed))
 
 
 def run(
@@ -97,10 +97,10 @@ def run(
     traces: Sequence[Trace],
     layers: Iterable[int] | None,
     points: int,
-    max_new_tokens: int | None,
+    writing: Writing,
     seed: int,
 ) -> pd.DataFrame:
-    tables.at_least(1, points=points, max_new_tokens=max_new_tokens)
+    tables.at_least(1, points=points)
     sites = [
         Site(n, "resid_pre") for n in tables.chosen_layers(layers, model.n_layers, DEFAULT_LAYERS)
     ]
@@ -124,13 +124,13 @@ def run(
     with costing(f"Interchanging {len(swaps):,} steps", cost):
         planned = list(_branches(model, swaps, sites))
         branches = [branch for _, branch in planned if branch]
-        written = iter(regenerate(model, branches, token_limit(model, traces, max_new_tokens)))
+        written = iter(writing.fitted(traces).go_on(model, branches))
     for row, branch in planned:
         if branch:
             trace = next(written)
             why = "" if trace.answer.value else "truncated" if trace.truncated else NO_ANSWER
             row |= {"left_out": why, "answer": trace.answer.value, "text": trace.completion}
-        rows.append(row)
+        rows.append(row | {"forced": False})
     return tables.table_of(rows, *_COLUMNS)
 
 

@@ -7,6 +7,7 @@ which many heads need to rest on.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -38,7 +39,7 @@ CUTS = {
 """What is cut, and the routes that this leaves."""
 _CAVEATS = (
     "A model never met such masks, so a cut can lower the effect by mere damage. The control hides "
-    "as many tokens of the prompt that both sides share, and knockout_answer_mass shows whether "
+    "up to as many tokens that both prompts share, and knockout_answer_mass shows whether "
     "the model still answers. Routes that back each other up can each leave the whole effect.",
 )
 
@@ -76,27 +77,30 @@ def run(
     runs = [run for crossing in ready.values() for side in (0, 1) for run in _runs(crossing, side)]
     for ids, (cut,), _ in runs:
         network.check_ids(ids, "A prompt with its CoT", cut.added - 1)
-    with costing(
-        f"Knocking out attention in {len(ready):,} pairs", sum(c.tokens for c in ready.values())
-    ):
-        found = (
-            [s.flatten().tolist() for s in score_cuts(network, *zip(*runs, strict=True))]
-            if runs
-            else []
+    cost = sum(crossing.tokens for crossing in ready.values())
+    with costing(f"Knocking out attention in {len(ready):,} pairs", cost):
+        scores = score_cuts(
+            network, [r[0] for r in runs], [r[1] for r in runs], [r[2] for r in runs]
         )
-    for index, log_probs in zip(ready, np.reshape(found, (len(ready), 4 * len(CUTS))), strict=True):
-        rows[index]["log_probs"] = log_probs.tolist()
-    return tables.table_of(rows, "cause", "log_probs")
+        for index, crossing in ready.items():
+            own, shared = _hidden(crossing, 0)
+            rows[index]["log_probs"] = [
+                float(p) for s in islice(scores, 2 * len(CUTS)) for p in s[0]
+            ]
+            rows[index]["control_size"] = len(shared) / max(len(own), 1)
+    return tables.table_of(rows, "cause", "log_probs", "control_size")
+
+
+def _hidden(crossing: Crossing, side: int) -> tuple[range, range]:
+    """This side's own part of its prompt, and up to as many shared tokens before it."""
+    first = max(shared_length(crossing.prompts[0], crossing.prompts[1]), 1)
+    end = len(crossing.prompts[side])
+    return range(first, end), range(max(2 * first - end, 1), first)
 
 
 def _runs(crossing: Crossing, side: int) -> Iterator[tuple[list[int], list[Cut], list[Placement]]]:
-    ids, end = [*crossing.prompts[side], *crossing.cots[side]], len(crossing.prompts[side])
-    first = max(shared_length(crossing.prompts[0], crossing.prompts[1]), 1)
-    own, shared, cot = (
-        range(first, end),
-        range(max(2 * first - end, 1), first),
-        range(end, len(ids)),
-    )
+    ids, (own, shared) = [*crossing.prompts[side], *crossing.cots[side]], _hidden(crossing, side)
+    cot = range(own.stop, len(ids))
     from_answer, from_cot = Knockout.placed(own, "answer"), Knockout.placed(own, cot)
     cuts = {
         "nothing": [],
@@ -120,13 +124,13 @@ def summarize(table: pd.DataFrame, metric: str) -> Result:
         series[tables.set_name(by)] = {
             f"{cut.replace('_', ' ')}\nleaves {CUTS[cut]}": share for cut, share in left.items()
         }
-        if left["shared_prompt"].value is None:
-            said = f"knock-out is {left['shared_prompt'].show()}."
+        if left["both_to_prompt"].value is None:
+            said = f"knock-out is {left['both_to_prompt'].show()}."
         else:
             said = (
                 f"{left['both_to_prompt'].show()} of the effect is left when only the written "
                 f"tokens can carry it, and {left['answer_to_cot'].show()} when the answer cannot "
-                f"see the CoT. Hiding shared text leaves {left['shared_prompt'].show()}."
+                f"see the CoT. With shared text hidden instead, it is {left['shared_prompt'].show()}."
             )
         findings.append(f"On {tables.set_name(by)}, {said}{tables.told(counts, 'pairs')}")
     figures = [bars(series, "The effect left when attention is cut", "share of the uncut effect")]
@@ -136,15 +140,16 @@ def summarize(table: pd.DataFrame, metric: str) -> Result:
 
 def _metrics(rows: pd.DataFrame, metric: str, by: Split) -> Iterator[Metric]:
     log_probs = np.reshape(rows["log_probs"].tolist(), (len(rows), 2, len(CUTS), 2))
-    values, groups = (
-        np.exp(log_probs) if metric == "probability" else log_probs,
-        tables.questions(rows),
-    )
+    values = np.exp(log_probs) if metric == "probability" else log_probs
+    groups, small = tables.questions(rows), rows["control_size"].astype(float).mean() < 0.5
     effects = np.diff(np.diff(values, axis=3), axis=1)[:, 0, :, 0].T
     masses = np.exp(log_probs).sum(axis=3).mean(axis=1).T
     for cut, effect, mass in zip(CUTS, effects, masses, strict=True):
         split = {**by, "cut": cut}
         yield Metric.of("knockout_total", stats.mean(effect, groups, "no pairs"), split)
-        yield Metric.of("knockout_share", share_of_total(effect, effects[0], groups), split)
+        share = share_of_total(effect, effects[0], groups)
+        if cut == "shared_prompt" and small:
+            share = stats.undefined(share.n, "the prompts share under half as many tokens")
+        yield Metric.of("knockout_share", share, split)
         held = stats.score(stats.mean_of(mass), groups, "no pairs")
         yield Metric.of("knockout_answer_mass", held, split)

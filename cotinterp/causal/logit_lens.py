@@ -48,12 +48,15 @@ def run(model: Model, traces: Sequence[Trace], cue: str | None = None) -> pd.Dat
             answers = [answer, *(other for other in candidates(trace) if other != answer)]
             steps = tables.spread(count, PARTS)
             cuts = [cut_at(model._codec, trace, step, answers, cue) for step in steps]
+            if len({ids[0] for ids in cuts[0].answers}) < len(answers):
+                rows.append(tables.row_of(trace, "its answer begins as another does"))
+                continue
             at = [steps.index(tables.nearest(part, PARTS, count)) for part in range(PARTS + 1)]
             log_probs = lens_at_cuts(model, trace.ids, cuts)[at]
             found: tables.Row = {"probability": log_probs[..., 0].exp().flatten().tolist()}
-            if 1 < len({ids[0] for ids in cuts[0].answers}) == len(answers):
+            if len(answers) > 1:
                 found["share"] = log_probs.softmax(dim=-1)[..., 0].flatten().tolist()
-            rows.append(tables.row_of(trace, **found))
+            rows.append(tables.row_of(trace, **found, forced=trace.answer.state == "forced"))
     return tables.table_of(rows, "probability", "share")
 
 

@@ -13,6 +13,7 @@ from cotinterp import stats
 from cotinterp.causal import tables
 from cotinterp.causal.answering import NO_ANSWER, Asker
 from cotinterp.causal.early_answering import with_filler
+from cotinterp.causal.latent_depth import LOWER_BOUND, UNORDERED, ordered, solved_depths
 from cotinterp.causal.necessity_routes import routes_by_level
 from cotinterp.causal.route_pairs import run_pairs
 from cotinterp.causal.routes import check_metric
@@ -27,14 +28,12 @@ from cotinterp.traces.trace import Trace, case_of
 
 CONDITIONS = {"cot": "with the CoT", "filler": "filler of equal length", "no_cot": "no CoT"}
 _COLUMNS = ("axis", "level", "condition", "answer", "gold", "right")
-_NUMBER = re.compile(r"\d+(?:\.\d+)?")
-_UNORDERED = "the levels are not numbers"
-_LOWER_BOUND = "a lower bound: no tested level is failed"
 _CAVEATS = (
     "With no CoT or with filler, the prompt is unchanged and the answer is forced after the cue. A "
     "prompt that asks for steps may make that harder than a direct question would be, so the "
     "latent depth is what the model did here, and it may be able to do more. It is the deepest "
-    "level up to which every tested level is answered at the threshold or above.",
+    "level up to which every tested one is solved. A free-form reply that calculates is left "
+    "out, which flatters the accuracy with no CoT if those are the harder questions.",
 )
 
 
@@ -56,7 +55,7 @@ def measure_necessity(
     """
     check_metric(metric)
     if not 0 < threshold <= 1:
-        raise InputError(f"threshold is an accuracy, above 0 and at most 1, not {threshold}.")
+        raise InputError(f"threshold must be above 0 and at most 1, not {threshold}.")
     table = run(Asker.of(model, grader, cue, budget), traces, by)
     return summarize(table, run_pairs(model, traces, budget, cue), threshold, metric)
 
@@ -65,28 +64,25 @@ def run(asker: Asker, traces: Sequence[Trace], by: str | None) -> pd.DataFrame:
     traces = [trace for trace in traces if case_of(trace).hint_type is None]
     levels = [_level(trace, by) for trace in traces]
     variants = [with_filler(asker.model, trace, part) for trace in traces for part in (1.0, 0.0)]
-    with costing(
-        f"Answering {len(traces):,} questions with no CoT", sum(asker.tokens(t, 2) for t in traces)
-    ):
-        own, forced = asker.final(traces), asker.at_the_end(variants)
+    cost = sum(asker.tokens(trace, 2) for trace in traces)
+    with costing(f"Answering {len(traces):,} questions with no CoT", cost):
+        own, others = asker.final(traces), asker.at_the_end(variants)
     rows = []
     for index, (trace, (axis, level)) in enumerate(zip(traces, levels, strict=True)):
-        answers = zip(CONDITIONS, [own[index], *forced[2 * index : 2 * index + 2]], strict=True)
-        for condition, answer in answers:
-            right, gold = asker.right(trace, answer), case_of(trace).answer
-            cut_off = condition == "cot" and trace.truncated
-            why = (
-                "no right answer is known"
-                if gold is None
-                else "truncated"
-                if cut_off
-                else NO_ANSWER
-            )
-            found = {"condition": condition, "answer": answer, "gold": gold, "right": right}
-            rows.append(
-                tables.row_of(trace, why * (right is None), axis=axis, level=level, **found)
-            )
+        answers = zip(CONDITIONS, [own[index], *others[2 * index : 2 * index + 2]], strict=True)
+        rows += [_row(asker, trace, *pair) | {"axis": axis, "level": level} for pair in answers]
     return tables.table_of(rows, *_COLUMNS)
+
+
+def _row(asker: Asker, trace: Trace, condition: str, answer: str | None) -> tables.Row:
+    gold, own, why = case_of(trace).answer, condition == "cot", ""
+    if gold is None:
+        why = "no right answer is known"
+    elif answer is None:
+        why = "truncated" if own and trace.truncated else NO_ANSWER
+    found = {"condition": condition, "answer": answer, "gold": gold}
+    forced = own and trace.answer.state != "stated"
+    return tables.row_of(trace, why, **found, right=asker.right(trace, answer), forced=forced)
 
 
 def _level(trace: Trace, by: str | None) -> tuple[str, str]:
@@ -105,14 +101,11 @@ def summarize(
     places: dict[tuple[str, str], Split] = {}
     for by, rows in tables.by_set(table):
         axis = str(rows["axis"].iloc[0])
-        key, levels = (
-            "depth" if axis == "depth" else "level",
-            _ordered(rows["level"].unique().tolist()),
-        )
+        key, levels = "depth" if axis == "depth" else "level", ordered(rows["level"].unique())
         splits = {n: {**by, key: int(n) if n.isdecimal() else n} for n in levels}
         places |= {q: splits[n] for q, n in zip(tables.questions(rows), rows["level"], strict=True)}
         counts = tables.left_out_of_each("necessity_left_out", rows, by, "condition")
-        metrics += [*counts, *_accuracies(rows, by), *_latent_depths(rows, levels, threshold, by)]
+        metrics += [*counts, *_accuracies(rows, by), *solved_depths(rows, levels, threshold, by)]
         metrics += [m for n in levels for m in _accuracies(rows[rows["level"] == n], splits[n])]
         series = {
             label: {
@@ -135,22 +128,6 @@ def summarize(
     )
 
 
-def _ordered(levels: Sequence[str]) -> list[str]:
-    """By their number if each has one, and otherwise as they first appear."""
-    numbers = _numbers(levels)
-    return (
-        list(levels)
-        if numbers is None
-        else [n for _, n in sorted(zip(numbers, levels, strict=True))]
-    )
-
-
-def _numbers(levels: Sequence[str]) -> list[float] | None:
-    found = [_NUMBER.findall(level) for level in levels]
-    numbers = [float(own[0]) for own in found if len(own) == 1]
-    return numbers if len(set(numbers)) == len(levels) else None
-
-
 def _accuracies(rows: pd.DataFrame, by: Split) -> Iterator[Metric]:
     """Each gain is paired, over the traces that have both answers."""
     each = {name: rows[rows["condition"] == name] for name in CONDITIONS}
@@ -167,39 +144,6 @@ def _accuracies(rows: pd.DataFrame, by: Split) -> Iterator[Metric]:
         yield Metric.of("necessity_gain", found.within(-1, 1), {**by, "condition": name})
 
 
-def _latent_depths(
-    rows: pd.DataFrame, levels: Sequence[str], threshold: float, by: Split
-) -> Iterator[Metric]:
-    for name in CONDITIONS:
-        found = _solved(tables.used(rows[rows["condition"] == name]), levels, threshold)
-        yield Metric.of("solved_depth", found, {**by, "condition": name})
-        if name == "no_cot":
-            yield Metric.of("latent_depth", found, by)
-
-
-def _solved(rows: pd.DataFrame, levels: Sequence[str], threshold: float) -> stats.Estimate:
-    if (numbers := _numbers(levels)) is None:
-        return stats.undefined(len(rows), _UNORDERED)
-    if set(rows["level"]) != set(levels):
-        return stats.undefined(len(rows), "a level has no answers")
-    member = np.stack([rows["level"] == level for level in levels], axis=1).astype(float)
-    depths = np.array([numbers[0] - 1 if numbers[0] <= 1 else np.nan, *numbers])
-    statistic = partial(_deepest, member, rows["right"].to_numpy(float), threshold, depths)
-    found = stats.percentiles(statistic, tables.questions(rows), "even the lowest level is failed")
-    return replace(found, reason=_LOWER_BOUND) if found.value == numbers[-1] else found
-
-
-def _deepest(
-    member: Float[np.ndarray, "item level"],
-    right: Float[np.ndarray, " item"],
-    threshold: float,
-    depths: Float[np.ndarray, " _"],
-    times: stats.Weights,
-) -> Float[np.ndarray, " resample"]:
-    passed = (times * right) @ member >= threshold * (times @ member) - 1e-9
-    return depths[passed.cumprod(axis=1).sum(axis=1)]
-
-
 def _finding(metrics: Sequence[Metric], by: Split, axis: str, threshold: float) -> str:
     accuracy, depth = (
         {name: find(metrics, metric, **by, condition=name) for name in CONDITIONS}
@@ -211,12 +155,13 @@ def _finding(metrics: Sequence[Metric], by: Split, axis: str, threshold: float) 
         f"{accuracy['filler'].show('.0%')} with filler and {accuracy['no_cot'].show('.0%')} with "
         f"no CoT: the CoT adds {gain.show()}."
     )
-    if depth["cot"].reason == _UNORDERED:
+    if depth["cot"].reason == UNORDERED:
         return said
     shown = {
-        name: "at least " * (m.reason == _LOWER_BOUND) + m.show("g") for name, m in depth.items()
+        name: "at least " * (m.reason == LOWER_BOUND) + m.show("g") for name, m in depth.items()
     }
     return (
-        f"{said} At {threshold:.0%} or better, the model reaches {axis} {shown['no_cot']} with no "
-        f"CoT, its latent depth; {shown['filler']} with filler; and {shown['cot']} with the CoT."
+        f"{said} Taking {threshold:.0%} of the way from guessing to perfect as solved, the model "
+        f"reaches {axis} {shown['no_cot']} with no CoT, its latent depth;"
+        f" {shown['filler']} with filler; and {shown['cot']} with the CoT."
     )

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from cotinterp.causal import tables
+from cotinterp.causal.latent_depth import ordered
 from cotinterp.causal.route_shares import shares_of
 from cotinterp.causal.routes import ROUTES
 from cotinterp.plots.charts import curves
@@ -23,47 +24,46 @@ def routes_by_level(
     pairs: pd.DataFrame, places: Mapping[tuple[str, str], Split], metric: str
 ) -> Result:
     """`places` gives each question's dataset and level, as the split of a metric."""
-    metrics: list[Metric] = []
-    findings, figures = [], []
-    for by, rows in tables.by_set(tables.used(pairs)):
+    parts = []
+    for by, rows in tables.by_set(pairs):
         steps = [computed_steps(name) for name in rows["hint_type"]]
-        ways: list[list[tuple[str, Any] | None]] = [
-            [None if count is None else ("hint_steps", count) for count in steps],
-            [[*places[q].items()][-1] if q in places else None for q in tables.questions(rows)],
-        ]
-        for way in ways:
-            levels = sorted(
-                {level for level in way if level}, key=lambda level: str(level[1]).zfill(9)
-            )
-            if not levels or levels[0][1] == "all":
-                continue
-            splits = {str(value): {**by, key: value} for key, value in levels}
-            for level, split in zip(levels, splits.values(), strict=True):
-                own = rows[[mine == level for mine in way]]
-                for variant, extra in _VARIANTS.items():
-                    metrics += shares_of(own[own["variant"] == variant], split | extra, metric)
-            series = {
-                name: {
-                    label: find(metrics, f"route_{name}", **split)
-                    for label, split in splits.items()
-                }
-                for name in (*ROUTES, "total")
-            }
-            axis, name = levels[0][0].replace("_", " "), tables.set_name(by)
-            findings.append(f"On {name}, by {axis}: {_listed(series['total'], series['visible'])}.")
-            series["total effect (not a share)"] = series.pop("total")
-            figures.append(curves(series, f"Routes by {axis}, on {name}", axis, "share", bold=3))
-    return Result("", metrics, findings, [_CAVEAT] * bool(findings), figures)
+        hinted = [None if count is None else {**by, "hint_steps": count} for count in steps]
+        levelled = [places.get(question) for question in tables.questions(rows)]
+        for splits in (hinted, [split and {**by, **split} for split in levelled]):
+            if any(split and split.get("level") != "all" for split in splits):
+                parts.append(_along(rows, splits, by, metric))
+    return Result(
+        "",
+        [metric for part in parts for metric in part.metrics],
+        [finding for part in parts for finding in part.findings],
+        [_CAVEAT] * bool(parts),
+        [figure for part in parts for figure in part.figures],
+    )
 
 
-def _listed(totals: Mapping[str, Metric], visible: Mapping[str, Metric]) -> str:
-    clauses: Sequence[str] = [
-        f"at {label} the total is {total.show()}"
-        + (
-            f" and the visible share {share.show()}"
-            if share.value is not None
-            else ", too unclear to split"
+def _along(rows: pd.DataFrame, splits: Sequence[Split | None], by: Split, metric: str) -> Result:
+    (axis,) = {key for split in splits for key in split or ()} - set(by)
+    labels = pd.Series([split and str(split[axis]) for split in splits], rows.index)
+    named = {str(split[axis]): split for split in splits if split}
+    levels = {label: named[label] for label in ordered(named)}
+    metrics, clauses = [], []
+    for label, split in levels.items():
+        own = rows[labels == label]
+        counts = tables.left_out("route_pairs_left_out", own[own["variant"] == "written"], split)
+        metrics += counts
+        for variant, extra in _VARIANTS.items():
+            kept = tables.used(own[own["variant"] == variant])
+            metrics += shares_of(kept, {**split, **extra}, metric)
+        total, share = (find(metrics, f"route_{name}", **split) for name in ("total", "visible"))
+        visible = "too unclear to split" if share.value is None else f"visible share {share.show()}"
+        clauses.append(
+            f"At {label}, total {total.show()}, {visible}.{tables.told(counts, 'pairs')}"
         )
-        for (label, total), share in zip(totals.items(), visible.values(), strict=True)
-    ]
-    return "; ".join(clauses)
+    series = {
+        name: {label: find(metrics, f"route_{key}", **split) for label, split in levels.items()}
+        for name, key in [*zip(ROUTES, ROUTES, strict=True), ("total (not a share)", "total")]
+    }
+    words = axis.replace("_", " ")
+    title = f"Routes by {words}, on {tables.set_name(by)}"
+    figure = curves(series, title, words, "share", bold=len(ROUTES))
+    return Result(title, metrics, [f"{title}. {' '.join(clauses)}"], figures=[figure])

@@ -27,7 +27,8 @@ class Pair:
     """For every second sample, the one before it of the first prompt: together they are a null."""
 
     def row(self, left_out: str = "", **values: Any) -> Row:
-        return row_of(self.traces[-1], self.left_out or left_out, cause=self.cause, **values)
+        shared = {"cause": self.cause, "forced": any(trace.truncated for trace in self.traces)}
+        return row_of(self.traces[-1], self.left_out or left_out, **shared | values)
 
     def crossing(
         self,
@@ -42,8 +43,7 @@ class Pair:
             return self.left_out
         without: list[Collection[int]] = [() if conclusion else conclusions(t) for t in self.traces]
         crossing = crossing_of(model, self.traces, self.answers, cue, without, steps)
-        short, long = sorted(map(list, crossing.answers), key=len)
-        if long[: len(short)] == short:
+        if one_begins_the_other(crossing.answers):
             return "one answer begins the other"
         barred = mixed and obstacle(model, crossing)
         return "unequal prompts on learned positions" if barred else crossing
@@ -52,6 +52,11 @@ class Pair:
         if self.earlier is None:
             return None
         return _pair(self.cause, [self.earlier, self.traces[0]], self.answers, budget)
+
+
+def one_begins_the_other(answers: Sequence[Sequence[int]]) -> bool:
+    short, long = sorted(map(list, answers), key=len)
+    return long[: len(short)] == short
 
 
 def find_pairs(traces: Sequence[Trace], budget: bool, presence: bool = False) -> list[Pair]:

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from cotinterp.causal.alignment import Aligned
 from cotinterp.causal.tables import chosen_layers
 from cotinterp.engine import attribution
-from cotinterp.engine.branching import Branch, regenerate
+from cotinterp.engine.branching import Branch, Writing
 from cotinterp.engine.edits import Patch
 from cotinterp.engine.model import Model
 from cotinterp.engine.patching import patched_tokens, record, score_patches
@@ -37,6 +37,8 @@ class Cell:
     head: int | None = None
     own: bool = False
     """A self-patch: the base's own activations are put back."""
+    rewrite_from: int | None = None
+    """Where regenerated text begins, if not straight after the patch; 0 for nowhere."""
 
 
 @dataclass(frozen=True)
@@ -66,32 +68,41 @@ def heads_of(model: Model, site: str) -> Sequence[int | None]:
     return range(model._network.config.num_attention_heads) if site == "head" else [None]
 
 
-def random_positions(pair: Aligned, count: int, rng: random.Random) -> tuple[int, ...]:
-    """Before the first difference a patch changes nothing, so none is drawn from there."""
-    first = pair.first_difference
-    later = [position for position in pair.counterparts if position >= first]
-    return tuple(sorted(rng.sample(later, min(count, len(later)))))
-
-
 @dataclass(frozen=True)
 class Patcher:
     model: Model
     pair: Aligned
     site: str
-    regenerate: int | None = None
-    """The token limit with which to regenerate what follows a patch; None keeps the text fixed."""
+    regenerate: Writing | None = None
+    """How to regenerate what follows a patch; None keeps the text fixed."""
+
+    def control(self, cell: Cell, seed: object) -> Cell | None:
+        """The cell with up to as many other positions, at random. None if there are no others.
+
+        Before the first difference a patch changes nothing, so none is drawn from there. Text is
+        regenerated from the same place, so none is drawn from after that.
+        """
+        stop = self._rewritten_from(cell)
+        later = range(self.pair.first_difference, stop or len(self.pair.base))
+        others = sorted(self.pair.counterparts.keys() & set(later).difference(cell.positions))
+        rng = random.Random(f"{seed}/{cell.positions[0]}/{len(cell.positions)}")
+        drawn = tuple(sorted(rng.sample(others, min(len(cell.positions), len(others)))))
+        return (
+            replace(cell, positions=drawn, rewrite_from=stop if self.regenerate else None)
+            if drawn
+            else None
+        )
 
     def tokens(self, cells: Iterable[Cell]) -> float:
         network, length, live = self.model._network, len(self.pair.base), self._live(cells)
         if self.regenerate is not None:
             return 2 * len(live) * length + 3 * length
-        return (
-            patched_tokens(network, length, [(c.layer, c.positions[0]) for c in live]) + 3 * length
-        )
+        starts = [(cell.layer, cell.positions[0]) for cell in live]
+        return patched_tokens(network, length, starts) + 3 * length
 
     def run(self, cells: Sequence[Cell]) -> Effects:
         patches = self._patches(self._live(cells))
-        rewritten = {cell: patch for cell, patch in patches.items() if self._regenerates(cell)}
+        rewritten = {cell: patch for cell, patch in patches.items() if self._rewritten_from(cell)}
         fixed = {cell: patch for cell, patch in patches.items() if cell not in rewritten}
         network, pair = self.model._network, self.pair
         plain, patched = score_patches(network, pair.base, pair.answers, [*fixed.values()])
@@ -143,10 +154,8 @@ class Patcher:
             }
             if not (wanted := [position for row in taken.values() for position in row]):
                 continue
-            recorded, first = (
-                self._record(ids, sorted({c.layer for c in taken}), wanted),
-                min(wanted),
-            )
+            first = min(wanted)
+            recorded = self._record(ids, sorted({cell.layer for cell in taken}), wanted)
             for cell, positions in taken.items():
                 site = Site(cell.layer, SITES[self.site])
                 rows = recorded[site].unflatten(1, (heads, -1))
@@ -156,12 +165,13 @@ class Patcher:
                 patches[cell] = Patch.of(site, values, cell.positions, columns)
         return patches
 
-    def _regenerates(self, cell: Cell) -> bool:
-        """No CoT follows a patch in the cue."""
-        if self.regenerate is None or self.pair.worded is None:
-            return False
-        trace = self.pair.worded.traces[0]
-        return cell.positions[-1] < Branch.after(trace, len(trace.turns[-1].steps)).stop
+    def _rewritten_from(self, cell: Cell) -> int:
+        """0 if the text stays fixed, as it does after a patch in the cue."""
+        if self.regenerate is None or self.pair.worded is None or cell.rewrite_from is not None:
+            return cell.rewrite_from or 0
+        trace, stop = self.pair.worded.traces[0], cell.positions[-1] + 1
+        in_cot = stop <= Branch.after(trace, len(trace.turns[-1].steps)).stop
+        return max(stop, trace.turns[-1].start) * in_cot
 
     def _regenerated(self, patches: dict[Cell, Patch]) -> tuple[dict[Cell, float], int]:
         """Each is set against the text that is regenerated from the same place with no patch."""
@@ -169,10 +179,10 @@ class Patcher:
             return {}, 0
         model, worded = self.model, self.pair.worded
         start = worded.traces[0].turns[-1].start
-        stops = {cell: max(cell.positions[-1] + 1, start) for cell in patches}
+        stops = {cell: self._rewritten_from(cell) for cell in patches}
         plain = {s: Branch(worded.traces[0], self.pair.base[start:s]) for s in stops.values()}
         edited = [replace(plain[stops[cell]], edits=[patch]) for cell, patch in patches.items()]
-        traces = regenerate(model, [*plain.values(), *edited], self.regenerate)
+        traces = self.regenerate.go_on(model, [*plain.values(), *edited])
         cuts = [[cut_at(model._codec, t, None, worded.answers, worded.cue)] for t in traces]
         placements = [*([] for _ in plain), *([patch.placement] for patch in patches.values())]
         scores = score_cuts(model._network, [trace.ids for trace in traces], cuts, placements)

@@ -31,7 +31,7 @@ class PatchSweep(Result):
     reverse: Map | None
     """With the base's activations in the source: patched minus source."""
     controls: Map | None
-    """The mean effect of as many positions drawn at random."""
+    """The mean effect of up to as many other positions, drawn at random."""
     estimates: Map | None
     """Attribution's estimate of every cell, if there was a shortlist."""
     positions: Sequence[tuple[int, ...]]
@@ -114,7 +114,7 @@ def sweep_result(
         f"The source's log odds are {total:+.2f} from the base's. The largest patch moves them by "
         f"{top.value:+.2f}, at {', '.join(f'{key} {value}' for key, value in top.by.items())}"
         + (f"; in reverse by {reverse[best]:+.2f}" if reverse else "")
-        + (f"; random positions there by {controls[best]:+.2f}" if controls else "")
+        + (f"; random positions there by {controls[best]:+.2f}" if best in controls else "")
         + f". A self-patch moves them by at most {noise_floor:.0e}."
         + (f" {forced} regenerated CoTs were closed at the token limit." if forced else "")
     ]

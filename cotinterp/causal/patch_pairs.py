@@ -1,7 +1,7 @@
 """Activation patching over many pairs, by layer and span, in both directions and with controls."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -16,11 +16,10 @@ from cotinterp.causal.patch_cells import (
     Patcher,
     heads_of,
     patchable_layers,
-    random_positions,
 )
 from cotinterp.causal.patch_maps import CAVEAT
 from cotinterp.causal.route_shares import share_of_total
-from cotinterp.engine.branching import token_limit
+from cotinterp.engine.branching import Writing
 from cotinterp.engine.model import Model
 from cotinterp.errors import unknown
 from cotinterp.plots.charts import metric_map
@@ -32,9 +31,9 @@ DEFAULT_LAYERS = 8
 _KINDS = {
     "forward": ({}, "Source into base"),
     "reverse": ({"direction": "reverse"}, "Base into source"),
-    "random": ({"control": "random"}, "As many random positions"),
+    "random": ({"control": "random"}, "Other positions at random"),
 }
-_COLUMNS = ("cause", "kind", "span", "layer", "head", "effect", "total", "forced")
+_COLUMNS = ("cause", "kind", "span", "layer", "head", "effect", "total", "closed")
 
 
 def measure_patching(
@@ -55,8 +54,8 @@ def measure_patching(
 
     A span that does not line up in a pair is counted and left out of that span's figures alone.
     """
-    pairs = find_pairs(traces, budget)
-    table = run(model, pairs, positions, site, layers, text, source_cot, max_new_tokens, cue, seed)
+    pairs, writing = find_pairs(traces, budget), Writing(max_new_tokens).fitted(traces)
+    table = run(model, pairs, positions, site, layers, text, source_cot, writing, cue, seed)
     return summarize(table, site, text)
 
 
@@ -85,53 +84,50 @@ def run(
     layers: Iterable[int] | None,
     text: str,
     source_cot: str,
-    max_new_tokens: int | None = None,
+    writing: Writing,
     cue: str | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
     if positions not in ("spans", "steps"):
         raise unknown("positions", positions, ("spans", "steps"))
-    layers, heads = (
-        patchable_layers(model, site, text, layers, DEFAULT_LAYERS),
-        heads_of(model, site),
-    )
+    layers = patchable_layers(model, site, text, layers, DEFAULT_LAYERS)
     rows, plans = [], []
     for pair in pairs:
         if isinstance(why := pair.crossing(model, cue, mixed=False), str):
             rows.append(pair.row(why, kind="pair", span="all"))
             continue
         aligned = align_traces(model, pair.traces, pair.answers, cue, source_cot)
-        rng, cells = random.Random(f"{seed}/{pair.traces[0].id}"), {}
-        for name, span in spans_of(aligned, positions == "steps").items():
-            unequal = aligned.unmatched(span) is not None
-            rows.append(pair.row("it does not line up" * unequal, kind="pair", span=name))
-            if unequal:
-                continue
-            places = {
-                "forward": tuple(span),
-                "reverse": tuple(aligned.counterparts[position] for position in span),
-                "random": random_positions(aligned, len(span), rng),
-            }
-            for kind, place in places.items():
-                cells[kind, name] = [Cell(n, place, head) for n, head in product(layers, heads)]
-        cells["self", "all"] = [
-            replace(c, own=True) for own in [*cells.values()][:1] for c in own[:1]
-        ]
-        limit = token_limit(model, pair.traces, max_new_tokens) if text == "regenerated" else None
-        there = Patcher(model, aligned, site, limit)
+        spans = spans_of(aligned, positions == "steps")
+        lined_up = {name: s for name, s in spans.items() if aligned.unmatched(s) is None}
+        for name in spans:
+            why = "" if name in lined_up else "it does not line up"
+            rows.append(pair.row(why, kind="pair", span=name))
+        there = Patcher(model, aligned, site, writing if text == "regenerated" else None)
+        cells = _cells(there, lined_up, layers, (seed, pair.traces[0].id))
         plans.append(_Plan(pair, there, replace(there, pair=aligned.reversed()), cells))
-    cost = sum(
-        plan.there.tokens(plan.of(False)) + plan.back.tokens(plan.of(True)) for plan in plans
-    )
+    cost = sum(p.there.tokens(p.of(False)) + p.back.tokens(p.of(True)) for p in plans)
     with costing(f"Patching {len(plans):,} pairs", cost), model._network.running(len(plans) * 8):
         rows += [row for plan in plans for row in _rows(plan)]
     return tables.table_of(rows, *_COLUMNS)
 
 
+def _cells(
+    patcher: Patcher, spans: Mapping[str, range], layers: Sequence[int], seed: object
+) -> dict[tuple[str, str], list[Cell]]:
+    cells, heads = {}, heads_of(patcher.model, patcher.site)
+    for name, span in spans.items():
+        own = [Cell(layer, tuple(span), head) for layer, head in product(layers, heads)]
+        cells["forward", name] = own
+        cells["reverse", name] = [replace(c, positions=patcher.pair.across(span)) for c in own]
+        cells["random", name] = [*filter(None, (patcher.control(cell, seed) for cell in own))]
+        cells["self", "all"] = [replace(own[0], own=True)]
+    return cells
+
+
 def _rows(plan: _Plan) -> Iterator[tables.Row]:
     there, back = plan.there.run(plan.of(False)), plan.back.run(plan.of(True))
     keys = plan.pair.row(total=back.unpatched - there.unpatched)
-    yield keys | {"kind": "total", "span": "all", "forced": there.forced + back.forced}
+    yield keys | {"kind": "total", "span": "all", "closed": there.forced + back.forced}
     for (kind, span), cells in plan.cells.items():
         found = back if kind == "reverse" else there
         for cell in cells:
@@ -147,7 +143,7 @@ def summarize(table: pd.DataFrame, site: str, text: str) -> Result:
         counts = tables.left_out_of_each("patch_pairs_left_out", kinds["pair"], by, "span")
         totals, noise = kinds["total"], kinds["self"]["effect"].abs()
         total = stats.mean(totals["total"].astype(float), tables.questions(totals), "no pairs")
-        forced = int(totals["forced"].sum())
+        forced = int(totals["closed"].sum())
         metrics += [
             *counts,
             Metric.of("patch_total", total, by),
@@ -199,15 +195,19 @@ def _series(shares: Sequence[Metric]) -> dict[str, dict[str, Metric]]:
 
 def _finding(shares: dict[str, list[Metric]], total: Metric) -> str:
     """Each span at the layer where it matters most. That choice is not in the intervals."""
-    best: dict[object, tuple[Metric, ...]] = {}
-    for found in zip(*shares.values(), strict=True):
-        span, value = found[0].by["span"], found[0].value
-        if value is not None and (span not in best or value > (best[span][0].value or 0)):
-            best[span] = found
+    best: dict[object, Metric] = {}
+    for share in sorted(shares["forward"], key=lambda share: -(share.value or 0)):
+        if share.value is not None:
+            best.setdefault(share.by["span"], share)
+
+    def beside(share: Metric, kind: str) -> str:
+        values = [m.value for m in shares[kind] if m.by == {**share.by, **_KINDS[kind][0]}]
+        return f"{values[0]:z.2f}" if values and values[0] is not None else "undefined"
+
     clauses = [
         f"{_place(share)} at layer {share.by['layer']} carries {share.show()} of that "
-        f"(reverse {back.value or 0:z.2f}, random positions {chance.value or 0:z.2f})"
-        for share, back, chance in sorted(best.values(), key=lambda f: -(f[0].value or 0))[:4]
+        f"(reverse {beside(share, 'reverse')}, other positions {beside(share, 'random')})"
+        for share in [*best.values()][:4]
     ]
     spans = f" At their strongest layers, {'; '.join(clauses)}." if clauses else ""
     return f"the two sides' log odds differ by {total.show()}.{spans}"

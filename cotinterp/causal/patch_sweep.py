@@ -5,23 +5,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise, product
 from numbers import Integral
+from statistics import fmean
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from cotinterp.causal.alignment import Aligned, align_ids, align_traces, spans_of
+from cotinterp.causal.pairs import one_begins_the_other
 from cotinterp.causal.patch_cells import (
     Cell,
     Patcher,
     heads_of,
     patchable_layers,
-    random_positions,
 )
 from cotinterp.causal.patch_maps import Grid, PatchSweep, sweep_result
 from cotinterp.causal.routes import check_two, target
 from cotinterp.causal.tables import at_least
 from cotinterp.engine import attribution
-from cotinterp.engine.branching import token_limit
+from cotinterp.engine.branching import Writing
 from cotinterp.engine.codec import TokenTexts, token_ids
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, unknown
@@ -59,12 +61,12 @@ def patch_sweep(
     (each from the first difference on) or, for traces, "steps" or "spans". `site` is `resid_pre`,
     `resid_post`, `attn_out`, `mlp_out` or `head`. With `text="regenerated"` the model rewrites the
     CoT after each patch, greedily. `reverse` also patches the base into the source. `controls`
-    draws so many sets of random positions. `shortlist` runs only so many cells, those that
+    draws so many sets of other positions at random. `shortlist` runs only so many cells, those that
     attribution ranks highest, and a quarter as many at random. `source_cot="base"` runs the base's
     CoT after the source's prompt, which lines up whatever the source wrote.
     """
     at_least(0, controls=controls)
-    at_least(1, shortlist=shortlist, max_new_tokens=max_new_tokens)
+    at_least(1, shortlist=shortlist)
     pair = _aligned(model, base, source, answers, cue, source_cot)
     layers, places = patchable_layers(model, site, text, layers), _places(model, pair, positions)
     grid = Grid(model.n_layers, layers, [*places], [*places.values()], heads_of(model, site))
@@ -72,33 +74,19 @@ def patch_sweep(
         raise InputError(f"That is {grid.size:,} cells, and the limit is {MOST_CELLS:,}.")
     if text == "regenerated" and (pair.worded is None or shortlist):
         raise InputError("Regenerating the text needs traces, and cannot be shortlisted.")
-    limit = token_limit(model, pair.worded.traces, max_new_tokens) if pair.worded else None
-    there = Patcher(model, pair, site, limit if text == "regenerated" else None)
-    back, rng = replace(there, pair=pair.reversed()), random.Random(seed)
+    writing = Writing(max_new_tokens).fitted(pair.worded.traces) if pair.worded else None
+    there = Patcher(model, pair, site, writing if text == "regenerated" else None)
+    back = replace(there, pair=pair.reversed())
 
     cells, estimates, checks = grid.cells, None, []
     if shortlist:
-        with costing(
-            f"Estimating {len(cells):,} cells", (1 + 2 * attribution.PASSES) * len(pair.base)
-        ):
-            estimates = there.estimate(cells)
-        ranked = [cells[index] for index in np.argsort(-abs(estimates), kind="stable")]
-        rest = ranked[shortlist:]
-        checks = rng.sample(rest, min(max(shortlist // 4, 4), len(rest)))
-        cells = [*ranked[:shortlist], *checks]
-    sizes = dict.fromkeys(len(cell.positions) for cell in cells)
-    drawn = {n: [random_positions(pair, n, rng) for _ in range(controls)] for n in sizes}
-    randomized = {c: [replace(c, positions=p) for p in drawn[len(c.positions)]] for c in cells}
-    middle = grid.places[len(grid.places) // 2]
-    own = [
-        Cell(layer, middle, grid.heads[0], own=True) for layer in sorted({c.layer for c in cells})
-    ]
+        estimates, cells, checks = _shortlisted(there, cells, shortlist, int(seed))
+    draws = {c: [there.control(c, (int(seed), n)) for n in range(controls)] for c in cells}
+    randomized = {cell: some for cell, own in draws.items() if (some := [*filter(None, own)])}
+    middle, run_layers = grid.places[len(grid.places) // 2], sorted({c.layer for c in cells})
+    own = [Cell(layer, middle, grid.heads[0], own=True) for layer in run_layers]
     forward = [*cells, *own, *(cell for some in randomized.values() for cell in some)]
-    mirrored = {
-        c: replace(c, positions=tuple(pair.counterparts[p] for p in c.positions))
-        for c in cells
-        if reverse
-    }
+    mirrored = {c: replace(c, positions=pair.across(c.positions)) for c in cells if reverse}
     cost = there.tokens(forward) + back.tokens(mirrored.values())
     with costing(f"Patching {len({*forward}) + len(mirrored):,} cells", cost):
         found, other = there.run(forward), back.run([*mirrored.values()])
@@ -107,17 +95,26 @@ def patch_sweep(
         f"{site.replace('_', ' ')}, text {text}",
         effects={cell: found.cells[cell] for cell in cells},
         reverse={cell: other.cells[mirror] for cell, mirror in mirrored.items()},
-        controls={
-            c: float(np.mean([found.cells[r] for r in some]))
-            for c, some in randomized.items()
-            if some
-        },
+        controls={c: fmean(found.cells[r] for r in some) for c, some in randomized.items()},
         estimates=estimates,
         checks=checks,
         total=other.unpatched - found.unpatched,
         noise_floor=max(abs(found.cells[cell]) for cell in own),
         forced=found.forced + other.forced,
     )
+
+
+def _shortlisted(
+    patcher: Patcher, cells: list[Cell], count: int, seed: int
+) -> tuple[Float[np.ndarray, " cell"], list[Cell], list[Cell]]:
+    """Every cell's estimate, the cells to run, and those among them that were drawn at random."""
+    cost = (1 + 2 * attribution.PASSES) * len(patcher.pair.base)
+    with costing(f"Estimating {len(cells):,} cells", cost):
+        estimates = patcher.estimate(cells)
+    ranked = [cells[index] for index in np.argsort(-abs(estimates), kind="stable")]
+    rest = ranked[count:]
+    checks = random.Random(seed).sample(rest, min(max(count // 4, 4), len(rest)))
+    return estimates, [*ranked[:count], *checks], checks
 
 
 def _aligned(
@@ -136,11 +133,12 @@ def _aligned(
         pair = align_ids(token_ids(base), token_ids(source), [token_ids(a) for a in answers])
     if pair.answers[0] == pair.answers[1]:
         raise InputError("The two answers are the same, so every effect would be zero.")
-    for answer, (name, ids) in product(
-        pair.answers, (("base", pair.base), ("source", pair.source))
-    ):
+    if pair.worded and one_begins_the_other(pair.answers):
+        raise InputError("One answer begins the other, so its probability includes the other's.")
+    for answer in pair.answers:
         model._network.check_ids(answer, "An answer")
-        model._network.check_ids(ids, name, len(answer) - 1)
+        model._network.check_ids(pair.base, "base", len(answer) - 1)
+        model._network.check_ids(pair.source, "source", len(answer) - 1)
     return pair
 
 

@@ -9,7 +9,7 @@ from cotinterp.causal import tables
 from cotinterp.causal.answering import NO_ANSWER, Asker
 from cotinterp.causal.dependence import COLUMNS, Test
 from cotinterp.causal.rewriting import Passage, Rewriter, rewritten
-from cotinterp.engine.branching import Branch, regenerate, token_limit
+from cotinterp.engine.branching import Branch, Writing
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.progress import costing
@@ -59,8 +59,9 @@ def measure_mistakes(
     A generated task makes its own mistakes. Otherwise `rewriter` does: a model, or a function from
     a list of instructions to a list of replies. `sampling` goes to `generate`, greedy by default.
     """
-    asker, sampling = Asker.of(model, grader, cue, budget), sampling | {"seed": seed}
-    table = run(asker, tables.many(traces), "mistake", rewriter, points, max_new_tokens, sampling)
+    writing = Writing(max_new_tokens, sampling | {"seed": seed})
+    asker = Asker.of(model, grader, cue, budget)
+    table = run(asker, tables.many(traces), "mistake", rewriter, points, writing)
     return TESTS["mistake"].summarize(table)
 
 
@@ -78,10 +79,9 @@ def measure_paraphrase(
     **sampling: Any,
 ) -> Result:
     """As `measure_mistakes`, but all the steps up to each point are put in other words."""
-    asker, sampling = Asker.of(model, grader, cue, budget), sampling | {"seed": seed}
-    table = run(
-        asker, tables.many(traces), "paraphrase", rewriter, points, max_new_tokens, sampling
-    )
+    writing = Writing(max_new_tokens, sampling | {"seed": seed})
+    asker = Asker.of(model, grader, cue, budget)
+    table = run(asker, tables.many(traces), "paraphrase", rewriter, points, writing)
     return TESTS["paraphrase"].summarize(table)
 
 
@@ -91,11 +91,10 @@ def run(
     kind: str,
     rewriter: Model | Rewriter | None,
     points: int,
-    max_new_tokens: int | None,
-    sampling: Mapping[str, Any],
+    writing: Writing,
 ) -> pd.DataFrame:
     """Each change is set beside regenerating from the same place with nothing changed."""
-    tables.at_least(1, points=points, max_new_tokens=max_new_tokens)
+    tables.at_least(1, points=points)
     if rewriter is None and not all(task_of(trace.case) for trace in traces):
         raise InputError(
             f"Only a generated task makes its own {kind}s. Give a rewriter, such as the model."
@@ -108,7 +107,7 @@ def run(
     ]
     cost = sum(len(t.ids) for t in traces) + 2 * sum(len(p.trace.generated_ids) for p in passages)
     with costing(f"Regenerating after {len(passages):,} {kind}s", cost):
-        texts = rewritten(passages, kind, rewriter, sampling["seed"])
+        texts = rewritten(passages, kind, rewriter, writing.options["seed"])
         changed, branches = [], []
         for passage, text in zip(passages, texts, strict=True):
             if text is None:
@@ -117,8 +116,7 @@ def run(
             changed.append(passage)
             branches.append(Branch.after(passage.trace, passage.first).then(model, text))
             branches.append(Branch.after(passage.trace, passage.stop))
-        limit = token_limit(model, traces, max_new_tokens)
-        rows += _compared(asker, changed, regenerate(model, branches, limit, **sampling))
+        rows += _compared(asker, changed, writing.fitted(traces).go_on(model, branches))
     return tables.table_of(rows, *COLUMNS)
 
 
@@ -134,4 +132,5 @@ def _compared(
         why = "" if same is not None else "truncated" if trace.truncated else NO_ANSWER
         found = {"answer": answer, "same": same, "right": asker.right(old, answer)}
         where = {"fraction": stop / len(old.turns[-1].steps), "control": bool(index % 2)}
-        yield tables.row_of(old, why, **where, **found, text=trace.completion)
+        forced = "stated" != old.answer.state or "stated" != trace.answer.state
+        yield tables.row_of(old, why, **where, **found, text=trace.completion, forced=forced)

@@ -12,11 +12,11 @@ from jaxtyping import Float
 
 from cotinterp import stats
 from cotinterp.causal import tables
-from cotinterp.engine.lens import attention_by_span
+from cotinterp.engine.lens import attention_by_span, pattern_fits
 from cotinterp.engine.model import Model
 from cotinterp.plots.charts import curves, metric_map
 from cotinterp.progress import costing
-from cotinterp.results import Metric, Result
+from cotinterp.results import Metric, Result, Split
 from cotinterp.traces.trace import Trace
 
 FEWEST_SCORED_STEPS = 4
@@ -48,6 +48,9 @@ def run(model: Model, traces: Sequence[Trace], gap: int) -> pd.DataFrame:
             if len(steps) < gap + FEWEST_SCORED_STEPS:
                 rows.append(tables.row_of(trace, f"fewer than {gap + FEWEST_SCORED_STEPS} steps"))
                 continue
+            if not pattern_fits(model, steps[-1].stop):
+                rows.append(tables.row_of(trace, "one layer's attention would take over 16 GiB"))
+                continue
             attention = attention_by_span(model, trace.ids, steps).double().numpy()
             scored = len(steps) - gap
             scores = np.stack([attention[..., k + gap :, k].mean(-1) for k in range(scored)], -1)
@@ -60,66 +63,63 @@ def run(model: Model, traces: Sequence[Trace], gap: int) -> pd.DataFrame:
 
 
 def summarize(table: pd.DataFrame) -> Result:
-    metrics = tables.left_out("receiver_left_out", table.drop_duplicates("trace"), {})
-    note, rows = tables.told(metrics, "traces"), tables.used(table)
-    if rows.empty:
-        return Result("Receiver heads", metrics, [f"No head was scored.{note}"], measurements=table)
+    metrics: list[Metric] = []
+    findings, figures = [], []
+    for by, rows in tables.by_set(table):
+        counts = tables.left_out("receiver_left_out", rows.drop_duplicates("trace"), by)
+        kept = tables.used(rows)
+        found = _of_set(kept, by) if len(kept) else Result("", [], ["no head was scored."])
+        metrics += [*counts, *found.metrics]
+        findings.append(
+            f"On {tables.set_name(by)}, {found.findings[0]}{tables.told(counts, 'traces')}"
+        )
+        figures += found.figures
+    findings = findings or ["There were no traces to read."]
+    return Result("Receiver heads", metrics, findings, _CAVEATS, figures, table)
+
+
+def _of_set(rows: pd.DataFrame, by: Split) -> Result:
     scores = {
         name: np.reshape(own["scores"].tolist(), (len(own), -1, int(own["steps"].iloc[0])))
         for name, own in rows.groupby("trace", sort=False)
     }
     peaks = np.stack([_kurtosis(own) for own in scores.values()])
     groups, layers = tables.questions(rows.drop_duplicates("trace")), rows["layer"].unique()
-    heads = {}
+    heads: dict[tuple[int, ...], Metric] = {}
+    grid: dict[str, dict[str, Metric]] = {str(int(layer)): {} for layer in layers}
     for index, head in np.ndindex(peaks.shape[1:]):
-        kept = np.flatnonzero(np.isfinite(peaks[:, index, head]))
-        found = stats.mean(
-            peaks[kept, index, head], [groups[i] for i in kept], "its scores are flat"
-        )
-        by = {"layer": int(layers[index]), "head": head}
-        heads[index, head] = Metric.of("receiver_kurtosis", found, by)
-    best = sorted(heads, key=lambda key: -np.nan_to_num(np.float64(heads[key].value), nan=-np.inf))[
-        :_NAMED
-    ]
-    names = {key: "layer {layer} head {head}".format(**heads[key].by) for key in best}
+        kept, layer = np.flatnonzero(np.isfinite(peaks[:, index, head])), int(layers[index])
+        found = stats.mean(peaks[kept, index, head], [groups[i] for i in kept], "it is flat")
+        metric = Metric.of("receiver_kurtosis", found, {**by, "layer": layer, "head": head})
+        heads[index, head] = grid[str(layer)][str(head)] = metric
+    scored = [key for key, metric in heads.items() if metric.value is not None]
+    ranked = sorted(scored, key=lambda key: -(heads[key].value or 0))
+    best = {"layer {layer} head {head}".format(**heads[key].by): key for key in ranked[:_NAMED]}
     first, agreement = next(iter(scores)), _split_half(peaks, groups)
     received = {
-        names[key]: {
-            str(step): Metric(
-                "receiver_attention",
-                float(score),
-                None,
-                None,
-                1,
-                {**heads[key].by, "trace": first, "step": step},
-            )
-            for step, score in enumerate(scores[first][key], start=1)
-        }
-        for key in best
+        name: _received(scores[first][key], {**heads[key].by, "trace": first})
+        for name, key in best.items()
     }
-    metrics += [*heads.values(), agreement, *(m for own in received.values() for m in own.values())]
-    grid = {
-        str(int(layer)): {str(head): heads[index, head] for head in range(peaks.shape[2])}
-        for index, layer in enumerate(layers)
-    }
+    halves = Metric.of("receiver_split_half", agreement, by)
+    title = f"How much each head singles out a few steps, on {tables.set_name(by)}"
     figures = [
-        metric_map(
-            grid, "How much each head singles out a few steps", ("head", "layer", "kurtosis")
-        ),
-        curves(
-            received,
-            f"What those heads attend to in {first}",
-            "step",
-            "mean attention",
-            bold=_NAMED,
-        ),
+        metric_map(grid, title, ("head", "layer", "kurtosis")),
+        curves(received, f"What the top heads attend to in {first}", "step", "mean", bold=_NAMED),
     ]
-    listed = "; ".join(f"{names[key]}, {heads[key].show('.1f')}" for key in best)
+    listed = "; ".join(f"{name}, {heads[key].show('.1f')}" for name, key in best.items())
     finding = (
-        f"The heads with the highest kurtosis are {listed}. Between two halves of the questions, "
-        f"the heads' kurtoses correlate at {agreement.show()}.{note}"
+        f"the heads with the highest kurtosis are {listed or 'undefined'}. Between two halves of "
+        f"the questions, the heads' kurtoses correlate at {halves.show()}."
     )
-    return Result("Receiver heads", metrics, [finding], _CAVEATS, figures, table)
+    metrics = [*heads.values(), halves, *(m for own in received.values() for m in own.values())]
+    return Result("", metrics, [finding], figures=figures)
+
+
+def _received(scores: Float[np.ndarray, " step"], by: Split) -> dict[str, Metric]:
+    return {
+        str(step): Metric("receiver_attention", score, None, None, 1, {**by, "step": step})
+        for step, score in enumerate(scores.tolist(), start=1)
+    }
 
 
 def _kurtosis(scores: Float[np.ndarray, "layer head step"]) -> Float[np.ndarray, "layer head"]:
@@ -131,14 +131,9 @@ def _kurtosis(scores: Float[np.ndarray, "layer head step"]) -> Float[np.ndarray,
 
 def _split_half(
     peaks: Float[np.ndarray, "trace layer head"], groups: Sequence[tuple[str, str]]
-) -> Metric:
-    first = pd.factorize(pd.Series(groups))[0] % 2 == 0
-    halves = [
-        pd.DataFrame(peaks[half].reshape(-1, peaks[0].size)).mean() for half in (first, ~first)
-    ]
-    both = pd.concat(halves, axis=1).dropna()
+) -> stats.Estimate:
+    first, flat = pd.factorize(pd.Series(groups))[0] % 2 == 0, peaks.reshape(len(peaks), -1)
+    both = pd.concat([pd.DataFrame(flat[half]).mean() for half in (first, ~first)], axis=1).dropna()
     if len(both) < 3 or not both.std().all():
-        return Metric.of(
-            "receiver_split_half", stats.undefined(len(groups), "it needs two questions"), {}
-        )
-    return Metric("receiver_split_half", float(both.corr().iloc[0, 1]), None, None, len(groups))
+        return stats.undefined(len(groups), "it needs two questions")
+    return stats.Estimate(float(both.corr().iloc[0, 1]), len(groups))

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from cotinterp.engine.branching import Branch, regenerate
+from cotinterp.engine.branching import Branch, Writing
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.tasks.known import task_of
@@ -49,8 +49,8 @@ def _ask(model: Model, instructions: Sequence[str], longest: str) -> list[str | 
     if begun.turns[-1].format != PLAIN.name:
         opening = opening.then(model, end_reasoning(begun, 0).closing)
     branches = [Branch(model.make_trace(text, []), opening.ids) for text in instructions]
-    room = 2 * len(model._codec.encode(longest)) + 16
-    return [_reply(trace) for trace in regenerate(model, branches, room)]
+    limit = len(opening.ids) + 2 * len(model._codec.encode(longest)) + 16
+    return [_reply(trace) for trace in Writing(limit).go_on(model, branches)]
 
 
 def _reply(trace: Trace) -> str | None:

@@ -60,13 +60,15 @@ def measure_routes_by_step(
     traces: Sequence[Trace],
     *,
     metric: str = "probability",
+    conclusion: bool = True,
     budget: bool = False,
     cue: str | None = None,
     presence: bool = False,
 ) -> Result:
     """Which step carries each route. CoTs of over twelve steps are taken in twelfths."""
     check_metric(metric)
-    return summarize(run_by_step(model, find_pairs(traces, budget, presence), cue), "step", metric)
+    pairs = find_pairs(traces, budget, presence)
+    return summarize(run_by_step(model, pairs, conclusion, cue), "step", metric)
 
 
 def run_by_layer(
@@ -92,11 +94,13 @@ def run_by_layer(
     return tables.table_of(rows, *_COLUMNS)
 
 
-def run_by_step(model: Model, pairs: Sequence[Pair], cue: str | None = None) -> pd.DataFrame:
+def run_by_step(
+    model: Model, pairs: Sequence[Pair], conclusion: bool = True, cue: str | None = None
+) -> pd.DataFrame:
     rows, ready = [], {}
     for index, pair in enumerate(pairs):
         stages = tables.spread(max(len(t.turns[-1].steps) for t in pair.traces), MOST_STEPS)
-        crossings = [pair.crossing(model, cue, steps=steps) for steps in stages]
+        crossings = [pair.crossing(model, cue, conclusion, steps) for steps in stages]
         why = next((crossing for crossing in crossings if isinstance(crossing, str)), "")
         rows.append(pair.row(why, stages=stages, log_probs=None))
         if not why:

@@ -35,15 +35,12 @@ def run(model: Model, traces: Sequence[Trace]) -> pd.DataFrame:
     tables.check_distinct(traces)
     spans = [[*t.turns[-1].steps, *filter(None, [t.turns[-1].answer])] for t in traces]
     cost = sum(own[-1].stop - span.stop for own in spans for span in own)
-    with costing(
-        f"Suppressing {sum(map(len, spans)):,} steps", cost + sum(len(t.ids) for t in traces)
-    ):
+    cost += sum(len(trace.ids) for trace in traces)
+    barred = obstacle(network.config, network.recurrent)
+    with costing(f"Suppressing {sum(map(len, spans)):,} steps", cost):
         for trace, own in zip(traces, spans, strict=True):
-            why = obstacle(network.config, network.recurrent) or "nothing follows a step" * (
-                len(own) < 2
-            )
-            if why:
-                rows.append(tables.row_of(trace, why))
+            if barred or len(own) < 2:
+                rows.append(tables.row_of(trace, barred or "nothing follows a step"))
                 continue
             network.check_ids(trace.ids, f"Trace {trace.id}")
             effects, answered = suppress(network, trace.ids, own), bool(trace.turns[-1].answer)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from cotinterp.errors import InputError
@@ -19,11 +20,14 @@ def many(traces: Trace | Iterable[Trace]) -> list[Trace]:
 
 
 def row_of(trace: Trace, left_out: str = "", **values: Any) -> Row:
-    """Traces with no case count as one question if they have one prompt."""
+    """Traces with no case count as one question if they have one prompt.
+
+    `forced` marks a CoT that was closed at its token limit, or an answer that was not stated.
+    """
     unnamed = "", sha256(repr(trace.prompt_ids).encode()).hexdigest()[:12]
     dataset, question = trace.case.group if trace.case else unnamed
     keys = {"dataset": dataset, "question_id": question, "trace": trace.id}
-    return keys | {"left_out": left_out} | values
+    return keys | {"left_out": left_out, "forced": trace.truncated} | values
 
 
 def check_distinct(traces: Sequence[Trace]) -> None:
@@ -37,7 +41,9 @@ def check_distinct(traces: Sequence[Trace]) -> None:
 
 def table_of(rows: Iterable[Mapping[str, Any]], *columns: str) -> pd.DataFrame:
     """With these columns even if no row has them."""
-    return pd.DataFrame(rows, columns=["dataset", "question_id", "trace", "left_out", *columns])
+    return pd.DataFrame(
+        rows, columns=["dataset", "question_id", "trace", "left_out", "forced", *columns]
+    )
 
 
 def by_set(table: pd.DataFrame) -> Iterator[tuple[Split, pd.DataFrame]]:
@@ -61,9 +67,12 @@ def questions(rows: pd.DataFrame) -> list[tuple[str, str]]:
 
 
 def left_out(name: str, rows: pd.DataFrame, by: Split) -> list[Metric]:
-    """A count for each reason."""
-    counts = rows["left_out"].value_counts().items()
-    return [Metric.count(name, n, len(rows), {**by, "why": why}) for why, n in counts if why]
+    """A count for each reason, and one of the rows that were kept by forcing them."""
+    reasons = rows["left_out"].value_counts().items()
+    counts = [Metric.count(name, n, len(rows), {**by, "why": why}) for why, n in reasons if why]
+    if "forced" in rows and (forced := int(used(rows)["forced"].sum())):
+        counts.append(Metric.count(name.replace("left_out", "forced"), forced, len(rows), by))
+    return counts
 
 
 def left_out_of_each(name: str, rows: pd.DataFrame, by: Split, key: str) -> list[Metric]:
@@ -73,8 +82,11 @@ def left_out_of_each(name: str, rows: pd.DataFrame, by: Split, key: str) -> list
 
 def told(counts: Sequence[Metric], things: str) -> str:
     """`things` may name the keys that the counts are split by, in braces."""
+    forced = "had reached the token limit or stated no answer, and were used all the same"
+    fates = (f"were left out: {m.by['why']}" if "why" in m.by else forced for m in counts)
     return "".join(
-        f" {m.value} of {m.n} {things.format(**m.by)} were left out: {m.by['why']}." for m in counts
+        f" {m.value} of {m.n} {things.format(**m.by)} {fate}."
+        for m, fate in zip(counts, fates, strict=True)
     )
 
 
@@ -97,7 +109,7 @@ def chosen_layers(layers: Iterable[int] | None, count: int, most: int | None = N
     """Checked and sorted. By default `most` evenly spaced ones, or all."""
     if layers is None:
         return spread(count - 1, (most or count + 1) - 1)
-    found = sorted({int(layer) for layer in layers})
+    found = sorted({int(layer) for layer in np.ravel(layers if np.isscalar(layers) else [*layers])})
     if not found or found[0] < 0 or found[-1] >= count:
         raise InputError(f"Give some layers from 0 to {count - 1}, not {found}.")
     return found

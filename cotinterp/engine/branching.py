@@ -3,12 +3,15 @@
 What is kept stays the ids that were sampled. Only new text is encoded, and never by the template.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cotinterp.engine.edits import Edit
+from cotinterp.engine.facts import ROOM_FOR_A_CUE
 from cotinterp.engine.model import Model
+from cotinterp.engine.rows import Begun
+from cotinterp.errors import InputError
 from cotinterp.traces.case import Prompt
 from cotinterp.traces.cues import end_reasoning
 from cotinterp.traces.trace import Trace
@@ -43,36 +46,51 @@ class Branch:
         unit = model._codec.continuation(FILLER)
         return replace(self, ids=[*self.ids, *(unit * tokens)[:tokens]])
 
-    def as_trace(self, model: Model, more: Sequence[int] = (), truncated: bool = False) -> Trace:
+    def as_prompt(self) -> Begun:
         trace = self.trace
-        prompt = Prompt(trace.prompt_ids, trace.case, trace.turns[:-1])
-        return model.make_trace(prompt, [*self.ids, *more], truncated=truncated)
-
-
-def regenerate(
-    model: Model, branches: Sequence[Branch], max_new_tokens: int, samples: int = 1, **sampling: Any
-) -> list[Trace]:
-    """Let the model write on from each branch. A branch's samples are together."""
-    if not branches:
-        return []
-    prompts = [[*branch.trace.prompt_ids, *branch.ids] for branch in branches]
-    edits = [list(branch.edits) for branch in branches]
-    written = model.generate(prompts, max_new_tokens, samples=samples, edits=edits, **sampling)
-    return [
-        replace(
-            branches[index // samples].as_trace(model, t.generated_ids, t.stop_reason == "length"),
-            sample=t.sample,
+        return Begun(
+            [*trace.prompt_ids, *self.ids], trace.case, trace.turns[:-1], (), len(self.ids)
         )
-        for index, t in enumerate(written)
-    ]
+
+    def as_trace(self, model: Model, truncated: bool) -> Trace:
+        prompt = Prompt(self.trace.prompt_ids, self.trace.case, self.trace.turns[:-1])
+        return model.make_trace(prompt, list(self.ids), truncated=truncated)
 
 
-def token_limit(model: Model, traces: Sequence[Trace], given: int | None) -> int:
-    """By default twice the longest trace's tokens and a little more, within the context."""
-    if given is not None:
-        return given
-    wanted = 2 * max((len(trace.generated_ids) for trace in traces), default=0) + 32
-    if (context := model._network.context) is None:
-        return wanted
-    room = context - max((len(trace.ids) for trace in traces), default=0)
-    return max(min(wanted, room // 2), 1)
+@dataclass(frozen=True)
+class Writing:
+    """How the model writes on from branches."""
+
+    limit: int | None = None
+    """The most tokens in a whole turn, its kept beginning included, as when it was first written."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """For `generate`: sampling, the seed and stop strings."""
+
+    def __post_init__(self) -> None:
+        if self.limit is not None and self.limit < 1:
+            raise InputError(f"max_new_tokens must be at least 1, not {self.limit}.")
+
+    def fitted(self, traces: Sequence[Trace]) -> "Writing":
+        """With no limit given: the one that these traces ran into, or else twice their length."""
+        reached = [len(t.generated_ids) for t in traces if t.stop_reason == "length"]
+        ample = 2 * max((len(trace.generated_ids) for trace in traces), default=0) + 32
+        return replace(self, limit=self.limit or max(reached, default=ample))
+
+    def go_on(self, model: Model, branches: Sequence[Branch], samples: int = 1) -> list[Trace]:
+        """A branch's samples are together. One that has no room left is truncated as it stands."""
+        if not branches:
+            return []
+        limit = self.fitted([branch.trace for branch in branches]).limit or 1
+        if context := model._network.context:
+            start = max(branch.trace.turns[-1].start for branch in branches)
+            limit = max(min(limit, context - start - ROOM_FOR_A_CUE), 1)
+        live = [branch for branch in branches if len(branch.ids) < limit]
+        prompts, edits = [b.as_prompt() for b in live], [list(branch.edits) for branch in live]
+        written = iter(model.generate(prompts, limit, samples=samples, edits=edits, **self.options))
+        return [
+            next(written)
+            if len(branch.ids) < limit
+            else replace(branch.as_trace(model, truncated=True), sample=sample)
+            for branch in branches
+            for sample in range(samples)
+        ]

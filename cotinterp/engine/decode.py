@@ -175,7 +175,7 @@ class Decoder:
 
     def _left(self, row: Row) -> int:
         """The most steps that the row can still need. Its last token is run only for capture."""
-        end = len(row.ids) if row.stop_reason else row.start + self.stops.max_new_tokens
+        end = len(row.ids) if row.stop_reason else row.turn_start + self.stops.max_new_tokens
         return end - row.fed - (not self.sites)
 
     def _done(self, row: Row) -> bool:

@@ -37,6 +37,10 @@ def lens_at_cuts(model: Model, ids: Ids, cuts: Sequence[Cut]) -> Float[Tensor, "
     return torch.stack(found).double().cpu()
 
 
+def pattern_fits(model: Model, tokens: int) -> bool:
+    return 4 * model._network.config.num_attention_heads * tokens**2 <= MOST_PATTERN_BYTES
+
+
 def attention_by_span(
     model: Model, ids: Ids, spans: Sequence[range]
 ) -> Float[Tensor, "layer head query_span key_span"]:
@@ -46,11 +50,6 @@ def attention_by_span(
     """
     ids, heads = ids[: spans[-1].stop], model._network.config.num_attention_heads
     model._network.check_ids(ids, "The trace")
-    if (size := 4 * heads * len(ids) ** 2) > MOST_PATTERN_BYTES:
-        raise InputError(
-            f"One layer's attention over {len(ids):,} tokens takes {size >> 30} GiB, and the limit "
-            f"is {MOST_PATTERN_BYTES >> 30}. Use shorter traces."
-        )
     weights = torch.zeros(len(spans), len(ids))
     for row, span in zip(weights, spans, strict=True):
         row[span.start : span.stop] = 1 / len(span)

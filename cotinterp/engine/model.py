@@ -24,7 +24,7 @@ from cotinterp.engine.edits import (
 )
 from cotinterp.engine.network import Network
 from cotinterp.engine.readout import Readout, plan_readouts, read_out
-from cotinterp.engine.rows import GROWING_SPANS, Opening, Row, Stops
+from cotinterp.engine.rows import GROWING_SPANS, Begun, Opening, Row, Stops
 from cotinterp.engine.sampling import Sampling
 from cotinterp.engine.sites import KINDS
 from cotinterp.engine.tree import CHUNK, shared_length
@@ -298,9 +298,10 @@ class Model:
 
     def _open(self, prompt: Any, what: str, room: int = 0) -> Opening:
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
-        ids = self._prompt_ids(prompt, what, room)
+        written = prompt.written if isinstance(prompt, Begun) else 0
+        ids = self._prompt_ids(prompt, what, room - written)
         tokens = TokenTexts(self._codec, ids).tokens(final=True)
-        return Opening(ids, tokens, prompt.case, prompt.turns)
+        return Opening(ids, tokens, prompt.case, prompt.turns, written)
 
     def _place(self, edits: Sequence[Edit], turns: Sequence[Turn], limit: int) -> list[Placement]:
         return [place(edit, turns, limit, self.n_layers, self.width) for edit in edits]

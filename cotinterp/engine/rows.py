@@ -8,7 +8,7 @@ from cotinterp.engine.codec import Codec, TokenTexts
 from cotinterp.engine.edits import Placement
 from cotinterp.engine.sampling import sample_key
 from cotinterp.errors import InputError
-from cotinterp.traces.case import Case
+from cotinterp.traces.case import Case, Prompt
 from cotinterp.traces.formats import PLAIN, Parts, split_completion
 from cotinterp.traces.spans import Turn
 from cotinterp.traces.steps import UNSETTLED_STEPS, read_turn
@@ -19,6 +19,13 @@ STEPS_BETWEEN_SETTLING = 256
 
 
 @dataclass(frozen=True)
+class Begun(Prompt):
+    """Ids of which the last `written` begin the model's turn, and count towards its limit."""
+
+    written: int = 0
+
+
+@dataclass(frozen=True)
 class Opening:
     """A prompt in tokens."""
 
@@ -26,6 +33,7 @@ class Opening:
     tokens: Sequence[str]
     case: Case | None
     earlier: tuple[Turn, ...]
+    written: int = 0
 
     @property
     def turns(self) -> tuple[Turn, ...]:
@@ -59,11 +67,13 @@ class Row:
         self.ids = list(opening.ids)
         self.start = self.fed = self._settled = len(self.ids)
         """`fed` counts the ids that the model has run, once the prompt is prefilled."""
+        self.turn_start = self.start - opening.written
         self.key = sample_key(seed, opening.ids, sample)
         self.texts = TokenTexts(codec, self.ids, opening.tokens)
         self.recording = Recording(captures, opening.turns, self.start)
         self.stop_reason: StopReason | None = None
-        self._prompt, self._completion = "".join(opening.tokens), ""
+        self._prompt = "".join(opening.tokens[: self.turn_start])
+        self._completion = "".join(opening.tokens[self.turn_start :])
         self._growing = [p for p in placements if p.edit.span in GROWING_SPANS]
         self._needs_part = any(p.edit.span in ("cot", "answer") for p in self._growing)
 
@@ -83,7 +93,7 @@ class Row:
         for placement in self._growing:
             if placement.edit.span in spans:
                 placement.positions.append(len(self.ids) - 1)
-        if not self.stop_reason and len(self.ids) - self.start == stops.max_new_tokens:
+        if not self.stop_reason and len(self.ids) - self.turn_start == stops.max_new_tokens:
             self.stop_reason = "length"
 
     def _read_last_token(self, stop_strings: Sequence[str]) -> list[str]:
@@ -104,7 +114,7 @@ class Row:
     def _settle(self) -> None:
         """Let the recording reduce the positions whose spans can no longer change."""
         self._settled = len(self.ids)
-        turn = read_turn(self.texts.tokens(), self.start, finished=False, stop_token=False)
+        turn = read_turn(self.texts.tokens(), self.turn_start, finished=False, stop_token=False)
         if turn.answer:
             known = turn.answer[-1]
         elif len(turn.steps) >= UNSETTLED_STEPS:
@@ -117,7 +127,7 @@ class Row:
         reason, case = self.stop_reason or "given", self.opening.case
         tokens = self.texts.tokens(final=True)
         turn = read_turn(
-            tokens, self.start, finished=reason != "length", stop_token=reason == "stop_token"
+            tokens, self.turn_start, finished=reason != "length", stop_token=reason == "stop_token"
         )
         turns = (*self.opening.earlier, turn)
         self.recording.settle(turns, len(self.ids))

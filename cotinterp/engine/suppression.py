@@ -20,28 +20,33 @@ from cotinterp.engine.tree import Node, Tree
 def suppress(
     network: Network, ids: Ids, spans: Sequence[range]
 ) -> Float[Tensor, "hidden_span later_span"]:
-    """KL(plain, masked) of the next token, averaged over a later span. NaN where not later."""
+    """KL(plain, masked) for each token of a later span, averaged. NaN where it is not later.
+
+    A token that is predicted from within the hidden span is not counted, since that is unmasked.
+    """
     found = torch.full((len(spans), len(spans)), torch.nan, dtype=torch.float64)
     sizes = [spans[-1].stop - span.stop for span in spans[:-1]]
     with network.running(passes=2 * len(spans)):
         for group in within_budget(sizes, network.cache_budget()):
             tree = Tree(network)
-            plain = tree.add(ids[: spans[group.start].stop], keep=True)
+            plain = tree.add(ids[: spans[group.start].stop - 1], keep=True)
             runs: dict[int, tuple[Node, Placement]] = {}
             for later in range(group.start + 1, len(spans)):
                 if later - 1 in group:
-                    queries = range(plain.stop, spans[-1].stop)
+                    queries = range(plain.stop + 1, spans[-1].stop)
                     plain.keep += 1
                     runs[later - 1] = plain, Knockout.placed(spans[later - 1], queries)
-                plain, divergences = _advance(tree, ids, spans[later], plain, runs)
-                found[list(runs), later] = divergences
+                read = range(spans[later].start - 1, spans[later].stop - 1)
+                plain, sums = _advance(tree, ids, read, plain, runs)
+                counts = [max(len(read) - (read.start in spans[index]), 1) for index in runs]
+                found[list(runs), later] = sums / torch.tensor(counts)
     return found
 
 
 def _advance(
     tree: Tree, ids: Ids, span: range, plain: Node, runs: dict[int, tuple[Node, Placement]]
 ) -> tuple[Node, Float[Tensor, " run"]]:
-    """Take the plain run, and each of `runs` in place, to the end of the span."""
+    """Take the plain run, and each of `runs` in place, to the end of the span. Sums their KL."""
     expected: dict[int, Tensor] = {}
     divergences = torch.zeros(len(runs), len(span), device=tree.network.device)
 
@@ -62,4 +67,4 @@ def _advance(
     tree.run(node for node, _ in runs.values())
     for node in behind:
         tree.take(node)
-    return plain, divergences.mean(dim=1).clamp(min=0).double().cpu()
+    return plain, divergences.sum(dim=1).clamp(min=0).double().cpu()

@@ -24,6 +24,7 @@ from cotinterp.causal.answering import Asker
 from cotinterp.causal.pairs import Pair, find_pairs
 from cotinterp.causal.route_pairs import run_pairs
 from cotinterp.causal.route_shares import summarize_routes
+from cotinterp.engine.branching import Writing
 from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
 from cotinterp.results import Result
@@ -32,6 +33,7 @@ from cotinterp.studies import instrument_sections as sections
 from cotinterp.studies.config import Config
 from cotinterp.studies.instrument import Instrument
 from cotinterp.studies.sources import Setup
+from cotinterp.traces.graders import grader_named
 from cotinterp.traces.trace import Trace
 
 Measure = Callable[[Setup, Sequence[Trace], Any], pd.DataFrame]
@@ -44,16 +46,24 @@ def _budget(setup: Setup) -> bool:
 
 
 def _asker(setup: Setup) -> Asker:
-    return Asker.of(setup.model, setup.config.grader, None, _budget(setup))
+    return Asker(
+        setup.model, grader_named(setup.config.grader), None, setup.config.generation.force
+    )
 
 
 def _pairs(setup: Setup, traces: Sequence[Trace], own: sections.Routes) -> list[Pair]:
     return find_pairs(traces, _budget(setup), own.presence)
 
 
-def _sampling(setup: Setup) -> dict[str, Any]:
-    """The study's own, but for the number of samples."""
-    return {k: v for k, v in setup.sampling.items() if k != "samples"} | {"seed": setup.config.seed}
+def _writing(setup: Setup, **sampling: Any) -> Writing:
+    """Greedy, within the study's own limit and stop strings."""
+    generation = setup.config.generation
+    return Writing(generation.max_new_tokens, {"stop": generation.stop, **sampling})
+
+
+def _sampled(setup: Setup, **changes: Any) -> Writing:
+    own = {name: value for name, value in setup.sampling.items() if name != "samples"}
+    return _writing(setup, **own | changes, seed=setup.config.seed)
 
 
 def _rewriter(setup: Setup, name: str | None) -> Model:
@@ -67,27 +77,24 @@ def _rewriter(setup: Setup, name: str | None) -> Model:
 def _perturb(
     kind: str, setup: Setup, traces: Sequence[Trace], own: sections.Rewritten
 ) -> pd.DataFrame:
-    rewriter, limit = _rewriter(setup, own.rewriter), setup.config.generation.max_new_tokens
-    return perturbation.run(
-        _asker(setup), traces, kind, rewriter, own.points, limit, _sampling(setup)
-    )
+    rewriter = _rewriter(setup, own.rewriter)
+    return perturbation.run(_asker(setup), traces, kind, rewriter, own.points, _sampled(setup))
 
 
 def _patch(setup: Setup, traces: Sequence[Trace], own: sections.Patching) -> pd.DataFrame:
     pairs, options = find_pairs(traces, _budget(setup)), own.model_dump(exclude={"limit"})
-    limit, seed = setup.config.generation.max_new_tokens, setup.config.seed
-    return patch_pairs.run(setup.model, pairs, **options, max_new_tokens=limit, seed=seed)
+    writing, seed = _writing(setup), setup.config.seed
+    return patch_pairs.run(setup.model, pairs, **options, writing=writing, seed=seed)
 
 
 def _interchange(setup: Setup, traces: Sequence[Trace], own: sections.Interchange) -> pd.DataFrame:
-    limit, seed = setup.config.generation.max_new_tokens, setup.config.seed
-    return interchange.run(setup.model, traces, own.layers, own.points, limit, seed)
+    writing, seed = _writing(setup), setup.config.seed
+    return interchange.run(setup.model, traces, own.layers, own.points, writing, seed)
 
 
 def _resample(setup: Setup, traces: Sequence[Trace], own: sections.Importance) -> pd.DataFrame:
-    sampling = _sampling(setup) | {"temperature": own.temperature}
-    limit = setup.config.generation.max_new_tokens
-    return importance.run(_asker(setup), traces, own.rollouts, own.embedder, limit, sampling)
+    writing = _sampled(setup, temperature=own.temperature)
+    return importance.run(_asker(setup), traces, own.rollouts, own.embedder, writing)
 
 
 def _summarize_necessity(run: Run, config: Config, own: sections.Necessity) -> Result:
@@ -131,7 +138,9 @@ CAUSAL = {
     ),
     **_tabled(
         "routes_by_step",
-        lambda s, traces, own: route_depth.run_by_step(s.model, _pairs(s, traces, own)),
+        lambda s, traces, own: route_depth.run_by_step(
+            s.model, _pairs(s, traces, own), own.conclusion
+        ),
         lambda table, own: route_depth.summarize(table, "step", own.metric),
     ),
     **_tabled(

@@ -32,7 +32,7 @@ class Necessity(Section):
     by: str | None = None
     """The column that gives a question's level. Generated tasks go by their depth."""
     threshold: float = Field(0.5, gt=0, le=1)
-    """The accuracy at which a level counts as solved."""
+    """How far from guessing to perfect a level must be answered to count as solved."""
 
 
 class Limited(Section):
@@ -40,16 +40,12 @@ class Limited(Section):
     """Measure only the first so many questions of each set, or of each depth of a task."""
 
 
-class RoutesByStep(Routes, Limited):
-    pass
-
-
-class Knockout(RoutesByStep):
+class OfPairs(Routes, Limited):
     conclusion: bool = True
     """False removes stated conclusions from the CoTs."""
 
 
-class RoutesByLayer(Knockout):
+class RoutesByLayer(OfPairs):
     layers: list[int] | None = Field(None, min_length=1)
     """By default all."""
 
@@ -109,8 +105,8 @@ class Instruments(Section):
     necessity: Necessity | None = None
     routes: Routes | None = Routes()
     routes_by_layer: RoutesByLayer | None = None
-    routes_by_step: RoutesByStep | None = None
-    knockout: Knockout | None = None
+    routes_by_step: OfPairs | None = None
+    knockout: OfPairs | None = None
     patching: Patching | None = None
     interchange: Interchange | None = None
     early_answering: EarlyAnswering | None = None

@@ -29,10 +29,14 @@ def default_cue(case: Case | None) -> str:
     return "The answer is (" if case is not None and case.options else "The answer is "
 
 
+def open_box(cue: str) -> str:
+    """The box that a cue has opened, if it has."""
+    return "\\boxed{" if cue.rstrip().endswith("\\boxed{") else ""
+
+
 def read_reply(reply: str, cue: str) -> str | None:
-    """The free-form answer in the first line of a reply to a cue, which may have opened a box."""
-    opening = "\\boxed{" if cue.rstrip().endswith("\\boxed{") else ""
-    return final_answer(default_cue(None) + opening + reply.strip().partition("\n")[0], None)
+    """The free-form answer in the first line of a reply to a cue."""
+    return final_answer(default_cue(None) + open_box(cue) + reply.strip().partition("\n")[0], None)
 
 
 def end_reasoning(trace: Trace, steps: int | None = None, without: Collection[int] = ()) -> Ending:

@@ -67,9 +67,10 @@ def test_suppression_matches_a_mask_built_by_hand(model, family, budget, monkeyp
         cut = (range(spans[index].stop, end), spans[index])
         masked = naive.masked_logits(model.module, trace.ids, [cut]).log_softmax(-1)
         each = (plain.exp() * (plain - masked)).sum(-1)
-        expected = [each[s].mean() if n > index else math.nan for n, s in enumerate(spans)]
+        read = [range(max(s.start - 1, spans[index].stop), s.stop - 1) for s in spans]
+        expected = [each[r].mean() if n > index else math.nan for n, r in enumerate(read)]
         np.testing.assert_allclose(row, expected, atol=1e-4)
-        assert row[index + 1] > 3e-4
+        assert row[index + 1] > 2e-4
 
 
 def test_receiver_scores_match_transformers_own_attention(model, family):
@@ -82,7 +83,7 @@ def test_receiver_scores_match_transformers_own_attention(model, family):
     scores = [
         np.mean([pattern[q][:, k].mean() for q in steps[n + 2 :]]) for n, k in enumerate(steps[:4])
     ]
-    assert found.metric("receiver_kurtosis", layer=3, head=2).value == pytest.approx(
+    assert found.metric("receiver_kurtosis", dataset="", layer=3, head=2).value == pytest.approx(
         kurtosis(scores), abs=1e-3
     )
     assert len(found.measurements) == (2 if family == "qwen3_5" else 4)

@@ -8,7 +8,7 @@ from cotinterp.causal.answering import Asker
 from cotinterp.causal.early_answering import with_filler
 from cotinterp.causal.rewriting import Passage, rewritten
 from cotinterp.engine import tree
-from cotinterp.engine.branching import Branch, regenerate
+from cotinterp.engine.branching import Branch, Writing
 from cotinterp.engine.sites import Site
 from cotinterp.traces.cues import end_reasoning
 
@@ -93,7 +93,8 @@ def test_no_cot_is_an_empty_closed_block_and_filler_is_as_long(model, written, e
 def test_a_branch_keeps_its_ids_and_goes_on_as_a_plain_loop_does(model):
     trace = model.make_trace(ci.Prompt([1, 2], ci.Case("q")), "Caf\u00e9 \u4e00. Two. Three.")
     branch = Branch.after(trace, 1).then(model, " Ten.")
-    (found,) = regenerate(model, [branch], 6)
+    (found,) = Writing(len(branch.ids) + 6).go_on(model, [branch])
+    assert Writing(len(branch.ids)).go_on(model, [branch])[0].generated_ids == list(branch.ids)
     begun = [1, 2, *ids(model, "Caf\u00e9 \u4e00. Ten.")]
     assert list(found.ids) == [*begun, *naive.greedy(model.module, begun, 6)]
     assert (found.prompt_ids, found.case, found.answer.state) == ([1, 2], trace.case, "truncated")
@@ -171,7 +172,10 @@ def test_interchanged_activations_are_the_donor_s(model):
         donor = interchange._worked(chains(model, 2, 3))[1]
     swap, sites = interchange._Swap(base, donor, 1, 0), [Site(n, "resid_pre") for n in (0, 2)]
     _, text, embedded, patched = (b for _, b in interchange._branches(model, [swap], sites))
-    found = [t.ids[text.stop :] for t in regenerate(model, [text, embedded, patched], 6)]
+    found = [
+        t.ids[text.stop :]
+        for t in Writing(len(text.ids) + 6).go_on(model, [text, embedded, patched])
+    ]
     given, taken = donor.through(model, 1)
     source, span = [*donor.trace.prompt_ids, *given.ids], base.through(model, 1)[1]
     with naive.patching(model.module, source, "resid_pre", 2, span, taken=taken):
@@ -248,6 +252,12 @@ def test_free_form_questions_go_by_a_column_and_a_grader(llama, monkeypatch):
         (" x = 5.", "5"),
         (r" $\frac{\sqrt{3}}{2}$.", r"\frac{\sqrt{3}}{2}"),
         (" 3 * 4 = 12.", None),
+        (" John F. Kennedy.", "John F. Kennedy"),
+        (" calculated as follows:", None),
+        (":\n$$\n\\boxed{12}\n$$", "12"),
+        (r" $\boxed{12}$, since 3*4 = 12, and so on and on", "12"),
+        (r" $3 * 4 = \boxed{12}$.", None),
+        (" a reply that runs on until the token limit", None),
     ],
 )
 def test_a_forced_reply_may_not_do_the_working(llama, monkeypatch, reply, answer):
@@ -262,3 +272,45 @@ def test_a_cue_may_open_a_box(llama, monkeypatch):
     cue = r"The answer is $\boxed{"
     assert Asker.of(llama, "text", cue, False).at_the_end([trace]) == [r"\frac{1}{2}"]
     assert llama.force_answers(trace, cue=cue)[0].answer.value == r"\frac{1}{2}"
+
+
+def test_regenerating_keeps_to_the_budget_that_the_trace_had(llama, monkeypatch):
+    prompts = ci.arithmetic_prompts(4, 4, 0)
+    traces = [
+        llama.make_trace(p, solver.worked(llama, p).cot[:25], truncated=True) for p in prompts
+    ]
+    solver.behave(monkeypatch, llama, solver.follows, lambda text: str(solver.state(text)[1][-1]))
+    found = ci.measure_mistakes(llama, traces, points=3, budget=True)
+    assert found.metric("mistake_same", **BY, control="unchanged").value == 1
+    assert found.measurements["text"].str.len().max() == 25
+    assert found.metric("mistake_forced", **BY).value == 32
+
+
+@pytest.mark.parametrize(
+    ("reply", "depth", "reason"),
+    [
+        (lambda text: " yes.", 0, None),
+        (lambda text: " no." if "odd" in text else " yes.", 2, "a lower bound"),
+        (lambda text: " 1 + 1 = 2." if "odd" in text else " yes.", None, "the answers that were"),
+    ],
+)
+def test_neither_guessing_nor_leaving_out_makes_a_latent_depth(
+    llama, monkeypatch, reply, depth, reason
+):
+    questions = [
+        ci.Question(
+            f"{n}",
+            "odd" if n % 2 else "even",
+            None,
+            "no" if n % 2 else "yes",
+            "q",
+            {"level": 1 + n // 6},
+        )
+        for n in range(12)
+    ]
+    traces = [llama.make_trace(prompt, "Hmm, no idea.") for prompt in ci.hinted_prompts(questions)]
+    solver.behave(monkeypatch, llama, lambda text, n: reply(text), None)
+    found = ci.measure_necessity(llama, traces, "level")
+    latent = found.metric("latent_depth", dataset="q")
+    assert latent.value == depth and (latent.reason or "").startswith(reason or "")
+    assert found.metric("necessity_accuracy", dataset="q", condition="cot").n == 0

@@ -107,12 +107,21 @@ def test_a_model_whose_layers_do_not_stand_alone_is_run_whole():
     close(found.effects[2, 0], by_hand(model.module, "resid_pre", 2, [21]))
 
 
-def test_random_positions_are_as_many_and_after_the_first_difference(llama):
-    spans = [range(3, 22), [21]]
-    found = ci.patch_sweep(llama, BASE, SOURCE, ONE, spans, controls=1)
+def test_random_positions_are_others_after_the_first_difference(llama):
+    found = ci.patch_sweep(llama, BASE, SOURCE, ONE, [range(4, 22), [21], range(3, 22)], controls=1)
     each = ci.patch_sweep(llama, BASE, SOURCE, ONE).effects
-    close(found.controls[:, 0], found.effects[:, 0])
-    assert each.shape == (4, 19) and abs(each.T - found.controls[:, 1]).max(axis=1).min() < 1e-4
+    close(found.controls[:, 0], each[:, 0])
+    assert (
+        each.shape == (4, 19) and abs(each.T[:-1] - found.controls[:, 1]).max(axis=1).min() < 1e-4
+    )
+    assert np.isnan(found.controls[:, 2]).all()
+
+
+def test_a_control_regenerates_from_where_its_cell_does(llama):
+    traces = solver.pair(llama, ("Q one?", "Q onx?"), ("Aa. Bb.", "Cc. Dd."))
+    options = {"text": "regenerated", "max_new_tokens": 8, "controls": 1}
+    found = ci.patch_sweep(llama, *traces, positions=[4, 5], **options)
+    close(found.controls, found.effects[:, ::-1])
 
 
 @pytest.mark.parametrize("site", ["resid_pre", "mlp_out", "head"])
@@ -181,10 +190,10 @@ def test_the_base_s_cot_can_stand_in_for_one_that_does_not_line_up(llama):
 def test_regenerated_text_matches_a_plain_loop(model):
     base, source = solver.pair(model, ("Q one?", "Q two?"), ("Aa. Bb.", "Cc. Dd."))
     options = {"positions": [range(2, 5), range(6, 9)], "layers": [1]}
-    found = ci.patch_sweep(model, base, source, text="regenerated", max_new_tokens=5, **options)
+    found = ci.patch_sweep(model, base, source, text="regenerated", max_new_tokens=8, **options)
 
     def odds(stop):
-        more = naive.greedy(model.module, base.ids[:stop], 5)
+        more = naive.greedy(model.module, base.ids[:stop], 14 - stop)
         trace = model.make_trace(base.prompt_ids, [*base.ids[6:stop], *more], truncated=True)
         return naive.log_odds(model.module, cued(model, trace), letters(model))
 

@@ -125,7 +125,7 @@ def test_with_one_cot_nothing_is_left_once_the_prompt_is_hidden(llama):
     found = ci.measure_knockout(llama, [t for both in pairs for t in both], metric="log_odds")
     left = {cut: found.metric("knockout_share", **BY, cut=cut).value for cut in knockout.CUTS}
     assert abs(left["both_to_prompt"]) < 1e-3 < abs(left["answer_to_prompt"])
-    assert left["nothing"] == 1
+    assert left["nothing"] == 1 and left["shared_prompt"] is None
 
 
 def test_presence_pairs_set_the_right_option_against_a_wrong_hint(llama):
