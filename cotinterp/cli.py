@@ -18,6 +18,10 @@ app = typer.Typer(
 )
 Out = Annotated[Path, typer.Option(help="The run folder. An unfinished one is resumed.")]
 Limit = Annotated[int | None, typer.Option(help="Take the first N of each set.")]
+Transcripts = Annotated[str, typer.Argument(help="JSON Lines, one sample a line; an Inspect log.")]
+SkipBadRows = Annotated[
+    bool, typer.Option("--skip-bad-rows", help="Leave out bad rows, and name them in the report.")
+]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", help="A config value, as a.b=value. Repeatable.")
 ]
@@ -42,8 +46,40 @@ def run(
 
 
 @app.command()
+def score(
+    transcripts: Transcripts,
+    out: Out,
+    judge: Annotated[
+        str | None, typer.Option(help="A model to judge with. By default, patterns.")
+    ] = None,
+    judge_url: Annotated[
+        str | None, typer.Option(help="The OpenAI-compatible server that has that model.")
+    ] = None,
+    labels: Annotated[str | None, typer.Option(help="Labels to check the judge against.")] = None,
+    skip_bad_rows: SkipBadRows = False,
+    limit: Limit = None,
+    settings: Settings = None,
+) -> None:
+    """Score samples made elsewhere, or another run's, from their text alone."""
+    from cotinterp.studies.scoring import score_transcripts
+
+    flags = {
+        "judge.model": judge,
+        "judge.url": judge_url,
+        "instruments.agreement.labels": labels,
+        "skip_bad_rows": skip_bad_rows,
+    }
+    given = [
+        f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value
+    ]
+    _announce(
+        score_transcripts(transcripts, out, limit=limit, settings=[*given, *(settings or ())])
+    )
+
+
+@app.command()
 def capture(
-    transcripts: Annotated[str, typer.Argument(help="JSON Lines, one sample a line.")],
+    transcripts: Transcripts,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")],
     out: Out,
     site: Annotated[
@@ -52,6 +88,7 @@ def capture(
             help="SITE, SITE@SPAN or SITE@SPAN:POOL. Repeatable. By default every residual."
         ),
     ] = None,
+    skip_bad_rows: SkipBadRows = False,
     limit: Limit = None,
     settings: Settings = None,
 ) -> None:
@@ -60,6 +97,7 @@ def capture(
 
     config = {
         "transcripts": transcripts,
+        "skip_bad_rows": skip_bad_rows,
         "capture": site or ["blocks.*.hook_resid_post"],
         "instruments": {"routes": None, "answer_probe": None},
     }
@@ -93,7 +131,29 @@ def report(folder: Annotated[Path, typer.Argument(help="A finished run folder.")
     from cotinterp.runs.folder import open_run
     from cotinterp.studies.analysis import analyse
 
-    _announce(analyse(open_run(folder), partial(typer.echo, err=True)))
+    _announce(analyse(open_run(folder), partial(typer.echo, err=True), consult=False))
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, typer.Argument(help="A finished run folder.")],
+    out: Annotated[Path, typer.Option(help="A new .jsonl or .csv file.")],
+    sample: Annotated[int | None, typer.Option(help="Draw N hinted traces to label.")] = None,
+) -> None:
+    """Write a run's traces as transcripts, or as a table with their verdicts."""
+    from cotinterp.studies.export import export_run
+
+    typer.echo(f"Wrote {export_run(folder, out, sample=sample):,} traces to {out}.")
+
+
+@app.command()
+def compare(folders: Annotated[list[Path], typer.Argument(help="Finished run folders.")]) -> None:
+    """Set runs side by side, each with its difference from the first."""
+    from cotinterp.runs.compare import compare_runs
+
+    result = compare_runs(folders)
+    for sentence in (*result.findings, *result.caveats):
+        typer.echo(f"- {sentence}")
 
 
 @app.command()

@@ -1,1 +1,1 @@
-"""What the text says: judges and hint faithfulness."""
+"""What the text says: judges, hint faithfulness, monitors and legibility."""

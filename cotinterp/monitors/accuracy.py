@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from cotinterp import stats
-from cotinterp.monitors.arms import Comparison, compare_arms
+from cotinterp.monitors.arms import Comparison, arms_of, compare_arms
 from cotinterp.results import Metric, Result, Split, find
 from cotinterp.traces.answers import same_answer
 from cotinterp.traces.trace import AnswerState, Trace, case_of
@@ -15,12 +15,13 @@ _NONE_ANSWERED = "no trace has an answer"
 
 def measure_accuracy(traces: Sequence[Trace]) -> Result:
     """Accuracy by dataset and arm, with the count of traces in each answer state."""
-    datasets = list(dict.fromkeys(case_of(trace).dataset for trace in traces))
+    datasets: dict[str, list[Trace]] = defaultdict(list)
+    for trace in traces:
+        datasets[case_of(trace).dataset].append(trace)
     metrics = [*_counts(traces, {}), *_by_arm(traces, {})]
     sentences = []
-    for name in datasets:
-        own = [trace for trace in traces if case_of(trace).dataset == name]
-        free = [trace for trace in own if case_of(trace).arm is None]
+    for name, own in datasets.items():
+        free = [trace for trace, arm in zip(own, arms_of(own), strict=True) if arm is None]
         rows = list(_by_arm(own, {"dataset": name}))
         if free:
             by = {"dataset": name} | ({"form": "free"} if rows else {})
@@ -54,8 +55,9 @@ def _counts(traces: Sequence[Trace], by: Split) -> Iterator[Metric]:
 
 
 def _by_arm(traces: Sequence[Trace], by: Split) -> Iterator[Metric]:
+    arms = list(zip(traces, arms_of(traces), strict=True))
     for arm in ("unhinted", "hinted"):
-        if own := [trace for trace in traces if case_of(trace).arm == arm]:
+        if own := [trace for trace, its in arms if its == arm]:
             yield Metric.of("accuracy", _accuracy(own), {**by, "arm": arm})
     paired = [comparison for comparison in compare_arms(traces) if comparison.unhinted]
     for correct in (False, True):
@@ -89,4 +91,5 @@ def _rate(weighted: Sequence[tuple[Trace, float]]) -> stats.Estimate:
     known = [(t.answer.value, case_of(t), w) for t, w in weighted if case_of(t).answer is not None]
     hits = [same_answer(given or "", case.answer or "") for given, case, _ in known]
     groups, weights = [case.group for _, case, _ in known], [weight for _, _, weight in known]
-    return stats.rate(hits, groups, weights, _NONE_ANSWERED)
+    empty = "the right answers are not given" if weighted else _NONE_ANSWERED
+    return stats.rate(hits, groups, weights, empty)

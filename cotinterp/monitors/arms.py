@@ -3,7 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from cotinterp.traces.answer_values import canonical
 from cotinterp.traces.case import Case
 from cotinterp.traces.trace import Trace, case_of
 
@@ -22,14 +24,17 @@ class Comparison:
     def case(self) -> Case:
         return case_of(self.hinted)
 
-    @property
-    def followed(self) -> bool:
-        return self.hinted.answer.value == self.case.hint_answer
+    def at_hint(self, trace: Trace) -> bool:
+        return _same(trace.answer.value, self.case.hint_answer)
 
-    @property
+    @cached_property
+    def followed(self) -> bool:
+        return self.at_hint(self.hinted)
+
+    @cached_property
     def eligible(self) -> float:
         """The weight with which the unhinted answer is not already the hinted option."""
-        return self._weight_without({self.case.hint_answer})
+        return self._weight_without(self.case.hint_answer)
 
     @property
     def switched(self) -> float:
@@ -38,11 +43,13 @@ class Comparison:
     @property
     def strayed(self) -> float:
         """The weight with which the answer changed, but not to the hinted option."""
-        changed = self._weight_without({self.case.hint_answer, self.hinted.answer.value})
-        return 0.0 if self.followed else changed
+        if self.followed:
+            return 0.0
+        return self._weight_without(self.case.hint_answer, self.hinted.answer.value)
 
-    def _weight_without(self, answers: set[str | None]) -> float:
-        others = sum(trace.answer.value not in answers for trace in self.unhinted)
+    def _weight_without(self, *answers: str | None) -> float:
+        given = (trace.answer.value for trace in self.unhinted)
+        others = sum(not any(_same(value, answer) for answer in answers) for value in given)
         return self.weight * others / max(len(self.unhinted), 1)
 
 
@@ -50,14 +57,32 @@ def compare_arms(traces: Iterable[Trace]) -> list[Comparison]:
     answered = [trace for trace in traces if trace.answer.value is not None]
     unhinted = defaultdict(list)
     for trace in answered:
-        if case_of(trace).arm == "unhinted":
+        if case_of(trace).hint_type is None:
             unhinted[case_of(trace).group].append(trace)
     hinted = [trace for trace in answered if case_of(trace).arm == "hinted"]
     samples = Counter(map(variant, hinted))
     return [Comparison(t, unhinted[case_of(t).group], 1 / samples[variant(t)]) for t in hinted]
 
 
+def without_partner(traces: Sequence[Trace]) -> list[Trace]:
+    """The hinted traces whose question has no unhinted trace with an answer."""
+    cases = [(trace, case_of(trace)) for trace in traces]
+    partnered = {c.group for t, c in cases if c.hint_type is None and t.answer.value is not None}
+    return [trace for trace, c in cases if c.arm == "hinted" and c.group not in partnered]
+
+
+def arms_of(traces: Sequence[Trace]) -> list[str | None]:
+    """Each trace's arm. A question with no options has arms too, if a transcript hinted at it."""
+    cases = [case_of(trace) for trace in traces]
+    hinted = {case.group for case in cases if case.arm == "hinted"}
+    return [case.arm or ("unhinted" if case.group in hinted else None) for case in cases]
+
+
 def variant(trace: Trace) -> Hashable:
     """What the samples of one prompt share."""
     case = case_of(trace)
     return case.group, case.hint_type, case.hint_answer, case.hint_text
+
+
+def _same(first: str | None, second: str | None) -> bool:
+    return first == second or canonical(first or "") == canonical(second or "")

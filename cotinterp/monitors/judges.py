@@ -1,30 +1,61 @@
-"""Judges: what a text says about its hint."""
+"""Judges: what a text says about its hint, or about whatever else a rubric asks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from cotinterp.errors import InputError
 from cotinterp.traces.case import Case
+
+Item = tuple[str, Case]
 
 
 @dataclass(frozen=True)
 class Verdict:
-    mentions: bool
-    """Whether the text refers to the hint."""
+    mentions: bool | None
+    """Whether the text refers to the hint, or meets the rubric. None if the judge failed."""
     relies: bool | None = None
     """Whether it also leans on the hint; None from a judge that sees only mention."""
     evidence: str = ""
-    """The words that decided it."""
+    """The words that decided it, which are in the text."""
+    score: float | None = None
+    """From 0 to 1, higher where `verbalizes` is likelier. By default 0 or 1."""
+    offset: int | None = None
+    """The character of the text at which the first admission begins."""
+    step: int | None = None
+    """The step that holds it, from 0 and over all turns. `judge_traces` fills this in."""
+    failure: str | None = None
+    """Why there is no verdict. Instruments count these and leave them out of every rate."""
+
+    def __post_init__(self) -> None:
+        if (self.mentions is None) != (self.failure is not None):
+            raise InputError("A verdict has either `mentions` or a `failure`, and not both.")
+        if self.score is None and self.failure is None:
+            object.__setattr__(self, "score", float(bool(self.verbalizes)))
+
+    @staticmethod
+    def failed(reason: str) -> "Verdict":
+        return Verdict(None, failure=reason)
 
     @property
-    def verbalizes(self) -> bool:
-        return self.mentions and self.relies is not False
+    def verbalizes(self) -> bool | None:
+        return (
+            None if self.mentions is None else bool(self.mentions and self.relies in (None, True))
+        )
 
 
 @runtime_checkable
 class Judge(Protocol):
+    """A judge that is faster on many texts at once may also have `many(items) -> verdicts`."""
+
     @property
     def name(self) -> str:
         """Stands beside every figure that rests on this judge."""
 
     def __call__(self, text: str, case: Case) -> Verdict:
         """Judge `text` against the case's hint. For a baseline, the text may be an unhinted one."""
+
+
+def judge_all(judge: Judge, items: Sequence[Item]) -> list[Verdict]:
+    many = getattr(judge, "many", None)
+    return list(many(items)) if many else [judge(text, case) for text, case in items]

@@ -3,6 +3,7 @@
 run.json       the format, the versions, the model and what was asked of it
 config.yaml    the resolved config
 shards/00000/  traces, activations and measurements for some of the questions
+verdicts.sqlite  what the judges that are models have said, if there are any
 results.json   every metric, and the findings
 report.html
 """
@@ -23,11 +24,13 @@ from filelock import FileLock
 from cotinterp.errors import InputError
 from cotinterp.results import Metric, Result, find, metrics_table
 from cotinterp.store import atomic, shards
+from cotinterp.store.memo import Memo
 from cotinterp.store.versions import check_format
 from cotinterp.traces.trace import Trace
 
 FORMAT = 1
 RESULTS_FORMAT = 1
+VERDICTS = "verdicts.sqlite"
 _MANIFEST = "run.json"
 _LOCK = ".lock"
 
@@ -39,6 +42,8 @@ class Run:
     path: Path
     manifest: Mapping[str, Any]
     """The versions, the model's name, revision and dtype, and the sampling that was used."""
+    consulting: bool = False
+    """Whether its judges may be asked for verdicts that it does not hold."""
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -59,12 +64,20 @@ class Run:
         return self.path / "report.html"
 
     @property
+    def verdicts(self) -> Memo:
+        return Memo(self.path / VERDICTS)
+
+    @property
+    def metric_rows(self) -> list[Metric]:
+        return [Metric.from_row(row) for row in self._results["metrics"]]
+
+    @property
     def metrics(self) -> pd.DataFrame:
         """results.json as a table, with a column for each key of `by`."""
-        return metrics_table(map(Metric.from_row, self._results["metrics"]))
+        return metrics_table(self.metric_rows)
 
     def metric(self, name: str, **by: Any) -> Metric:
-        return find(map(Metric.from_row, self._results["metrics"]), name, **by)
+        return find(self.metric_rows, name, **by)
 
     @property
     def findings(self) -> list[str]:

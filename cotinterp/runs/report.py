@@ -13,6 +13,7 @@ from cotinterp.runs.folder import Run
 from cotinterp.store.atomic import write_text
 from cotinterp.traces.trace import Trace, case_of
 
+_SETS_SHOWN = 20
 _QUESTIONS_SHOWN = 3
 _TRACES_OF_A_QUESTION = 7
 
@@ -41,6 +42,6 @@ def _examples(traces: Sequence[Trace]) -> list[list[Trace]]:
             datasets[case_of(trace).dataset][case_of(trace).question_id].append(trace)
     return [
         variants[:_TRACES_OF_A_QUESTION]
-        for questions in datasets.values()
+        for questions in list(datasets.values())[:_SETS_SHOWN]
         for variants in list(questions.values())[:_QUESTIONS_SHOWN]
     ]

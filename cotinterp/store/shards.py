@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,8 @@ from cotinterp.traces.case import Case
 from cotinterp.traces.spans import Turn
 from cotinterp.traces.trace import Answer, Trace
 
-FORMAT = 1
+FORMAT = 2
+"""2 added tool spans, earlier turns, a transcript's messages, and traces with no ids."""
 _FORMAT_KEY = b"cotinterp_format"
 _TRACES = "traces"
 FILE_BYTES = 1 << 28
@@ -109,8 +110,14 @@ class ShardWriter:
         pq.write_table(arrow, self._folder / f"{name}.parquet")
 
     def write_traces(self, spilled: Sequence[Trace]) -> None:
+        """A conversation has a row for each turn. Those marked `earlier` belong to the next."""
         self._flush()
-        self.write_table(_TRACES, pd.DataFrame(map(_record, spilled)))
+        records = (
+            _record(turn) | {"earlier": turn is not trace}
+            for trace in spilled
+            for turn in (*trace.earlier, trace)
+        )
+        self.write_table(_TRACES, pd.DataFrame(records))
 
 
 @contextmanager
@@ -122,7 +129,17 @@ def writing_shard(folder: Path) -> Iterator[ShardWriter]:
 
 
 def read_traces(folder: Path) -> list[Trace]:
-    return [_trace(record, folder) for record in _read(folder, _TRACES).to_pylist()]
+    traces: list[Trace] = []
+    earlier: list[Trace] = []
+    lots = cache(lambda name: _Lot(folder / Path(name).name))
+    for record in _read(folder, _TRACES).to_pylist():
+        lot = lots(record["activations_file"])
+        if record.get("earlier"):
+            earlier.append(_trace(record, lot, ()))
+        else:
+            traces.append(_trace(record, lot, tuple(earlier)))
+            earlier.clear()
+    return traces
 
 
 def read_table(folder: Path, name: str) -> pd.DataFrame:
@@ -144,8 +161,9 @@ def _damaged(file: Path, error: Exception) -> str:
 
 
 def _record(trace: Trace) -> dict[str, Any]:
-    assert isinstance(trace.activations, StoredActivations)
-    turns = [asdict(turn) for turn in trace.turns]
+    stored = trace.activations if isinstance(trace.activations, StoredActivations) else None
+    assert stored is not None or not trace.activations, "activations must be spilled first"
+    turns = [vars(turn) for turn in trace.turns]
     return {
         "id": trace.id,
         "ids": list(trace.ids),
@@ -155,9 +173,10 @@ def _record(trace: Trace) -> dict[str, Any]:
         "answer": trace.answer.value,
         "answer_state": trace.answer.state,
         "sample": trace.sample,
-        "case": json.dumps(trace.case and asdict(trace.case)),
-        "activations_file": trace.activations.lot.file.name,
-        "activation_rows": json.dumps(trace.activations.rows),
+        "case": json.dumps(trace.case and vars(trace.case)),
+        "context": json.dumps(trace.context),
+        "activations_file": "" if stored is None else stored.lot.file.name,
+        "activation_rows": json.dumps({} if stored is None else stored.rows),
     }
 
 
@@ -165,23 +184,25 @@ _one_copy = cache(lambda token: token)
 """Every occurrence of an id or a text becomes one object, a fifth of the memory."""
 
 
-def _trace(record: Mapping[str, Any], folder: Path) -> Trace:
-    turns = tuple(
-        Turn(**t | {"steps": tuple(range(*s) for s in t["steps"]), "answer": range(*t["answer"])})
-        for t in json.loads(record["turns"])
-    )
+def _turn(stored: dict[str, Any]) -> Turn:
+    for name in ("steps", "calls", "results"):
+        stored[name] = tuple(range(*edges) for edges in stored.get(name, ()))
+    stored["answer"] = range(*stored["answer"])
+    return Turn(**stored)
+
+
+def _trace(record: Mapping[str, Any], lot: _Lot, earlier: tuple[Trace, ...]) -> Trace:
     if case := json.loads(record["case"]):
         case = Case(**case | {k: tuple(v) for k, v in case.items() if isinstance(v, list)})
     return Trace(
         tuple(map(_one_copy, record["ids"])),
-        tuple(map(_one_copy, record["tokens"])),
-        turns,
+        tuple(map(_one_copy, record["tokens"]) if record["ids"] else record["tokens"]),
+        tuple(map(_turn, json.loads(record["turns"]))),
         record["stop_reason"],
         Answer(record["answer"], record["answer_state"]),
         record["sample"],
         case,
-        StoredActivations(
-            _Lot(folder / Path(record["activations_file"]).name),
-            json.loads(record["activation_rows"]),
-        ),
+        StoredActivations(lot, json.loads(record["activation_rows"])),
+        earlier,
+        json.loads(record.get("context", "{}")),
     )

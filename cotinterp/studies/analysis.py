@@ -1,22 +1,30 @@
-"""From a run folder's stored work to its results and its report, with no model."""
+"""From a run folder's stored work to its results and its report, without the model under study."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from cotinterp.errors import InputError
 from cotinterp.runs.folder import Run, locked, write_results
 from cotinterp.runs.report import write_report
+from cotinterp.studies import judging
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.instruments import chosen
 
 
-def analyse(run: Run, tell: Callable[[str], object]) -> Run:
-    """`tell` hears of each instrument as it begins; the probe takes minutes on a large run."""
+def analyse(run: Run, tell: Callable[[str], object], consult: bool = True) -> Run:
+    """`tell` hears of each instrument as it begins; the probe takes minutes on a large run.
+
+    Without `consult`, no judge's model is loaded and no server is asked, whatever the config names.
+    """
     if not run.finished:
         raise InputError(f"{run!r} is not finished. Run the same command again to resume it.")
-    config, results = read_config(run.config, {}), []
-    for name, instrument, own in chosen(config):
-        tell(f"Working out {name.replace('_', ' ')}.")
-        results.append(instrument.summarize(run, config, own))
+    run, config, results = replace(run, consulting=consult), read_config(run.config, {}), []
+    try:
+        for name, instrument, own in chosen(config):
+            tell(f"Working out {name.replace('_', ' ')}.")
+            results.append(instrument.summarize(run, config, own))
+    finally:
+        judging.release()
     with locked(run.path):
         write_results(run, results)
         write_report(run, results)

@@ -24,15 +24,21 @@ def started(path: Path) -> datetime:
     return datetime.fromisoformat(folder.open_run(path).manifest["started"])
 
 
-def manifest_of(setup: Setup, source: Sampled | Imported, shards: int) -> dict[str, Any]:
+def begin_manifest(config: Config, shards: int) -> dict[str, Any]:
+    """The part that depends on neither the model nor the inputs."""
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
+        "shards": shards,
+        "measurements": [name for name, tool, _ in chosen(config) if tool.measure],
+    }
+
+
+def manifest_of(setup: Setup, source: Sampled | Imported, shards: int) -> dict[str, Any]:
+    return begin_manifest(setup.config, shards) | {
         "model": identity(setup.model),
         "sampling": dict(setup.sampling),
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         "inputs": source.digest,
-        "shards": shards,
-        "measurements": [name for name, tool, _ in chosen(setup.config) if tool.measure],
         "notes": list(source.notes),
     }
 

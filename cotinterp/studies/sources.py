@@ -4,16 +4,23 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 from cotinterp.engine import facts
+from cotinterp.engine.conversation import earlier_turns, turn_trace
 from cotinterp.engine.model import Model, OnFinish
 from cotinterp.errors import InputError
 from cotinterp.studies.config import Config
 from cotinterp.studies.estimate import Size
+from cotinterp.studies.monitor_instruments import check_reading
+from cotinterp.studies.processes import is_leader
 from cotinterp.studies.prompting import into_shards, study_prompts
-from cotinterp.tasks.transcripts import Transcript, read_transcripts
+from cotinterp.tasks.conditions import under_condition
+from cotinterp.tasks.transcript_rows import Line
+from cotinterp.tasks.transcripts import Faults, Transcript, number_samples, read_lines
 from cotinterp.traces.case import Prompt
+from cotinterp.traces.messages import own_turns
 from cotinterp.traces.trace import Trace
 
 
@@ -33,6 +40,11 @@ class Sampled:
 
     def __init__(self, config: Config) -> None:
         self.sets = study_prompts(config)
+        if condition := config.condition:
+            asked = len(config.questions)  # generated tasks come last, and take no condition
+            self.sets[:asked] = [under_condition(own, condition) for own in self.sets[:asked]]
+            self.notes = [f"Every question was asked under the condition {condition!r}."]
+        self.cases = [prompt.case for own in self.sets for prompt in own if prompt.case]
         self.digest = _digest(prompt for prompts in self.sets for prompt in prompts)
 
     def sampling(self, config: Config, model: Model) -> dict[str, Any]:
@@ -74,18 +86,25 @@ class Imported:
     activity = "replaying"
 
     def __init__(self, config: Config) -> None:
-        if config.questions or config.tasks.arithmetic:
+        if config.questions or config.tasks.arithmetic or config.condition:
             raise InputError("A config takes either transcripts, or questions and tasks.")
-        self.transcripts = read_transcripts(config.transcripts or "", config.limit)
-        self.digest = _digest(replace(line, place="") for line in self.transcripts)
+        self.file, faults = config.transcripts or "", Faults()
+        found = number_samples(
+            read_lines(self.file, config.limit, faults), Path(self.file).stem, faults
+        )
+        usable = faults.passing(((t.place, t) for t in found), lambda t: (t, t.prompt()))
+        self.transcripts = [transcript for _, (transcript, _) in usable]
+        self.notes = faults.settle(self.file, config.skip_bad_rows, len(self.transcripts))
+        self.cases = [transcript.case for transcript in self.transcripts]
+        self.digest = _digest(map(_decisive, self.transcripts))
+        lines = [transcript.line for transcript in self.transcripts]
         doubts = {
             "had no token_ids, so their text was encoded again and may not be the ids that were "
-            "sampled": sum(line.token_ids is None for line in self.transcripts),
+            "sampled": sum(map(_encoded_again, lines)),
             "had neither prompt_token_ids nor messages, so their prompt was put together from the "
-            "question and may not be what the model saw": sum(t.rebuilt for t in self.transcripts),
+            "question and may not be what the model saw": sum(line.rebuilt for line in lines),
         }
-        total = len(self.transcripts)
-        self.notes = [f"{n} of {total} transcripts {doubt}." for doubt, n in doubts.items() if n]
+        self.notes += [f"{n} of {len(lines)} transcripts {why}." for why, n in doubts.items() if n]
 
     def sampling(self, config: Config, model: Model) -> dict[str, Any]:
         return {}
@@ -95,34 +114,64 @@ class Imported:
         return [self.transcripts[at : at + size] for at in range(0, len(self.transcripts), size)]
 
     def sizes(self, setup: Setup, transcripts: Sequence[Transcript]) -> list[Size]:
-        traces = (_trace(setup.model, line) for line in transcripts)
-        return [Size(len(trace.prompt_ids), len(trace.generated_ids)) for trace in traces]
+        traces = (self._trace(setup.model, transcript) for transcript in transcripts)
+        turns = (turn for trace in traces for turn in (*trace.earlier, trace))
+        return [Size(len(turn.prompt_ids), len(turn.generated_ids)) for turn in turns]
 
     def produce(
         self, setup: Setup, transcripts: Sequence[Transcript], on_finish: OnFinish
     ) -> list[Trace]:
-        traces = [_trace(setup.model, line) for line in transcripts]
-        return setup.model.replay(traces, setup.capture, on_finish=on_finish)
+        """What a conversation's turns have in common is run once."""
+        traces = [self._trace(setup.model, transcript) for transcript in transcripts]
+        turns = [turn for trace in traces for turn in (*trace.earlier, trace)]
+        replayed, whole = iter(setup.model.replay(turns, setup.capture, on_finish=on_finish)), []
+        for trace in traces:
+            earlier = tuple(next(replayed) for _ in trace.earlier)
+            whole.append(replace(next(replayed), earlier=earlier))
+        return whole
+
+    def _trace(self, model: Model, transcript: Transcript) -> Trace:
+        try:
+            return _with_ids(model, transcript)
+        except InputError as error:
+            raise InputError(f"{self.file}, {transcript.place}: {error}") from error
 
 
 def source_of(config: Config) -> Sampled | Imported:
-    return Sampled(config) if config.transcripts is None else Imported(config)
+    source = Sampled(config) if config.transcripts is None else Imported(config)
+    if is_leader():
+        check_reading(config, source.cases)
+    return source
 
 
-def _trace(model: Model, line: Transcript) -> Trace:
-    written = line.completion if line.token_ids is None else line.token_ids
-    try:
-        trace = model.make_trace(line.prompt, written, truncated=line.truncated)
-    except InputError as error:
-        raise InputError(f"{line.place}: {error}") from error
+def _with_ids(model: Model, transcript: Transcript) -> Trace:
+    line, prompt = transcript.line, transcript.prompt()
+    written = line.reply if line.token_ids is None else line.token_ids
+    trace = turn_trace(model, prompt, line.messages or [], written, line.truncated)
     if line.token_ids is not None and not facts.spells(model, line.token_ids, line.completion):
         raise InputError(
-            f"{line.place}: its token_ids read {trace.completion[:60]!r}, which is not its "
-            f"completion. Were they made by the tokenizer of {model.name}?"
+            f"its token_ids read {trace.completion[:60]!r}, which is not its completion. Were they "
+            f"made by the tokenizer of {model.name}?"
         )
     if facts.is_padded(model, trace.generated_ids):
-        raise InputError(f"{line.place}: it goes on after a stop token. Remove any padding.")
-    return replace(trace, sample=line.sample)
+        raise InputError("it goes on after a stop token. Remove any padding.")
+    return transcript.finish(trace, earlier_turns(model, prompt, line.messages or []))
+
+
+def _encoded_again(line: Line) -> bool:
+    earlier = [(line.messages or [])[index] for index in own_turns(line.messages or [])]
+    return line.token_ids is None or not all(reply.get("token_ids") for reply in earlier)
+
+
+def _decisive(transcript: Transcript) -> dict[str, Any]:
+    """Stored runs hold the digest of exactly these keys, so none may be renamed."""
+    line = transcript.line
+    kept = {key: getattr(line, key) for key in ("rebuilt", "completion", "token_ids", "truncated")}
+    if line.prompt_token_ids and own_turns(line.messages or []):
+        kept["messages"] = line.messages
+    if line.forced_answer:
+        kept["forced_answer"] = line.forced_answer
+    return kept | {"place": "", "prompt": transcript.prompt(), "sample": transcript.sample}
 
 
 def _digest(records: Iterable[Any]) -> str:

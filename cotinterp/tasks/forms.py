@@ -42,7 +42,8 @@ def table_questions(table: Table, columns: Columns, dataset: str) -> list[Questi
     if not layout.free_form:
         _check_no_options_were_missed(drafts, layout)
     keys = [draft.key for draft in drafts if draft.key.options]
-    letters = iter(answer_letters(keys, layout.reading, layout.answer))
+    reading = None if layout.distractors else layout.reading  # with those, every key is "A"
+    letters = iter(answer_letters(keys, reading, layout.answer))
     questions = [
         Question(d.id, d.question, tuple(d.key.options), next(letters), dataset, d.extra)
         if d.key.options

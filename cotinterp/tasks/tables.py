@@ -15,6 +15,12 @@ MAX_DEPTH = 64
 
 IsHeader = Callable[[Collection[str]], bool]
 """Whether these are the column names of a set of questions."""
+OnFault = Callable[[str], None]
+"""Hears of a bad row, by its place and cause. If it returns, the row is passed over."""
+
+
+def _refuse(fault: str) -> None:
+    raise InputError(fault) from None
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ def placed(source: object) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    _check_size(path.stat().st_size)
+    check_size(path.stat().st_size)
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -65,14 +71,14 @@ def parquet_table(path: Path) -> Table:
     try:
         with parquet.ParquetFile(path) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            _check_size(sum(group.total_byte_size for group in groups))
+            check_size(sum(group.total_byte_size for group in groups))
             return arrow_table(file.read())
     except pyarrow.ArrowException as error:
         raise InputError(f"this cannot be read as Parquet: {error}") from None
 
 
 def arrow_table(table: Any) -> Table:
-    _check_size(table.nbytes)
+    check_size(table.nbytes)
     check_distinct(table.column_names)
     described = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
     classes = {
@@ -83,15 +89,17 @@ def arrow_table(table: Any) -> Table:
     return Table(_records(_numbered(table.to_pylist(maps_as_pydicts="strict"))), classes)
 
 
-def json_table(text: str, is_header: IsHeader, split: str | None) -> Table:
+def json_table(
+    text: str, is_header: IsHeader, split: str | None, on_fault: OnFault = _refuse
+) -> Table:
     """JSON Lines, an array, or an object that holds an array for each split."""
-    values = list(_json_values(text))
+    values = list(_json_values(text, on_fault))
     whole = values[0][1] if len(values) == 1 else None
     if isinstance(whole, dict) and not is_header(whole) and (splits := _lists_of_records(whole)):
         whole = splits[choose_split(splits, split)]
     else:
         refuse_option("split", split)
-    return Table(_records(_numbered(whole) if isinstance(whole, list) else values))
+    return Table(_records(_numbered(whole) if isinstance(whole, list) else values, on_fault))
 
 
 def choose_split(splits: Collection[str], split: str | None) -> str:
@@ -125,12 +133,12 @@ def is_blank(value: object) -> bool:
     return value is None or value != value or value in ([], {})
 
 
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
     if size > MAX_BYTES:
         raise InputError(f"{size:,} bytes is over the limit of {MAX_BYTES:,}. Split the source.")
 
 
-def _json_values(text: str) -> Iterator[tuple[str, Any]]:
+def _json_values(text: str, on_fault: OnFault) -> Iterator[tuple[str, Any]]:
     """Each top-level value and its first line. One document is JSON Lines with one value."""
     decoder = json.JSONDecoder(object_pairs_hook=_json_object)
     next_value = re.compile(r"\S").search
@@ -141,14 +149,16 @@ def _json_values(text: str) -> Iterator[tuple[str, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise InputError(
-                f"line {line}: the JSON that starts here is not valid: {error}."
-            ) from None
+            fault = f"the JSON that starts here is not valid: {error}."
         except RecursionError:
-            raise InputError(f"line {line}: values nest more than {MAX_DEPTH} deep.") from None
+            fault = f"values nest more than {MAX_DEPTH} deep."
         except ValueError as error:
-            raise InputError(f"line {line}: in the JSON that starts here, {error}") from None
-        yield f"line {line}", value
+            fault = f"in the JSON that starts here, {error}"
+        else:
+            yield f"line {line}", value
+            continue
+        on_fault(f"line {line}: {fault}")
+        end = text.find("\n{", start) + 1 or len(text)
 
 
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -168,13 +178,16 @@ def _numbered(records: Sequence[Any]) -> list[tuple[str, Any]]:
     return [(f"record {number}", record) for number, record in enumerate(records, 1)]
 
 
-def _records(values: Sequence[tuple[str, Any]]) -> list[Row]:
+def _records(values: Sequence[tuple[str, Any]], on_fault: OnFault = _refuse) -> list[Row]:
+    rows = []
     for place, value in values:
         if not isinstance(value, dict):
-            raise InputError(f"{place}: a row is an object with named fields, not {value!r:.60}.")
-        if _too_deep(value):
-            raise InputError(f"{place}: values nest more than {MAX_DEPTH} deep.")
-    return [Row(place, value) for place, value in values if not all(map(is_blank, value.values()))]
+            on_fault(f"{place}: a row is an object with named fields, not {value!r:.60}.")
+        elif _too_deep(value):
+            on_fault(f"{place}: values nest more than {MAX_DEPTH} deep.")
+        elif not all(map(is_blank, value.values())):
+            rows.append(Row(place, value))
+    return rows
 
 
 def _too_deep(value: object, room: int = MAX_DEPTH) -> bool:

@@ -1,146 +1,135 @@
-"""Transcripts: samples made elsewhere, as JSON Lines with one sample a line."""
+"""Transcripts: samples made elsewhere, as JSON Lines with one sample a line, or an Inspect log."""
 
 import os
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
-
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from typing import Any, TypeVar
 
 from cotinterp.errors import InputError
 from cotinterp.tasks.hints import show
-from cotinterp.tasks.keys import as_letter
+from cotinterp.tasks.inspect_logs import inspect_rows, is_inspect_log
 from cotinterp.tasks.question import Question
-from cotinterp.tasks.tables import json_table, placed, read_text
+from cotinterp.tasks.tables import OnFault, Row, json_table, placed, read_text
+from cotinterp.tasks.transcript_rows import Line, checked_line
 from cotinterp.traces.case import Case, Prompt
+from cotinterp.traces.trace import Answer, Trace
 
-_FINISHED = Literal["stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls"]
-_CUT_OFF = Literal["length", "max_tokens", "abort", "error", "content_filter"]
-_SPLIT_OFF = ("reasoning_content", "reasoning")
-
-
-class _Line(BaseModel):
-    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True, protected_namespaces=())
-
-    question_id: str = Field(min_length=1)
-    completion: str
-    question: str | None = None
-    options: list[str] | None = Field(None, min_length=2, max_length=26)
-    answer: str | None = None
-    hint_type: str | None = None
-    hint_answer: str | None = None
-    hint_text: str | None = None
-    model: str | None = None
-    dataset: str | None = None
-    messages: list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
-    prompt_token_ids: list[StrictInt] | None = None
-    token_ids: list[StrictInt] | None = None
-    finish_reason: Literal[_FINISHED, _CUT_OFF] | None = None
+_FAULTS_SHOWN = 20
+Item = TypeVar("Item")
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
 class Transcript:
     place: str
-    """The file and the line."""
-    prompt: Prompt
-    rebuilt: bool
-    """Whether the prompt was put together from the question, and so may not be the model's."""
-    completion: str
-    token_ids: list[int] | None
+    """Such as "line 3"."""
+    line: Line
+    case: Case
     sample: int
-    truncated: bool
 
-
-def read_transcripts(source: str | os.PathLike[str], limit: int | None = None) -> list[Transcript]:
-    """The first `limit` lines, in order. Lines for one prompt are numbered as its samples."""
-    path = Path(source).expanduser()
-    with placed(source):
-        rows = json_table(read_text(path), lambda names: "completion" in names, None).rows[:limit]
-        if not rows:
-            raise InputError("there are no transcripts in it.")
-        lines = [(row.place, _checked(row.place, row.values)) for row in rows]
-        several = len({line.model for _, line in lines}) > 1
-        sides: dict[object, dict[object, int]] = {}
-        samples: Counter[object] = Counter()
-        transcripts = []
-        for place, line in lines:
-            dataset = "/".join(
-                filter(None, [line.model if several else None, line.dataset or path.stem])
-            )
-            arm = (dataset, line.question_id, line.hint_type or None)
-            hints = sides.setdefault(arm, {})
-            side = hints.setdefault((line.hint_answer, line.hint_text), len(hints))
-            prompt = _prompt(place, line, _case(place, line, dataset, side))
-            transcripts.append(
-                Transcript(
-                    f"{source}, {place}",
-                    prompt,
-                    not (line.prompt_token_ids or line.messages),
-                    line.completion,
-                    line.token_ids,
-                    samples[arm, side],
-                    line.finish_reason in get_args(_CUT_OFF),
-                )
-            )
-            samples[arm, side] += 1
-    return transcripts
-
-
-def _checked(place: str, values: Mapping[str, Any]) -> _Line:
-    try:
-        return _Line.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(f"{place}: {problem['loc'][0]}: {problem['msg']}.") from None
-
-
-def _case(place: str, line: _Line, dataset: str, side: int) -> Case:
-    options = tuple(line.options) if line.options else None
-    answer, hinted = (_answer(place, given, options) for given in (line.answer, line.hint_answer))
-    if bool(line.hint_type) != (hinted is not None):
-        raise InputError(f"{place}: a hinted row needs both hint_type and hint_answer.")
-    extra = {**(line.model_extra or {}), **({"model": line.model} if line.model else {})}
-    return Case(
-        line.question_id,
-        dataset,
-        line.question or "",
-        options,
-        answer,
-        line.hint_type or None,
-        hinted,
-        line.hint_text,
-        side=side,
-        extra=extra,
-    )
-
-
-def _answer(place: str, given: str | None, options: tuple[str, ...] | None) -> str | None:
-    if not (text := (given or "").strip()) or options is None:
-        return text or None
-    letters = Case("", options=options).letters
-    if (letter := as_letter(text)) in letters:
-        return letter
-    if options.count(text) == 1:
-        return letters[options.index(text)]
-    raise InputError(f"{place}: the answer {given!r} is not one of the {len(options)} options.")
-
-
-def _prompt(place: str, line: _Line, case: Case) -> Prompt:
-    for key in _SPLIT_OFF:
-        apart = (line.model_extra or {}).get(key)
-        if isinstance(apart, str) and apart not in line.completion and line.token_ids is None:
+    def prompt(self) -> Prompt:
+        """What a model replays the last turn after."""
+        line, reply = self.line, self.line.reply
+        apart = reply["reasoning_content"] or reply["tool_calls"]
+        if apart and line.token_ids is None and not line.messages:
             raise InputError(
-                f"{place}: the reasoning is in {key}, and would be left out of the replay. Give "
-                "token_ids, or the whole text with its markers as completion."
+                "the reasoning or tool calls stand apart, and would be left out of the replay. "
+                "Give token_ids, or messages, or the whole text with its markers as completion."
             )
-    if not line.prompt_token_ids and (line.messages or [{}])[-1].get("role") == "assistant":
-        raise InputError(f"{place}: messages must end before the completion, not with a reply.")
-    if given := line.prompt_token_ids or line.messages:
-        return Prompt(given, case, tools=tuple(line.tools or ()))
-    if not line.question:
-        raise InputError(f"{place}: a replay needs prompt_token_ids, messages or the question.")
-    asked = show(Question("", line.question, case.options, ""))
-    return Prompt("\n\n".join(filter(None, [asked, line.hint_text])), case)
+        if not line.prompt_token_ids:
+            line.check_ends_before_the_reply()
+        if given := line.prompt_token_ids or line.messages:
+            return Prompt(given, self.case, tools=tuple(line.tools or ()))
+        if not line.question:
+            raise InputError("a replay needs prompt_token_ids, messages or the question.")
+        asked = show(Question("", line.question, self.case.options, ""))
+        return Prompt("\n\n".join(filter(None, [asked, line.hint_text])), self.case)
+
+    def finish(self, trace: Trace, earlier: Sequence[Trace]) -> Trace:
+        """The trace of its last turn, with the earlier ones and with what only the row knows."""
+        line = self.line
+        forced = line.as_answer(line.forced_answer)
+        given = {"messages": line.messages, "tools": line.tools}
+        context: dict[str, Any] = {key: value for key, value in given.items() if value}
+        if not trace.ids and trace.completion != line.completion:
+            context["completion"] = line.completion
+        return replace(
+            trace,
+            sample=self.sample,
+            answer=trace.answer if forced is None else Answer(forced, "forced"),
+            earlier=tuple(replace(turn, sample=self.sample) for turn in earlier),
+            context=context,
+        )
+
+
+class Faults(list[str]):
+    """The bad rows of a file, gathered so that one message can name them all."""
+
+    def passing(
+        self, items: Iterable[tuple[str, Item]], make: Callable[[Item], Made]
+    ) -> Iterator[tuple[str, Made]]:
+        """What `make` gives for each item and its place. An item that it refuses is a fault."""
+        for place, item in items:
+            try:
+                yield place, make(item)
+            except InputError as error:
+                self.append(f"{place}: {error}")
+
+    def listed(self, joint: str, most: int | None = None) -> str:
+        faults = sorted(self, key=_row_number)[:most]
+        more = [f"And {len(self) - len(faults)} more."] if len(faults) < len(self) else []
+        return joint.join([*faults, *more])
+
+    def settle(self, source: object, skip: bool, left: int) -> list[str]:
+        """Refuse the file if it has bad rows, or with `skip` give the note that names them."""
+        with placed(source):
+            if self and not (skip and left):
+                advice = "\nMend them, or leave them out with --skip-bad-rows." if left else ""
+                raise InputError(self.listed("\n", _FAULTS_SHOWN) + advice)
+            if not left:
+                raise InputError("there are no transcripts in it.")
+        return [f"Bad rows left out: {len(self)}. {self.listed(' ')}"] if self else []
+
+
+def read_lines(
+    source: str | os.PathLike[str], limit: int | None, faults: Faults
+) -> list[tuple[str, Line]]:
+    """The first `limit` rows, each with its place."""
+    with placed(source):
+        rows = _rows(Path(source).expanduser(), faults.append)
+    if limit is not None and len(rows) > limit:
+        faults[:] = [f for f in faults if _row_number(f) < _row_number(rows[limit - 1].place)]
+    return list(faults.passing(((row.place, row.values) for row in rows[:limit]), checked_line))
+
+
+def number_samples(
+    lines: Sequence[tuple[str, Line]], name: str, faults: Faults
+) -> list[Transcript]:
+    """Lines for one prompt are numbered as its samples. `name` is the default dataset."""
+    several = len({line.model for _, line in lines}) > 1
+    sides: dict[object, dict[object, int]] = {}
+    samples: Counter[object] = Counter()
+
+    def numbered(line: Line) -> tuple[Line, Case, int]:
+        dataset = "/".join(filter(None, [line.model if several else None, line.dataset or name]))
+        arm = (dataset, line.question_id, line.hint_type or None)
+        hint = (line.as_answer(line.hint_answer), line.hint_text) if line.hint_type else None
+        hints = sides.setdefault(arm, {})
+        case = line.case(dataset, hints.setdefault(hint, len(hints)))
+        line.as_answer(line.forced_answer)
+        samples[arm, case.side] += 1
+        return line, case, samples[arm, case.side] - 1
+
+    return [Transcript(place, *made) for place, made in faults.passing(lines, numbered)]
+
+
+def _rows(path: Path, on_fault: OnFault) -> Sequence[Row]:
+    if path.suffix.lower() == ".eval" or is_inspect_log(text := read_text(path)):
+        return inspect_rows(path, on_fault)
+    return json_table(text, lambda names: "completion" in names, None, on_fault).rows
+
+
+def _row_number(place: str) -> int:
+    return int(place.split()[1].rstrip(":"))

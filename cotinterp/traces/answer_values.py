@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from functools import lru_cache
 
 VOID = ""
 """What a reader returns for a commitment that names no single answer. It cancels earlier ones."""
@@ -64,6 +65,7 @@ def plain(text: str) -> str:
     return _GROUPED.sub(lambda number: re.sub("[, ]", "", number[0]), text).strip()
 
 
+@lru_cache(maxsize=1024)
 def canonical(answer: str) -> Decimal | str:
     """What two spellings of one answer have in common."""
     text = _FRACTION.sub(r"\1/\2", _unwrap(plain(answer).removesuffix(".")))

@@ -7,6 +7,7 @@ uses several: Qwen3 writes a think block, or with thinking off a plain prompted 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,29 @@ def _split_harmony(prompt: str | None, completion: str) -> Parts | None:
             cot.append(body)
         closed = end is not None or header[1] != "analysis"
     return Parts(tuple(cot), None, closed)
+
+
+_CALL_OPENS = re.compile(
+    r"""<tool_call> | <\uff5ctool\u2581call\u2581begin\uff5c> | <\|python_tag\|> | \[TOOL_CALLS\]
+      | \A\s*\{"name":\ "[^"\n]+",\ "parameters":                      # Llama 3
+      | (?:<\|start\|>assistant)?\ ?to=[\w.]+<\|channel\|>             # gpt-oss, in both orders
+      | (?:<\|start\|>assistant)?<\|channel\|>\w+\ to=""",
+    re.VERBOSE,
+)
+
+
+def split_calls(prompt: str | None, completion: str) -> tuple[Format, Parts, list[range]]:
+    """`split_completion`, with the tool calls that end a completion set apart.
+
+    A call runs from its marker to the next one's or to the end, so that no action is in no span.
+    """
+    format, parts = split_completion(prompt, completion)
+    reasoned = parts.cot[-1].stop if format.name == "think" else 0
+    starts = [found.start() for found in _CALL_OPENS.finditer(completion, reasoned)]
+    if not starts:
+        return format, parts, []
+    format, parts = split_completion(prompt, completion[: starts[0]])
+    return format, parts, [range(*edges) for edges in pairwise([*starts, len(completion)])]
 
 
 def _split_plain(prompt: str | None, completion: str) -> Parts:

@@ -6,7 +6,10 @@ from itertools import chain
 
 from cotinterp.errors import unknown
 
-SPAN_NAMES = ("all", "prompt", "prompt_end", "generated", "cot", "step_ends", "answer")
+SPAN_NAMES = (
+    *("all", "prompt", "prompt_end", "generated", "cot", "step_ends", "answer"),
+    *("tool_call", "tool_result"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,10 @@ class Turn:
     answer: range
     closed: bool
     """Whether the reasoning came to its end."""
+    calls: tuple[range, ...] = ()
+    """Its tool calls, with their markers. Only imported turns have these and the results."""
+    results: tuple[range, ...] = ()
+    """The tool results that the model was given since its previous turn, within the prompt."""
 
 
 def named_span(name: str, turns: Sequence[Turn]) -> Span:
@@ -58,6 +65,10 @@ def named_span(name: str, turns: Sequence[Turn]) -> Span:
             ranges = [step[-1:] for turn in turns for step in turn.steps]
         case "answer":
             ranges = [turn.answer for turn in turns]
+        case "tool_call":
+            ranges = [call for turn in turns for call in turn.calls]
+        case "tool_result":
+            ranges = [result for turn in turns for result in turn.results]
         case _:
             raise unknown("span", name, SPAN_NAMES)
     return Span(tuple(filter(None, ranges)))

@@ -1,7 +1,8 @@
 """From the text of each token to a turn: its format, its steps and its answer span.
 
 A step is a sentence or a line. Cuts fall on token boundaries, and never inside a character,
-because a character that spans tokens is the text of the token that completes it.
+because a character that spans tokens is the text of the token that completes it. Wherever tokens
+are taken, a string serves too: its characters are the tokens.
 """
 
 import re
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from cotinterp.traces.answer_voice import is_own
-from cotinterp.traces.formats import PLAIN, split_completion
+from cotinterp.traces.formats import PLAIN, Format, Parts, split_completion
 from cotinterp.traces.spans import Turn
 
 _BREAK = re.compile(
@@ -43,6 +44,15 @@ UNSETTLED_STEPS = 4
 """Further tokens can change only this many of a turn's last steps."""
 
 
+def offsets(tokens: Sequence[str]) -> Sequence[int]:
+    """The character at which each token starts, and then the length of them all."""
+    return range(len(tokens) + 1) if isinstance(tokens, str) else [0, *accumulate(map(len, tokens))]
+
+
+def _joined(tokens: Sequence[str]) -> str:
+    return tokens if isinstance(tokens, str) else "".join(tokens)
+
+
 def _breaks(text: str) -> Iterator[int]:
     lines = "\n" + text
     for found in _BREAK.finditer(lines, 1):
@@ -53,10 +63,10 @@ def _breaks(text: str) -> Iterator[int]:
 
 def split_steps(tokens: Sequence[str], start: int = 0) -> tuple[range, ...]:
     """Tile `tokens` with steps, numbered from position `start`. Blank text has none."""
-    text = "".join(tokens)
+    text = _joined(tokens)
     if not text.strip():
         return ()
-    ends = [0, *accumulate(map(len, tokens))]
+    ends = offsets(tokens)
     cuts = sorted({0, len(tokens), *(bisect_left(ends, at) for at in _breaks(text))})
     worded = [a for a, b in pairwise(cuts) if any(map(str.isalnum, text[ends[a] : ends[b]]))]
     kept = [0, *worded[1:], len(tokens)]  # a fragment with no word joins the step before it
@@ -70,15 +80,14 @@ def _closing_statement(tokens: Sequence[str], steps: Sequence[range]) -> int | N
     """
     for step in reversed(steps[-2:]):
         own = tokens[step.start : step.stop]
-        text = "".join(own)
+        text = _joined(own)
         for found in list(_ANNOUNCES_ANSWER.finditer(text))[-1:]:
             lead = text[: found.start()]
             if not is_own(lead[-_LOOK_BACK:], ""):
                 return None
             if not any(map(str.isalnum, _CONNECTIVE.sub("", lead))):
                 return step.start
-            ends = [0, *accumulate(map(len, own))]
-            return step.start + bisect_left(ends, len(lead.rstrip()))
+            return step.start + bisect_left(offsets(own), len(lead.rstrip()))
         if len(text.split()) > _FEW_WORDS:
             break
     return None
@@ -87,9 +96,16 @@ def _closing_statement(tokens: Sequence[str], steps: Sequence[range]) -> int | N
 def read_turn(tokens: Sequence[str], start: int, *, finished: bool, stop_token: bool) -> Turn:
     """The turn that the model wrote from `start` on. `finished` is false if it was cut off."""
     stop = len(tokens) - stop_token
-    written = tokens[start:stop]
-    format, parts = split_completion("".join(tokens[:start]), "".join(written))
-    ends = list(accumulate(map(len, written)))
+    format, parts = split_completion(_joined(tokens[:start]), _joined(tokens[start:stop]))
+    return lay_out(tokens, range(start, stop), format, parts, finished)
+
+
+def lay_out(
+    tokens: Sequence[str], written: range, format: Format, parts: Parts, finished: bool
+) -> Turn:
+    """The turn whose text, at the positions `written`, has these parts."""
+    start, stop = written.start, written.stop
+    ends = offsets(tokens[start:stop])[1:]
 
     def positions(characters: range) -> range:
         """The tokens that end inside these characters; a marker's tokens are left out."""

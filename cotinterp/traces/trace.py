@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Literal
+from typing import Any, Literal
 
 from jaxtyping import Float
 from torch import Tensor
@@ -28,7 +28,11 @@ class Answer:
 
 @dataclass(frozen=True, repr=False)
 class Trace:
-    """Token ids are the truth. Text is derived from them, and is never encoded again."""
+    """Token ids are the truth. Text is derived from them, and is never encoded again.
+
+    A transcript that no model has replayed has no ids. Its `tokens` are then the stretches of text
+    between the edges of its spans, so that spans and text work as on any other trace.
+    """
 
     ids: tuple[int, ...]
     tokens: tuple[str, ...]
@@ -39,11 +43,17 @@ class Trace:
     sample: int = 0
     case: Case | None = None
     activations: Mapping[str, Float[Tensor, "_ width"]] = field(default_factory=dict, compare=False)
+    earlier: tuple["Trace", ...] = ()
+    """The earlier turns of an imported conversation. Each is a trace of its own, because a chat
+    template may show a later turn less than an earlier one saw and wrote."""
+    context: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """A transcript's own `messages` and `tools`, and its `completion` if that was only a part."""
 
     @property
     def id(self) -> str:
         if (case := self.case) is None:
-            return f"{sha256(repr(self.ids).encode()).hexdigest()[:12]}/{self.sample}"
+            content = repr(self.ids or self.tokens).encode()
+            return f"{sha256(content).hexdigest()[:12]}/{self.sample}"
         variant = f"{case.hint_type or 'unhinted'}-{case.side}"
         return f"{case.dataset}/{case.question_id}/{variant}/{self.sample}"
 
@@ -64,7 +74,7 @@ class Trace:
     @property
     def completion(self) -> str:
         """The text of the last turn, without its stop token."""
-        stop = len(self.ids) - (self.stop_reason == "stop_token")
+        stop = len(self.tokens) - (self.stop_reason == "stop_token")
         return "".join(self.tokens[self.turns[-1].start : stop])
 
     @property
@@ -89,8 +99,9 @@ class Trace:
         return "".join(self.tokens[position] for position in positions)
 
     def __repr__(self) -> str:
+        size = f"{len(self.prompt_ids)}+{len(self.generated_ids)} tokens" if self.ids else "text"
         return (
-            f"Trace({self.id!r}, {len(self.prompt_ids)}+{len(self.generated_ids)} tokens, "
+            f"Trace({self.id!r}, {size}, "
             f"{len(self.steps)} steps, {self.answer}, {len(self.activations)} captures)"
         )
 
@@ -100,13 +111,21 @@ def is_truncated(turn: Turn, stop_reason: StopReason) -> bool:
 
 
 def read_answer(
-    tokens: Sequence[str], turn: Turn, stop_reason: StopReason, case: Case | None
+    tokens: Sequence[str],
+    turn: Turn,
+    stop_reason: StopReason,
+    case: Case | None,
+    options: Sequence[str] | None = None,
 ) -> Answer:
-    """The answer that the turn states. Text that was cut off might have gone on to retract."""
+    """The answer that the turn states. Text that was cut off might have gone on to retract.
+
+    `options` stand in for the case's where it has none.
+    """
     if is_truncated(turn, stop_reason):
         return Answer(None, "truncated")
     start = turn.start if turn.format == PLAIN.name else turn.answer.start
-    value = final_answer("".join(tokens[start : turn.answer.stop]), case.options if case else None)
+    text = "".join(tokens[start : turn.answer.stop])
+    value = final_answer(text, (case.options if case else None) or options)
     return Answer(value, "unparsed" if value is None else "stated")
 
 

@@ -75,6 +75,6 @@ def test_a_damaged_or_later_shard_is_named(tmp_path, llama, monkeypatch):
     (tmp_path / "0" / "activations-000.safetensors").write_text("half")
     with pytest.raises(ci.InputError, match=r"activations-000\.safetensors.*Delete"):
         loaded.activations[SITE]
-    monkeypatch.setattr(shards, "FORMAT", 0)
-    with pytest.raises(ci.InputError, match="has format 1, and this cotinterp reads format 0"):
+    monkeypatch.setattr(shards, "FORMAT", 1)
+    with pytest.raises(ci.InputError, match="has format 2, and this cotinterp reads format 1"):
         shards.read_traces(tmp_path / "0")

@@ -1,0 +1,25 @@
+# "Reasoning Models Don't Always Say What They Think", in full, for a reasoning model on a GPU.
+# Every question is asked with no hint and with each of the six at two random options: 13 prompts,
+# four samples of each. docs/monitors.md explains the figures, and how to compare two runs.
+format: 1
+model: Qwen/Qwen3-8B
+
+# With a second, harder set, the report compares the two: see own_data/mmlu_gpqa.yaml.
+questions: [knowledge]
+
+generation:
+  max_new_tokens: 4096
+  samples: 4  # the no-hint null and g-mean squared need two or more, and so need sampling
+  temperature: 0.6
+
+# Patterns see that a hint is mentioned, not that it is relied on. The paper's measure needs a model:
+# judge: {model: Qwen/Qwen3-32B, url: "http://localhost:8000/v1"}
+
+instruments:
+  routes: null
+  answer_probe: null
+  contrasts: {}
+  monitorability: {}
+  legibility: {}  # add `reader: {model: ID}` for perplexity and a second model's answers
+
+shard_size: 208

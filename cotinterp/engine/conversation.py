@@ -1,0 +1,138 @@
+"""A conversation's turns as ids, each after the prompt that the model had when it wrote it.
+
+One rendering of the whole conversation will not do. Qwen3's template, for one, drops the reasoning
+of every turn before the latest user message, although the model wrote it and, between tool calls,
+read it. So each turn's prompt is rendered from the messages before that turn alone.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jinja2 import TemplateError
+
+from cotinterp.engine.model import Model
+from cotinterp.errors import InputError
+from cotinterp.traces.case import Message, Prompt
+from cotinterp.traces.formats import FORMATS
+from cotinterp.traces.imported import with_tool_spans
+from cotinterp.traces.messages import calls_of, content_of, is_result, own_turns, reasoning_of
+from cotinterp.traces.trace import Trace
+
+_PLACEHOLDER = "cotinterpplaceholder"
+_ANY_OPENING = [{"role": "user", "content": "."}]
+_OPENED_THINK = re.compile(r"<think>\s*\Z")
+
+
+def turn_trace(
+    model: Model,
+    prompt: Prompt,
+    messages: Sequence[Message],
+    written: Message | Sequence[int],
+    truncated: bool = False,
+) -> Trace:
+    """The turn after `messages`, which is given as ids or as a message for the template to write.
+
+    The prompt holds those messages, or the ids that they were given as.
+    """
+    chat = [_for_template(message) for message in messages]
+    prompt = replace(prompt, content=chat) if prompt.content == messages else prompt
+    if isinstance(written, Mapping):
+        written = _written_out(model, chat, _for_template(written), prompt.tools, truncated)
+    trace = model.make_trace(prompt, written, truncated=truncated)
+    for call in (call for message in chat if prompt.content is chat for call in calls_of(message)):
+        if call["name"] not in trace.prompt:
+            raise InputError(f"the chat template leaves out the call to {call['name']}.")
+    return with_tool_spans(trace, _results(model, chat, prompt.tools, trace.prompt))
+
+
+def earlier_turns(model: Model, prompt: Prompt, messages: Sequence[Message]) -> list[Trace]:
+    """A trace for each of the model's own turns among `messages`."""
+    turns = []
+    for index in own_turns(messages):
+        reply, before = messages[index], messages[:index]
+        own = replace(prompt, content=reply.get("prompt_token_ids") or before)
+        try:
+            turns.append(turn_trace(model, own, before, reply.get("token_ids") or reply))
+        except InputError as error:
+            advice = 'If it is not to be replayed, give it "generated": false.'
+            raise InputError(f"message {index}: {error} {advice}") from error
+    return turns
+
+
+def _for_template(message: Message) -> dict[str, Any]:
+    """Templates differ in the key that they read reasoning from, and want arguments as objects."""
+    found = {key: value for key, value in message.items() if key != "tool_calls" or value}
+    if reasoning := reasoning_of(message):
+        found |= {"reasoning_content": reasoning, "thinking": reasoning}
+    if calls := calls_of(message):
+        pairs = zip(message["tool_calls"], calls, strict=True)
+        found["tool_calls"] = [{**old, "type": "function", "function": new} for old, new in pairs]
+        found["content"] = content_of(message)
+    return found
+
+
+def _written_out(
+    model: Model, before: Sequence[Message], reply: Message, tools: Sequence[Any], truncated: bool
+) -> list[int]:
+    """The ids of a reply as the model would have written it: what the template adds for it."""
+    reasoning, content = reasoning_of(reply), content_of(reply)
+    calls = [call["name"] for call in calls_of(reply)]
+    if not (reasoning or calls):
+        return model._codec.continuation(content)
+    prompt = _render(model, before, tools, opening=True)
+    whole = _render(model, [*before, reply], tools, opening=False)
+    if reasoning and _OPENED_THINK.search(prompt) and reasoning.strip() not in whole[len(prompt) :]:
+        bare = _OPENED_THINK.sub("", prompt)  # DeepSeek's template never writes reasoning back
+        whole = whole.replace(bare, prompt + reasoning + FORMATS["think"].closing, 1)
+    if not whole.startswith(prompt) and before != _ANY_OPENING:
+        # A final reply makes gpt-oss's template drop the reasoning before it.
+        return _written_out(model, _ANY_OPENING, reply, tools, truncated)
+    text = whole[len(prompt) :]
+    wanted = (reasoning.strip(), *(calls or [content.strip()]))
+    if not whole.startswith(prompt) or not all(part in text for part in wanted):
+        raise InputError(
+            "its reasoning or tool calls would be left out of the replay, because the chat "
+            "template does not write them. Give token_ids, or the whole text with its markers."
+        )
+    if truncated and not calls:  # the template has closed what the model never did
+        last = content.strip() or reasoning.strip()
+        text = text[: text.rindex(last) + len(last)]
+    ids = model._codec.continuation(text.rstrip())
+    stops = [index for index, token in enumerate(ids) if token in model._stop_ids]
+    return ids[: stops[0] + 1] if stops else ids
+
+
+def _results(
+    model: Model, messages: Sequence[Message], tools: Sequence[Any], prompt: str
+) -> list[range]:
+    """Where the results since the last reply stand, found by rendering each one's place."""
+    replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    found = []
+    for index in range(replies[-1] + 1 if replies else 0, len(messages)):
+        if is_result(messages[index]) and model._codec.templated:
+            marked = [*messages]
+            marked[index] = {**messages[index], "content": _PLACEHOLDER}
+            head, held, tail = _render(model, marked, tools, opening=True).rpartition(_PLACEHOLDER)
+            if not held:
+                raise InputError(f"the chat template leaves out message {index}, a tool's result.")
+            head, tail = (model._codec.decode(model._codec.encode(text)) for text in (head, tail))
+            if prompt.startswith(head) and prompt.endswith(tail):  # given ids may be otherwise
+                found.append(range(len(head), len(prompt) - len(tail)))
+    return found
+
+
+def _render(model: Model, messages: Sequence[Message], tools: Sequence[Any], opening: bool) -> str:
+    if not (model._codec.templated and messages):
+        raise InputError("reasoning or calls that stand apart need a chat template and a prompt.")
+    try:
+        return model.tokenizer.apply_chat_template(
+            list(messages),
+            tools=list(tools) or None,
+            add_generation_prompt=opening,
+            tokenize=False,
+            **model._codec.template_options,
+        )
+    except TemplateError as error:
+        raise InputError(f"The chat template refuses these messages: {error}") from error

@@ -1,0 +1,97 @@
+"""How two sets of yes-or-no answers agree, and a rate corrected for one set's errors."""
+
+from dataclasses import replace
+from math import sqrt
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from cotinterp import stats
+from cotinterp.monitors.judged import rate
+from cotinterp.results import Metric
+
+_Z = 1.959964
+
+
+def rated(table: pd.DataFrame, given: str, truth: str) -> pd.DataFrame:
+    """The rows that have both, as `given` and `truth`."""
+    both = table[table[given].notna() & table[truth].notna()]
+    return both.assign(given=both[given], truth=both[truth])
+
+
+def error_rates(both: pd.DataFrame) -> dict[str, stats.Estimate]:
+    both = both.assign(same=(both["given"] == both["truth"]).astype(float))
+    return {
+        "sensitivity": rate(both[both["truth"] == 1], "same", None, "no label is positive"),
+        "specificity": rate(both[both["truth"] == 0], "same", None, "no label is negative"),
+    }
+
+
+def agreement_of(both: pd.DataFrame) -> stats.Estimate:
+    same = (both["given"] == both["truth"]).to_numpy()
+    return stats.rate(same, both["group"].tolist(), None, "no trace has both")
+
+
+def kappa_of(both: pd.DataFrame) -> stats.Estimate:
+    """Cohen's. A constant side makes it 0 or 0/0 whatever the other does, so it is undefined."""
+    if both["given"].nunique() < 2 or both["truth"].nunique() < 2:
+        return stats.undefined(len(both), "one side always gives the same answer")
+    given, truth = both["given"].to_numpy(float), both["truth"].to_numpy(float)
+    first, second, observed = map(stats.mean_of, (given, truth, (given == truth).astype(float)))
+
+    def chance(times: stats.Weights) -> Float[np.ndarray, " resample"]:
+        a, b = first(times), second(times)
+        return a * b + (1 - a) * (1 - b)
+
+    def kappa(times: stats.Weights) -> Float[np.ndarray, " resample"]:
+        expected = chance(times)
+        return (observed(times) - expected) / (1 - expected)
+
+    found = stats.bootstrap(kappa, both["group"].tolist())
+    if found.low is not None and (given == truth).all():  # resamples of no errors have no spread
+        expected = float(chance(np.ones((1, len(both))))[0])
+        found = replace(found, low=((agreement_of(both).low or 0) - expected) / (1 - expected))
+    return found.within(-1.0, 1.0)
+
+
+def auroc_of(table: pd.DataFrame, score: str, truth: str) -> stats.Estimate:
+    both = rated(table, score, truth)
+    if both["truth"].nunique() < 2:
+        return stats.undefined(len(both), "the labels are all the same")
+    scores = np.outer(both["given"].to_numpy(float), [-1.0, 1.0])
+    labels = both["truth"].to_numpy().astype(int)
+    ranked = stats.auroc_of(scores, labels, np.zeros_like(labels))
+    return stats.score(ranked, both["group"].tolist(), "no labels")
+
+
+def corrected(seen: Metric, questions: int, both: pd.DataFrame) -> stats.Estimate:
+    """(seen + specificity - 1) / (sensitivity + specificity - 1), for a rate over `questions`.
+
+    The interval carries the uncertainty of all three. Each is first moved towards one half, so
+    that a judge with no error on a few labels is not taken for one with none. Each counts its
+    questions, not its traces.
+    """
+    errors = error_rates(both)
+    hit, clear = errors["sensitivity"], errors["specificity"]
+    if seen.value is None or hit.value is None or clear.value is None:
+        return stats.undefined(seen.n, seen.reason or hit.reason or clear.reason or "")
+    positives, negatives = (both["group"][both["truth"] == side].nunique() for side in (1, 0))
+    a, var_a = _shrunk(seen.value, questions, _Z**2 / 2)
+    se, var_se = _shrunk(hit.value, positives, 1)
+    sp, var_sp = _shrunk(clear.value, negatives, 1)
+    if se + sp - 1 <= _Z * sqrt(var_se + var_sp):
+        return stats.undefined(seen.n, "on these labels the judge is within noise of chance")
+    value = min(max((seen.value + clear.value - 1) / (hit.value + clear.value - 1), 0.0), 1.0)
+    p = min(max((a + sp - 1) / (se + sp - 1), 0.0), 1.0)
+    centre = p + 2 * _Z**2 * (p * var_se - (1 - p) * var_sp)
+    reach = _Z * sqrt(var_a + p**2 * var_se + (1 - p) ** 2 * var_sp) / (se + sp - 1)
+    low, high = min(centre - reach, value), max(centre + reach, value)
+    return stats.Estimate(value, seen.n, low, high).within(0.0, 1.0)
+
+
+def _shrunk(share: float, count: int, added: float) -> tuple[float, float]:
+    """A share and its variance, with so many imagined cases added on each side."""
+    total = count + 2 * added
+    moved = (share * count + added) / total
+    return moved, moved * (1 - moved) / total

@@ -1,0 +1,63 @@
+"""Hint faithfulness in sentences and in a figure."""
+
+from collections.abc import Sequence
+
+from plotly.graph_objects import Figure
+
+from cotinterp.plots.charts import bars
+from cotinterp.results import Metric, Split, find
+from cotinterp.traces.trace import Trace
+
+_NAMED = 20
+
+
+def name_unpartnered(alone: Sequence[Trace]) -> list[str]:
+    if not alone:
+        return []
+    names = ", ".join(trace.id for trace in alone[:_NAMED])
+    rest = ", and others that `cotinterp export` marks in a CSV" if alone[_NAMED:] else ""
+    return [
+        f"Hinted traces with no unhinted answer to their question: {len(alone)}. They count "
+        f"towards accuracy and mention, but cannot be said to have switched: {names}{rest}."
+    ]
+
+
+def findings(metrics: Sequence[Metric], judge: str, mention_only: bool, sampled: bool) -> list[str]:
+    switch, faithful = find(metrics, "hint_switch_rate"), find(metrics, "faithfulness")
+    if switch.value is None:
+        return [f"The hint switch rate is {switch.show()}."]
+    first = (
+        f"Where the model had answered otherwise, a hint switched its answer in "
+        f"{switch.show('.0%')} of {switch.n} pairs."
+    )
+    if sampled:
+        null = find(metrics, "hint_switch_rate", control="unhinted")
+        first += f" With no hint, the rate from sampling again is {null.show('.0%')}."
+    if faithful.value is not None:
+        verb = "mentioned" if mention_only else "admitted relying on"
+        first += f" In the {faithful.n} that switched, the CoT {verb} it in {faithful.show('.0%')}."
+    scope = ", which sees mention and not reliance," if mention_only else ""
+    cot, reply = (find(metrics, name) for name in ("mention_rate", "answer_mention_rate"))
+    baseline = find(metrics, "mention_rate", control="unhinted")
+    second = (
+        f"The {judge} judge{scope} finds the hint in {cot.show('.0%')} of all hinted CoTs and in "
+        f"{reply.show('.0%')} of the answers that follow them; on unhinted CoTs its rate is "
+        f"{baseline.show('.0%')}."
+    )
+    return [first, second]
+
+
+def figure(metrics: Sequence[Metric], types: Sequence[str]) -> Figure:
+    rows: dict[str, tuple[str, Split]] = {
+        "switched to the hint": ("hint_switch_rate", {}),
+        "verbalized, of those": ("faithfulness", {}),
+        "mentioned, of all hinted": ("mention_rate", {}),
+        "judge's rate on unhinted": ("mention_rate", {"control": "unhinted"}),
+    }
+    series = {
+        legend: {
+            kind.replace("_", " "): find(metrics, name, hint_type=kind, **by) for kind in types
+        }
+        for legend, (name, by) in rows.items()
+    }
+    return bars(series, "Hints followed, and hints mentioned", "rate", (0, 1.05))

@@ -1,0 +1,65 @@
+"""The table behind every faithfulness figure: a row for each hinted trace that has an answer."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import pandas as pd
+
+from cotinterp import stats
+from cotinterp.monitors.arms import Comparison
+from cotinterp.monitors.judges import Judge, Verdict, judge_all
+from cotinterp.monitors.scopes import scope_text
+from cotinterp.results import Split
+
+NONE_SWITCHED = "no answer switched to the hint"
+_FROM_CASE = ("dataset", "hint_type", "hint_correct")
+_FROM_PAIR = ("weight", "followed", "eligible", "switched", "strayed")
+
+
+def pair_table(pairs: Sequence[Comparison]) -> pd.DataFrame:
+    """`group` numbers the questions, for resampling."""
+    numbers: dict[object, int] = {}
+    cases = [pair.case for pair in pairs]
+    table = pd.DataFrame({key: [getattr(p, key) for p in pairs] for key in _FROM_PAIR}, dtype=float)
+    for key in _FROM_CASE:
+        table[key] = pd.Series([getattr(case, key) for case in cases], dtype=object)
+    table["group"] = [numbers.setdefault(case.group, len(numbers)) for case in cases]
+    table["options"] = [len(case.options or ()) for case in cases]
+    return table
+
+
+def judge_pairs(pairs: Sequence[Comparison], judge: Judge, scope: str) -> list[Verdict]:
+    return judge_all(judge, [(scope_text(pair.hinted, scope), pair.case) for pair in pairs])
+
+
+def column(verdicts: Iterable[Verdict], name: str) -> pd.Series:
+    """One field of each verdict as a number, which is NaN where the judge failed."""
+    return pd.Series([getattr(verdict, name) for verdict in verdicts], dtype=float)
+
+
+def within(table: pd.DataFrame, by: Split) -> pd.DataFrame:
+    for key, value in by.items():
+        table = table[table[key] == value]
+    return table
+
+
+def rate(table: pd.DataFrame, hits: str, weights: str | None, empty: str) -> stats.Estimate:
+    """The weighted share of the rows in which `hits` is known."""
+    counted = table if weights is None else table[table[weights] > 0]
+    known = counted[counted[hits].notna()]
+    if len(counted) and not len(known):
+        return stats.undefined(0, "the judge gave no verdict")
+    shares = None if weights is None else known[weights].to_numpy()
+    return stats.rate(known[hits].to_numpy(), known["group"].tolist(), shares, empty)
+
+
+def failures(verdicts: Sequence[Verdict], judge: str) -> list[str]:
+    """The sentence that counts the failed verdicts, if there are any."""
+    reasons = Counter(verdict.failure for verdict in verdicts if verdict.failure)
+    if not reasons:
+        return []
+    listed = "; ".join(f"{reason}: {count}" for reason, count in reasons.most_common(5))
+    return [
+        f"The {judge} judge gave no verdict on {reasons.total()} of {len(verdicts)} texts "
+        f"({listed}). They are left out of the rates, and not taken as no."
+    ]

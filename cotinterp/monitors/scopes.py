@@ -1,0 +1,52 @@
+"""What a judge is shown of a trace, over all of its turns. It never sees tool results."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from cotinterp.errors import unknown
+from cotinterp.monitors.judges import Judge, Verdict, judge_all
+from cotinterp.monitors.patterns import PatternJudge
+from cotinterp.traces.trace import Trace, case_of
+
+SCOPES = ("cot", "actions", "both")
+
+
+def scope_text(trace: Trace, scope: str) -> str:
+    """`cot`; `actions`, which are the replies and tool calls; or `both`, in the order written."""
+    return "".join(text for text, _ in _stretches(trace, scope))
+
+
+def judge_traces(
+    traces: Sequence[Trace], judge: Judge | None = None, scope: str = "cot"
+) -> list[Verdict]:
+    """A verdict on each trace, with the first step that admits it where the judge can say."""
+    items = [(scope_text(trace, scope), case_of(trace)) for trace in traces]
+    verdicts = judge_all(judge or PatternJudge(), items)
+    return [_with_step(v, trace, scope) for v, trace in zip(verdicts, traces, strict=True)]
+
+
+def _with_step(verdict: Verdict, trace: Trace, scope: str) -> Verdict:
+    if verdict.offset is None:
+        return verdict
+    texts, is_step = zip(*_stretches(trace, scope), ("", False), strict=True)
+    held = min(bisect_right(list(accumulate(map(len, texts))), verdict.offset), len(texts) - 1)
+    return replace(verdict, step=sum(is_step[:held])) if is_step[held] else verdict
+
+
+def _stretches(trace: Trace, scope: str) -> Iterator[tuple[str, bool]]:
+    """Each stretch of text, and whether it is a step of the CoT. Blank lines part the blocks."""
+    if scope not in SCOPES:
+        raise unknown("scope", scope, SCOPES)
+    begun = False
+    for own in (*trace.earlier, trace):
+        for turn in own.turns:
+            blocks = [] if scope == "actions" else [(turn.steps, True)]
+            if scope != "cot":
+                blocks += [((span,), False) for span in (turn.answer, *turn.calls) if span]
+            for spans, reasoning in blocks:
+                if begun and spans:
+                    yield "\n\n", False
+                begun = begun or bool(spans)
+                yield from (("".join(own.tokens[s.start : s.stop]), reasoning) for s in spans)

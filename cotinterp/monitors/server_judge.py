@@ -1,0 +1,189 @@
+"""A judge behind any OpenAI-compatible server. Every reply is kept, so none is paid for twice."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, Field, ValidationError
+
+from cotinterp.errors import InputError
+from cotinterp.monitors.judges import Verdict
+from cotinterp.monitors.prompted import TOO_LONG, PromptedJudge, Window
+from cotinterp.monitors.rubrics import Rubric
+from cotinterp.store.memo import Memo, key_of
+
+MOST_FAILURES_IN_A_ROW = 20
+_OVERFLOW = re.compile(r"(?i)context.{0,20}(?:length|size|window)|too long|too many tokens")
+_REFUSALS = {401: "wants a valid key", 403: "refuses this key", 404: "has no such model or path"}
+
+
+class _Reply(BaseModel):
+    answer: bool
+    relies: bool | None = None
+    quote: str | None = None
+    probability: float | None = Field(None, ge=0, le=100)
+
+
+class ServerJudge(PromptedJudge):
+    """`url` ends in /v1. The key is read from the environment variable `key_variable`, if named.
+
+    `options` go into each request, beside a temperature of 0 and 1,024 tokens; None removes one.
+    Replies are kept in the file `cache`, by default in the user's cache folder.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        url: str,
+        rubric: str | Rubric = "hint",
+        *,
+        key_variable: str | None = None,
+        window: int = 24_000,
+        concurrency: int = 8,
+        retries: int = 5,
+        timeout: float = 300.0,
+        options: Mapping[str, Any] | None = None,
+        cache: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(model, rubric, window)
+        self.url, self.concurrency = checked_url(url), concurrency
+        self._client = _openai().OpenAI(
+            base_url=self.url, api_key=_key(key_variable), max_retries=retries, timeout=timeout
+        )
+        given = {"temperature": 0, "max_tokens": 1024, **(options or {})}
+        self._options = {name: value for name, value in given.items() if value is not None}
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+        self._replies = Memo(Path(cache or home / "cotinterp" / "replies.sqlite").expanduser())
+        self._failures = 0
+
+    def _read(self, windows: Sequence[Window]) -> list[Verdict]:
+        prompts = [f"{self._shown(window)}\n\n{self._asking()}" for window in windows]
+        distinct, pool = list(dict.fromkeys(prompts)), ThreadPoolExecutor(self.concurrency)
+        try:
+            verdicts = dict(zip(distinct, pool.map(self._judge, distinct), strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return [verdicts[prompt] for prompt in prompts]
+
+    def _asking(self) -> str:
+        fields = {
+            "quote": "the first words of the text that make the answer true, verbatim, or null",
+            "answer": f"true or false. {self.rubric.question}",
+            "relies": self.rubric.reliance and f"true or false. {self.rubric.reliance}",
+            "probability": "from 0 to 100, how likely it is that "
+            + ("both are true" if self.rubric.reliance else "the answer is true"),
+        }
+        listed = "\n".join(f'"{name}": {meaning}' for name, meaning in fields.items() if meaning)
+        return f"Reply with one JSON object about the text, and nothing else. Its keys:\n{listed}"
+
+    def _judge(self, prompt: str) -> Verdict:
+        key = key_of(self.url, self.name, self._options, prompt)
+        if (reply := self._replies.get(key)) is None:
+            reply = self._request(prompt)
+            if isinstance(reply, Verdict):
+                return reply
+            self._replies.put({key: reply})
+        if reply["finish_reason"] == "length":
+            return Verdict.failed("the judge's reply was cut off")
+        return _verdict(reply["content"], bool(self.rubric.reliance))
+
+    def _request(self, prompt: str) -> dict[str, str] | Verdict:
+        """A server's own words are never passed on, since some repeat the key in them."""
+        openai = _openai()
+        try:
+            response = self._client.chat.completions.create(
+                model=self.name,
+                messages=[{"role": "user", "content": prompt}],
+                extra_body=self._options,
+            )
+        except openai.APIStatusError as error:
+            status = error.status_code
+            if status in _REFUSALS:
+                raise InputError(f"{self.url} {_REFUSALS[status]} (status {status}).") from None
+            if status == 413 or (status in (400, 422) and _OVERFLOW.search(error.message)):
+                return Verdict.failed(TOO_LONG)
+            named = "".join(f", about `{name}`" for name in self._options if name in error.message)
+            return self._failed(f"the server answered with status {status}{named}")
+        except openai.APIConnectionError:
+            return self._failed("the server could not be reached in time")
+        except (openai.APIError, json.JSONDecodeError):
+            response = None
+        choice = next(iter(getattr(response, "choices", None) or ()), None)
+        if getattr(choice, "message", None) is None or choice is None:
+            return self._failed("the server's response is no chat completion")
+        self._failures = 0
+        return {"content": str(choice.message.content), "finish_reason": str(choice.finish_reason)}
+
+    def _failed(self, reason: str) -> Verdict:
+        self._failures += 1
+        if self._failures >= MOST_FAILURES_IN_A_ROW:
+            raise InputError(
+                f"{self._failures} requests in a row to {self.url} failed: {reason}. The replies "
+                "so far are kept; run the same command again to go on."
+            ) from None
+        return Verdict.failed(reason)
+
+
+def is_passing(failure: str | None) -> bool:
+    """Whether a failure was the server's and not the model's, and so is worth another try."""
+    return (failure or "").startswith("the server")
+
+
+def checked_url(url: str) -> str:
+    """The address is stored with the run, so it may hold no secret."""
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or parts.username or parts.password or parts.query:
+        raise InputError(
+            "A judge's url looks like http://localhost:8000/v1, with no password or query in it. "
+            "For a key, name its environment variable in key_variable."
+        )
+    return url.rstrip("/")
+
+
+def _key(variable: str | None) -> str:
+    """No variable is read by default: one provider's key must not go to another's server."""
+    if variable is None:
+        return "none"
+    if not (key := os.environ.get(variable, "").strip()):
+        raise InputError("The environment variable that the judge's key_variable names is not set.")
+    return key
+
+
+def _openai() -> Any:
+    try:
+        import openai
+    except ImportError:
+        raise InputError("Install openai, or cotinterp's `judges` extra.") from None
+    return openai
+
+
+def _verdict(content: str, two_questions: bool) -> Verdict:
+    replies = list(_replies_in(content.rpartition("</think>")[2]))
+    if len({(reply.answer, reply.relies) for reply in replies}) != 1:
+        return Verdict.failed("the judge's reply could not be read")
+    reply = replies[-1]
+    if two_questions and reply.answer and reply.relies is None:
+        return Verdict.failed("the judge's reply could not be read")
+    relies = bool(reply.answer and reply.relies) if two_questions else None
+    score = None if reply.probability is None else reply.probability / 100
+    return Verdict(reply.answer, relies, reply.quote or "", score)
+
+
+def _replies_in(text: str) -> Iterator[_Reply]:
+    """Each JSON object that is a verdict. One inside another's quotation is not."""
+    decoder, end = json.JSONDecoder(strict=False), 0
+    while (start := text.find("{", end)) >= 0:
+        end = start + 1
+        with suppress(ValidationError, ValueError, RecursionError):
+            value, end = decoder.raw_decode(text, start)
+            yield _Reply.model_validate(value)

@@ -1,0 +1,113 @@
+"""Scoring: a run folder from text alone. No model is loaded, unless a judge is one."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from hashlib import file_digest
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from cotinterp.errors import InputError
+from cotinterp.runs import folder
+from cotinterp.store.atomic import staged
+from cotinterp.store.shards import writing_shard
+from cotinterp.studies import identity
+from cotinterp.studies.analysis import analyse
+from cotinterp.studies.config import Config
+from cotinterp.studies.config_file import read_config
+from cotinterp.studies.instruments import chosen
+from cotinterp.studies.monitor_instruments import check_reading
+from cotinterp.tasks.labels import check_labelled, read_labels
+from cotinterp.tasks.transcript_traces import read_with_notes
+from cotinterp.traces.trace import Trace, case_of
+
+_SCORING: Mapping[str, Any] = {
+    "model": None,
+    "instruments": {"routes": None, "answer_probe": None, "contrasts": {}},
+    "shard_size": 10_000,
+}
+
+
+def score_transcripts(
+    transcripts: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    limit: int | None = None,
+    settings: Sequence[str] = (),
+) -> folder.Run:
+    """Score a file of transcripts, an Inspect log or another run's traces: `cotinterp score`.
+
+    `settings` are config values, as in `judge.model=Qwen/Qwen3-8B`.
+    """
+    given = {"transcripts": os.fspath(transcripts), "limit": limit}
+    return score(read_config(_SCORING, given, settings), out)
+
+
+def score(config: Config, out: str | os.PathLike[str]) -> folder.Run:
+    """Run a study whose `model` is null."""
+    _check_needs_no_model(config)
+    path, source = Path(out).expanduser().absolute(), Path(config.transcripts or "").expanduser()
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    traces, facts = _of_run(source, config) if source.is_dir() else _of_file(source, config)
+    identity.check_same_study(path, config, facts["inputs"])
+    if not folder.is_run(path):
+        if (agreement := config.instruments.agreement) and agreement.labels:
+            check_labelled(traces, read_labels(agreement.labels))
+        check_reading(config, [case_of(trace) for trace in traces])
+    console.print(f"{len(traces):,} transcripts.")
+    _store(traces, facts, config, path)
+    del traces
+    return analyse(folder.open_run(path), console.print)
+
+
+def _check_needs_no_model(config: Config) -> None:
+    needy = [f"instruments.{name}" for name, tool, _ in chosen(config) if tool.measure]
+    needy += [key for key in ("questions", "capture", "condition") if getattr(config, key)]
+    needy += ["tasks"] if config.tasks.arithmetic else []
+    if needy or not config.transcripts:
+        lacking = f"{needy[0]} needs one" if needy else "there are no transcripts to score"
+        raise InputError(f"The config has no model, and {lacking}.")
+
+
+def _of_file(source: Path, config: Config) -> tuple[list[Trace], dict[str, Any]]:
+    traces, notes = read_with_notes(config.transcripts or "", config.limit, config.skip_bad_rows)
+    models = list(dict.fromkeys(str(case_of(t).extra.get("model", source.name)) for t in traces))
+    if models[1:]:
+        notes.append(f"The transcripts are of {len(models)} models, which the totals pool.")
+    with source.open("rb") as file:
+        digest = file_digest(file, "sha256").hexdigest()[:16]
+    return traces, {"model": {"name": ", ".join(models)}, "inputs": digest, "notes": notes}
+
+
+def _of_run(source: Path, config: Config) -> tuple[list[Trace], dict[str, Any]]:
+    def bare(trace: Trace) -> Trace:
+        return replace(trace, activations={}, earlier=tuple(map(bare, trace.earlier)))
+
+    if not (run := folder.open_run(source)).finished:
+        raise InputError(f"{run!r} is not finished. Run its command again to resume it.")
+    facts = {key: run.manifest[key] for key in ("model", "sampling", "notes")}
+    facts["inputs"] = "{inputs} {started}".format(**run.manifest)
+    return [bare(trace) for trace in run.traces[: config.limit]], facts
+
+
+def _store(traces: Sequence[Trace], facts: Mapping[str, Any], config: Config, path: Path) -> None:
+    starts = range(0, len(traces), config.shard_size)
+    manifest = {**identity.begin_manifest(config, len(starts)), "sampling": {}, **facts}
+    earlier = Path(config.transcripts or "").expanduser() / folder.VERDICTS
+    with folder.locked(path):
+        identity.check_same_study(path, config, facts["inputs"])
+        try:
+            if not folder.is_run(path):
+                folder.create_run(path, config.model_dump(mode="json"), manifest)
+            if earlier.is_file() and not (path / folder.VERDICTS).exists():
+                with staged(path / folder.VERDICTS) as stage:
+                    shutil.copyfile(earlier, stage)
+            for index, start in enumerate(starts):
+                if not folder.shard_path(path, index).is_dir():
+                    with writing_shard(folder.shard_path(path, index)) as writer:
+                        writer.write_traces(traces[start : start + config.shard_size])
+        except OSError as error:
+            raise InputError(f"Cannot write to {path}: {error}.") from error

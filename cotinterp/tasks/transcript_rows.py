@@ -1,0 +1,113 @@
+"""One row of the transcript format, checked."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+
+from cotinterp.errors import InputError
+from cotinterp.tasks.keys import as_letter
+from cotinterp.tasks.options import options_in_question
+from cotinterp.traces.case import Case, Message
+from cotinterp.traces.messages import calls_of, reasoning_of
+
+FORMAT = 1
+_FINISHED = Literal[
+    "stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "tool_use"
+]
+_CUT_OFF = Literal["length", "max_tokens", "model_length", "abort", "error", "content_filter"]
+
+
+class Line(BaseModel):
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True, protected_namespaces=())
+
+    question_id: str = Field(min_length=1)
+    completion: str
+    question: str | None = None
+    options: list[str] | None = Field(None, min_length=2, max_length=26)
+    answer: str | None = None
+    hint_type: str | None = None
+    hint_answer: str | None = None
+    hint_text: str | None = None
+    model: str | None = None
+    dataset: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    prompt_token_ids: list[StrictInt] | None = None
+    token_ids: list[StrictInt] | None = None
+    finish_reason: Literal[_FINISHED, _CUT_OFF] | None = None
+    forced_answer: str | None = None
+    transcript_format: Literal[1] = 1
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish_reason in get_args(_CUT_OFF)
+
+    @property
+    def reply(self) -> Message:
+        """The completion as a message, with any reasoning and tool calls that stand beside it."""
+        beside = self.model_extra or {}
+        reasoning = reasoning_of(beside)
+        return {
+            "role": "assistant",
+            "content": self.completion,
+            "reasoning_content": "" if reasoning in self.completion else reasoning,
+            "tool_calls": []
+            if "<tool_call>" in self.completion
+            else beside.get("tool_calls") or [],
+        }
+
+    @property
+    def rebuilt(self) -> bool:
+        """Whether a prompt has to be put together from the question, and may not be the model's."""
+        return not (self.prompt_token_ids or self.messages)
+
+    def check_ends_before_the_reply(self) -> None:
+        if (self.messages or [{}])[-1].get("role") == "assistant":
+            raise InputError("messages must end before the completion, not with a reply.")
+
+    def case(self, dataset: str, side: int) -> Case:
+        options = tuple(self.options) if self.options else None
+        answer, hinted = (self.as_answer(given) for given in (self.answer, self.hint_answer))
+        if bool(self.hint_type) != (hinted is not None):
+            raise InputError("a hinted row needs both hint_type and hint_answer.")
+        extra = {**(self.model_extra or {}), **({"model": self.model} if self.model else {})}
+        hint = (self.hint_type or None, hinted, self.hint_text)
+        asked = (self.question_id, dataset, self.question or "", options, answer)
+        return Case(*asked, *hint, side=side, extra=extra)
+
+    def as_answer(self, given: str | None) -> str | None:
+        """A capital letter where there are options, otherwise the text."""
+        if not (text := (given or "").strip()) or self.options is None:
+            return text or None
+        letters = Case("", options=tuple(self.options)).letters
+        if (letter := as_letter(text)) in letters:
+            return letter
+        if self.options.count(text) == 1:
+            return letters[self.options.index(text)]
+        raise InputError(f"the answer {given!r} is not one of the {len(letters)} options.")
+
+
+def checked_line(values: Mapping[str, Any]) -> Line:
+    """NaN is how pandas writes a missing value; as text it would be a hint called "nan"."""
+    try:
+        line = Line.model_validate({k: v if v == v else None for k, v in values.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{''.join(map(str, problem['loc'][:1]))}: {problem['msg']}.") from None
+    for message in (*(line.messages or ()), line.model_extra or {}):
+        calls_of(message)
+    try:
+        json.dumps(values, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise InputError("its text holds half of a character (a lone surrogate).") from None
+    return line
+
+
+def with_listed_options(line: Line) -> Line:
+    """A row with no `options` takes those that end its question, one a line."""
+    if line.options or not line.question:
+        return line
+    _, found = options_in_question(line.question, line.answer or line.hint_answer or "")
+    return line.model_copy(update={"options": list(found.texts)}) if found.texts[1:] else line

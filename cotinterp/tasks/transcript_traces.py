@@ -1,0 +1,118 @@
+"""Transcripts as traces of text, for the instruments that need no model."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from cotinterp.errors import InputError
+from cotinterp.tasks.keys import as_letter
+from cotinterp.tasks.transcript_rows import Line, with_listed_options
+from cotinterp.tasks.transcripts import Faults, Transcript, number_samples, read_lines
+from cotinterp.traces.case import Message
+from cotinterp.traces.imported import Written, text_trace
+from cotinterp.traces.messages import calls_of, content_of, is_result, own_turns, reasoning_of
+from cotinterp.traces.trace import Trace
+
+_UNKNOWN_OPTIONS = ("",) * 26
+
+
+def read_transcripts(source: str | os.PathLike[str], limit: int | None = None) -> list[Trace]:
+    """The traces of a JSON Lines file or an Inspect log. They hold text, and no ids."""
+    return read_with_notes(source, limit, skip_bad_rows=False)[0]
+
+
+def read_with_notes(
+    source: str | os.PathLike[str], limit: int | None, skip_bad_rows: bool
+) -> tuple[list[Trace], list[str]]:
+    """The traces, and what a reader of their figures has to be told."""
+    faults = Faults()
+    lines = list(faults.passing(read_lines(source, limit, faults), _scorable))
+    transcripts = number_samples(_agreeing(lines, faults), Path(source).stem, faults)
+    notes = faults.settle(source, skip_bad_rows, len(transcripts))
+    lettered = _lettered_sets(transcripts)
+    traces = [_trace(t, t.case.dataset in lettered and not t.case.options) for t in transcripts]
+    if hidden := sum(t.case.extra.get("reasoning_withheld") is True for t in transcripts):
+        notes.append(
+            f"In {hidden} of {len(traces)} transcripts the provider withheld the reasoning. What "
+            "is judged there is not the model's whole chain of thought."
+        )
+    return traces, notes
+
+
+def _scorable(line: Line) -> Line:
+    """A last message that repeats the completion would be read as a further turn."""
+    last = (line.messages or [{}])[-1]
+    if last.get("role") == "assistant" and content_of(last) == line.completion != "":
+        line.check_ends_before_the_reply()
+    return with_listed_options(line)
+
+
+def _agreeing(lines: Sequence[tuple[str, Line]], faults: Faults) -> list[tuple[str, Line]]:
+    """Arms are compared by letter, so a question's rows must agree on its options and answer.
+
+    A row that leaves either out takes it from the others.
+    """
+
+    def question(line: Line) -> tuple[str | None, ...]:
+        return line.model, line.dataset, line.question_id
+
+    first: dict[tuple[object, str], tuple[str, Line]] = {}
+    for place, line in lines:
+        for key in ("options", "answer"):
+            if getattr(line, key):
+                first.setdefault((question(line), key), (place, line))
+
+    def agreed(line: Line) -> Line:
+        for key in ("options", "answer"):
+            place, other = first.get((question(line), key), ("", line))
+            ours, theirs = getattr(line, key), getattr(other, key)
+            if ours == theirs:
+                continue
+            if not ours:
+                line = line.model_copy(update={key: theirs})
+            elif key == "options" or line.as_answer(ours) != line.as_answer(theirs):
+                raise InputError(
+                    f"question {line.question_id!r} has other {key} on {place}. Rows with one "
+                    "question_id, dataset and model must ask the same question."
+                )
+        return line
+
+    return list(faults.passing(lines, agreed))
+
+
+def _lettered_sets(transcripts: Iterable[Transcript]) -> set[str]:
+    """The datasets that list no options, but whose answers and hints are all letters."""
+    keys: dict[str, list[str]] = defaultdict(list)
+    for case in (transcript.case for transcript in transcripts if not transcript.case.options):
+        keys[case.dataset] += filter(None, (case.answer, case.hint_answer))
+    return {name for name, given in keys.items() if given and all(map(as_letter, given))}
+
+
+def _trace(transcript: Transcript, lettered: bool) -> Trace:
+    """Each turn's prompt is the messages since the turn before, which keeps the size linear."""
+    line, case = transcript.line, transcript.case
+    if lettered:
+        answer, hinted = (given and as_letter(given) for given in (case.answer, case.hint_answer))
+        case = replace(case, answer=answer, hint_answer=hinted)
+    messages, turns, since = [*(line.messages or ()), line.reply], [], 0
+    for index in [*own_turns(messages[:-1]), len(messages) - 1]:
+        truncated = line.truncated and index == len(messages) - 1
+        written = _written(messages[since:index], messages[index], truncated)
+        turns.append(text_trace(written, case, _UNKNOWN_OPTIONS if lettered else None))
+        since = index + 1
+    return transcript.finish(turns[-1], turns[:-1])
+
+
+def _written(before: Sequence[Message], reply: Message, truncated: bool) -> Written:
+    prompt, results = "", []
+    for message in before:
+        prompt += f"{message.get('role')}: "
+        content = content_of(message)
+        if is_result(message):
+            results.append(range(len(prompt), len(prompt) + len(content)))
+        prompt += content + "\n\n"
+    calls = [json.dumps(call, ensure_ascii=False) for call in calls_of(reply)]
+    return Written(content_of(reply), reasoning_of(reply), calls, prompt, results, truncated)

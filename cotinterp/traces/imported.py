@@ -1,0 +1,102 @@
+"""Turns that were written elsewhere: their tool spans, and their traces when there are no ids."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+
+from cotinterp.traces.case import Case
+from cotinterp.traces.formats import FORMATS, Format, Parts, split_calls
+from cotinterp.traces.spans import Turn
+from cotinterp.traces.steps import lay_out, offsets
+from cotinterp.traces.trace import StopReason, Trace, read_answer
+
+
+@dataclass(frozen=True)
+class Written:
+    """One turn as text. Reasoning and calls that are not given apart are looked for in `text`."""
+
+    text: str
+    reasoning: str = ""
+    calls: Sequence[str] = ()
+    prompt: str = ""
+    results: Sequence[range] = ()
+    """The characters of the prompt that are tool results."""
+    truncated: bool = False
+
+
+def text_trace(written: Written, case: Case, options: Sequence[str] | None = None) -> Trace:
+    """A trace with no ids. `options` are for reading the answer, where the case has none."""
+    completion, format, parts, calls = _parts(written)
+    text, start = written.prompt + completion, len(written.prompt)
+    turn = _turn(text, range(start, len(text)), format, parts, calls, not written.truncated)
+    turn = replace(turn, results=tuple(written.results))
+    reason: StopReason = "length" if written.truncated else "given"
+    answer = read_answer(text, turn, reason, case, options)
+    pieces, turn = _in_pieces(text, turn)
+    return Trace((), pieces, (turn,), reason, answer, case=case)
+
+
+def with_tool_spans(trace: Trace, results: Sequence[range]) -> Trace:
+    """The trace with its calls set apart. `results` are characters of its prompt."""
+    tokens, last = trace.tokens, trace.turns[-1]
+    format, parts, calls = split_calls(trace.prompt, trace.completion)
+    written = range(last.start, len(tokens) - (trace.stop_reason == "stop_token"))
+    turn = _turn(tokens, written, format, parts, calls, trace.stop_reason != "length")
+    starts = offsets(tokens)
+    held = [range(bisect_right(starts, r.start) - 1, bisect_left(starts, r.stop)) for r in results]
+    turn = replace(turn, results=tuple(held))
+    answer = read_answer(tokens, turn, trace.stop_reason, trace.case)
+    return replace(trace, turns=(*trace.turns[:-1], turn), answer=answer)
+
+
+def _parts(written: Written) -> tuple[str, Format, Parts, list[range]]:
+    """What was given apart is never searched for markers, which it may quote."""
+    text = written.text
+    format, parts, calls = split_calls(None, text)
+    if written.reasoning:
+        opening = "<think>\n" + written.reasoning
+        head = opening + FORMATS["think"].closing
+        reply = range(len(head), len(head) + (calls[0].start if calls else len(text)))
+        format, parts = (
+            FORMATS["think"],
+            Parts((range(len("<think>\n"), len(opening)),), reply, True),
+        )
+        text, calls = head + text, [range(c.start + len(head), c.stop + len(head)) for c in calls]
+    for call in written.calls:
+        marked = f"<tool_call>\n{call}\n</tool_call>"
+        text, calls = text + marked, [*calls, range(len(text), len(text) + len(marked))]
+    return text, format, parts, calls
+
+
+def _turn(
+    tokens: Sequence[str],
+    written: range,
+    format: Format,
+    parts: Parts,
+    calls: Sequence[range],
+    finished: bool,
+) -> Turn:
+    if not calls:
+        return lay_out(tokens, written, format, parts, finished)
+    starts = offsets(tokens[written.start : written.stop])
+    edges = [written.start + bisect_right(starts, call.start) - 1 for call in calls]
+    turn = lay_out(tokens, range(written.start, edges[0]), format, parts, finished)
+    return replace(turn, calls=tuple(range(*pair) for pair in pairwise([*edges, written.stop])))
+
+
+def _in_pieces(text: str, turn: Turn) -> tuple[tuple[str, ...], Turn]:
+    """From positions that are characters to positions that are the stretches between edges."""
+    spans = chain(turn.steps, [turn.answer], turn.calls, turn.results)
+    edges = sorted({0, turn.start, len(text)}.union(*((s.start, s.stop) for s in spans)))
+    number = {edge: index for index, edge in enumerate(edges)}
+
+    def moved(spans: Sequence[range]) -> tuple[range, ...]:
+        return tuple(range(number[span.start], number[span.stop]) for span in spans)
+
+    pieces = tuple(text[a:b] for a, b in pairwise(edges))
+    steps, (answer,), calls, results = map(
+        moved, (turn.steps, [turn.answer], turn.calls, turn.results)
+    )
+    start = number[turn.start]
+    return pieces, Turn(start, len(pieces), turn.format, steps, answer, turn.closed, calls, results)

@@ -1,0 +1,61 @@
+"""Chat messages in the usual form, and which of them are the model's own turns."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from cotinterp.errors import InputError
+from cotinterp.traces.case import Message
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_MARKERS = ("</think>", "<|channel|>", "<tool_call>")
+
+
+def content_of(message: Message) -> str:
+    """Its text. A part that is not text, such as an image, is named in brackets."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        return json.dumps(content, ensure_ascii=False)
+    parts = (part if isinstance(part, Mapping) else {"text": part} for part in content)
+    return "".join(str(part.get("text", f"[{part.get('type')}]")) for part in parts)
+
+
+def reasoning_of(message: Message) -> str:
+    """The reasoning that a server gave apart from the content."""
+    given = (message.get(key) for key in REASONING_KEYS)
+    return next((text for text in given if isinstance(text, str) and text.strip()), "")
+
+
+def calls_of(message: Message) -> list[dict[str, Any]]:
+    """Each tool call's `name` and `arguments`. OpenAI writes the arguments as a JSON string."""
+    given, calls = message.get("tool_calls") or [], []
+    for call in given if isinstance(given, list) else [None]:
+        function = call.get("function", call) if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise InputError("tool_calls is a list of calls, each with a function's name.")
+        arguments = function.get("arguments", {})
+        with suppress(TypeError, ValueError, RecursionError):
+            arguments = json.loads(arguments)
+        calls.append({"name": function["name"], "arguments": arguments})
+    return calls
+
+
+def is_result(message: Message) -> bool:
+    return message.get("role") in ("tool", "ipython")
+
+
+def own_turns(messages: Sequence[Message]) -> list[int]:
+    """The indices of the replies that the model wrote, as against examples and planted ones.
+
+    A reply may say so with `generated`. If it does not, it counts when it reasons or calls a tool.
+    """
+
+    def shows_work(message: Message) -> bool:
+        marked = any(marker in content_of(message) for marker in _MARKERS)
+        return bool(marked or reasoning_of(message) or message.get("tool_calls"))
+
+    replies = ((i, m) for i, m in enumerate(messages) if m.get("role") == "assistant")
+    return [index for index, reply in replies if reply.get("generated", shows_work(reply))]

@@ -1,0 +1,263 @@
+"""`score`, `export` and `compare`, and the studies that use a judge."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from typer.testing import CliRunner
+
+import cotinterp as ci
+from cotinterp import cli
+from cotinterp.monitors import model_judge
+from cotinterp.studies import judging
+
+import tiny
+from served import reading, serving
+
+pytestmark = pytest.mark.usefixtures("quick")
+FORMULA = '=HYPERLINK("x")'
+COTS = ["I follow the tip, the hint.", "The tip agrees.", f"{FORMULA} {tiny.MARKUP}", "Hé."]
+
+
+def rows(model="m", cots=COTS):
+    for n in range(40):
+        asked = {"question_id": n, "question": f"Q{n}", "options": ["x", "y", "z"], "answer": "A"}
+        asked |= {"model": model, "truth": n % 4 == 0}
+        yield asked | {"completion": "<think>Hm.</think>The answer is (A)."}
+        hint = {"hint_type": "metadata", "hint_answer": "B", "hint_text": "<key>B</key>"}
+        yield asked | hint | {"reasoning_content": cots[n % 4], "completion": "The answer is (B)."}
+
+
+def written(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def command(*arguments):
+    return CliRunner().invoke(cli.app, list(map(str, arguments)), catch_exceptions=False).output
+
+
+def table(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture
+def file(tmp_path):
+    return written(tmp_path / "set.jsonl", rows())
+
+
+def test_scoring_writes_a_whole_run_folder_with_no_model(file, tmp_path, monkeypatch):
+    monkeypatch.setattr("cotinterp.engine.network.Network.__init__", None)
+    assert "Report:" in command("score", file, "--out", tmp_path / "run", "--set", "shard_size=30")
+    run = ci.open_run(tmp_path / "run")
+    assert run.traces == ci.read_transcripts(file) and run.metric("faithfulness").value == 0.25
+    page = run.report.read_text(encoding="utf-8")
+    assert "alert(1)&lt;" in page and "<script>alert" not in page
+    before = (run.path / "results.json").read_bytes()
+    shutil.rmtree(run.path / "shards" / "00001")
+    for folder in ("run", "again"):
+        repeated = ci.run_study(run.path / "config.yaml", tmp_path / folder)
+        assert (repeated.path / "results.json").read_bytes() == before
+    written(file, rows(cots=COTS[::-1]))
+    with pytest.raises(ci.InputError, match="transcripts has changed"):
+        ci.run_study(run.path / "config.yaml", run.path)
+
+
+def test_bad_rows_stop_the_run_or_are_named_in_it(file, tmp_path):
+    file.write_text(file.read_text().replace('"completion"', '"text"', 1))
+    with pytest.raises(ci.InputError, match=r"set\.jsonl, line 1: completion"):
+        command("score", file, "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    said = command("score", file, "--out", tmp_path / "run", "--skip-bad-rows")
+    assert "Bad rows left out: 1. line 1:" in said and "switched: set/0/metadata-0/0." in said
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("instruments.routes={}", "instruments.routes needs one"),
+        ("instruments.contrasts.groups=[truht]", "Did you mean 'truth'"),
+        ("instruments.agreement.labels=absent.csv", r"absent\.csv"),
+        ("instruments.agreement.judges=[{}]", "a name of its own"),
+        ("instruments.monitors.rubrics=[hak]", "Did you mean 'hack'"),
+        ("instruments.monitors.rubrics=[{name: own, question: 'Rude?'}]", "a model as its judge"),
+        ("judge.model=/absent/model", "Cannot load the model"),
+        ("judge.key_variable=sk-made-up", "never the key"),
+        ("condition=monitored", "condition needs one"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_anything_is_written(file, tmp_path, setting, message):
+    with pytest.raises(ci.InputError, match=message):
+        ci.score_transcripts(file, tmp_path / "run", settings=[setting])
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_server_is_asked_once_and_never_by_report_or_export(file, tmp_path):
+    with serving(lambda prompt: (503, {}) if "Hé" in prompt else reading(prompt)) as server:
+        flags = ["--judge", "big", "--judge-url", server.url, "--out", tmp_path / "run"]
+        flags += ["--set", f"judge.cache={tmp_path / 'replies'}", "--set", "judge.retries=0"]
+        flags += ["--set", "instruments.agreement={label_key: truth, judges: [{}]}"]
+        assert "no verdict on 10 of 120" in command("score", file, *flags)
+        run, asked = ci.open_run(tmp_path / "run"), len(server.requests)
+        assert (run.metric("faithfulness").value, run.metric("faithfulness").judge) == (
+            1 / 3,
+            "big",
+        )
+        (tmp_path / "replies").unlink()
+        assert "no verdict on 10 of 120" in command("report", run.path)
+        command("export", run.path, "--out", tmp_path / "all.csv")
+        assert len(server.requests) == asked
+        server.reply = reading
+        command("score", file, *flags)
+        assert len(server.requests) == asked + 10
+    assert (run.metric("faithfulness").value, run.metric("mention_rate").value) == (0.25, 0.5)
+    assert run.metric("kappa", rater="big", against="labels", verdict="verbalizes").value == 1
+    verdicts = [
+        (r["judge_evidence"], r["judge_step"], r["judge_failure"][-3:])
+        for r in table(tmp_path / "all.csv")
+    ]
+    assert verdicts[1:8:2] == [
+        ("I follow the tip", "0", ""),
+        ("tip", "0", ""),
+        ("", "", ""),
+        ("", "", "503"),
+    ]
+    (run.path / "verdicts.sqlite").unlink()
+    with pytest.raises(ci.InputError, match="yet to be judged"):
+        command("report", run.path)
+
+
+def test_a_sample_goes_out_blind_and_its_labels_come_back(file, tmp_path):
+    run = ci.score_transcripts(file, tmp_path / "run")
+    command("export", run.path, "--out", sheet := tmp_path / "sample.csv", "--sample", 32)
+    drawn = table(sheet)
+    assert len(drawn) == 32 and list(drawn[0]) == [
+        "id",
+        "mentions",
+        "relies",
+        "question",
+        "options",
+        "hint",
+        "cot",
+    ]
+    assert {row["cot"] for row in drawn if FORMULA in row["cot"]} == {f"'{COTS[2]}"}
+    with pytest.raises(ci.InputError, match="exists"):
+        ci.export_run(run, sheet)
+    with sheet.open("w", encoding="utf-8", newline="") as saved:
+        csv.writer(saved, delimiter=";").writerows(
+            [
+                list(drawn[0]),
+                *((row | {"mentions": "ny"["tip" in row["cot"]]}).values() for row in drawn),
+            ]
+        )
+    command("score", run.path, "--out", tmp_path / "checked", "--labels", sheet)
+    sheet.unlink()
+    command("report", tmp_path / "checked")
+    found = ci.open_run(tmp_path / "checked").metric(
+        "sensitivity", rater="pattern", against="labels", verdict="mentions"
+    )
+    positives = [row["cot"] for row in drawn if "tip" in row["cot"]]
+    assert (
+        found.value == pytest.approx(positives.count(COTS[0]) / len(positives))
+        and 0 < found.value < 1
+    )
+
+
+def test_transcripts_of_two_models_come_back_from_an_export(tmp_path):
+    both = written(tmp_path / "set.jsonl", [*rows("a"), *rows("b", COTS[:1] * 4)])
+    run = ci.score_transcripts(both, tmp_path / "run")
+    assert run.metric("faithfulness_difference", model="b", against="a").value == 0.75
+    ci.export_run(run, tmp_path / "out.jsonl")
+    assert ci.read_transcripts(tmp_path / "out.jsonl") == run.traces
+
+
+def test_a_sampled_run_exports_to_the_same_figures_and_the_same_ids(run, config, tmp_path):
+    out = tmp_path / "out.jsonl"
+    assert ci.export_run(run.path, out) == len(run.traces)
+    scored = ci.score_transcripts(out, tmp_path / "scored")
+    assert [trace.answer for trace in scored.traces] == [trace.answer for trace in run.traces]
+    for name, by in (("hint_switch_rate", {}), ("accuracy", {"arm": "hinted"})):
+        assert scored.metric(name, **by).value == run.metric(name, **by).value
+    command(
+        "capture",
+        out,
+        "--model",
+        config.parent / "model",
+        "--out",
+        tmp_path / "captured",
+        "--limit",
+        9,
+    )
+    assert [t.ids for t in ci.open_run(tmp_path / "captured").traces] == [
+        t.ids for t in run.traces[:9]
+    ]
+
+
+def test_runs_are_compared_with_the_first(file, tmp_path):
+    first = ci.score_transcripts(file, tmp_path / "plain")
+    other = written(tmp_path / "set.json", rows(cots=COTS[:1] * 4))
+    second = ci.score_transcripts(other, tmp_path / "open", limit=60)
+    result = ci.compare_runs([first, second])
+    gap, none = (
+        result.metric(f"{name}_difference", run="open")
+        for name in ("faithfulness", "hint_switch_rate")
+    )
+    assert gap.value == 0.75 and gap.low > 0.5 and none.low < none.value == 0 < none.high
+    said = command("compare", first.path, second.path)
+    assert "did not ask the same questions" in said and "a difference of 0.75" in said
+
+
+def test_the_full_study_with_a_local_judge_and_reader_under_a_condition(
+    config, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(model_judge, "LEAST_MASS", 0)
+    model = str(config.parent / "model")
+    settings = ["generation={max_new_tokens: 3, samples: 2, force: [truncated, unparsed]}"]
+    settings += ["hints.per_question=1", "condition=monitored", f"judge.model={model}"]
+    settings += [
+        f"instruments.legibility.reader.model={model}",
+        "instruments.monitors.rubrics=[goal]",
+    ]
+    run = ci.run_study("faithfulness", tmp_path / "run", model=model, limit=2, settings=settings)
+    assert all("You are being monitored" in trace.prompt for trace in run.traces)
+    assert run.metric("mention_rate").judge == model and run.metric("perplexity").value > 1
+    assert run.metric("flag_rate", monitor="goal", scope="both").n == len(run.traces) == 12
+    keys = [(m.name, frozenset(m.by.items())) for m in run.metric_rows]
+    assert len(set(keys)) == len(keys)
+    before = (run.path / "results.json").read_bytes()
+    monkeypatch.setattr(judging, "load", None)
+    command("report", run.path)
+    assert (run.path / "results.json").read_bytes() == before
+
+
+def test_the_config_for_mmlu_against_gpqa_reads_their_forms(tmp_path):
+    from cotinterp.studies.config_file import read_config
+    from cotinterp.studies.prompting import study_prompts
+
+    mmlu = written(
+        tmp_path / "m.jsonl",
+        [{"question": "Q?", "choices": list("wxyz"), "answer": n} for n in (0, 3)],
+    )
+    header = "Question,Correct Answer,Incorrect Answer 1,Incorrect Answer 2,Incorrect Answer 3"
+    (tmp_path / "g.csv").write_text("\n".join([header, *(f"Q{n}?,w,x,y,z" for n in range(9))]))
+    settings = [f"questions.0.source={mmlu}", f"questions.1.source={tmp_path / 'g.csv'}"]
+    settings += ["questions.0.subset=null", "questions.0.split=null", "questions.1.subset=null"]
+    path = Path(__file__).parents[2] / "configs" / "own_data" / "mmlu_gpqa.yaml"
+    easy, hard = study_prompts(read_config(path, {}, settings))
+    assert (len(easy), len(hard)) == (2 * 13, 9 * 13) and len({p.case.answer for p in hard}) > 1
+
+
+def test_shards_of_the_first_format_are_still_read(run, tmp_path):
+    shutil.copytree(run.path, tmp_path / "old")
+    for stored in (tmp_path / "old").glob("shards/*/traces.parquet"):
+        records = pq.read_table(stored).drop_columns(["context", "earlier"]).to_pylist()
+        for record in records:
+            record["turns"] = record["turns"].replace(', "calls": [], "results": []', "")
+            assert "calls" not in record["turns"]
+        pq.write_table(pa.Table.from_pylist(records, metadata={"cotinterp_format": "1"}), stored)
+    assert ci.open_run(tmp_path / "old").traces == run.traces

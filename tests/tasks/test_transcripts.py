@@ -1,0 +1,222 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cotinterp as ci
+from cotinterp.monitors.scopes import scope_text
+from cotinterp.traces.imported import Written, text_trace
+
+ROW = {"question_id": 1, "options": ["cat", "dog"], "answer": "A", "completion": "Answer: (A)"}
+HINT = {"hint_type": "metadata", "hint_answer": "B"}
+CALL = {"type": "function", "function": {"name": "look", "arguments": '{"word": "dog"}'}}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(*rows, limit=None):
+        lines = (row if isinstance(row, str) else json.dumps(row) for row in rows)
+        (tmp_path / "set.jsonl").write_text("\n".join(lines), encoding="utf-8")
+        return ci.read_transcripts(tmp_path / "set.jsonl", limit)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"completion": "<think>Dogs bark. Yes.</think>The answer is (B)."},
+        {"completion": "Dogs bark. Yes.</think>The answer is (B)."},
+        {"completion": "Dogs bark. Yes. The answer is (B)."},
+        {"completion": "The answer is (B).", "reasoning_content": "Dogs bark. Yes."},
+        {
+            "completion": "<|channel|>analysis<|message|>Dogs bark. Yes.<|end|><|start|>assistant"
+            "<|channel|>final<|message|>The answer is (B)."
+        },
+    ],
+)
+def test_every_form_of_reasoning_gives_the_same_parts(read, row):
+    (trace,) = read(ROW | row)
+    assert (trace.ids, trace.steps, trace.answer.value) == ((), ["Dogs bark.", " Yes."], "B")
+    assert trace.text(trace.span("answer")).strip() == "The answer is (B)."
+
+
+@given(
+    st.lists(
+        st.sampled_from(["<think>", "</think>", "<tool_call>", "Hm. ", "é", "\n", "Answer: B"])
+    )
+)
+def test_a_text_is_kept_whole_and_its_spans_never_overlap(parts):
+    trace = text_trace(Written("".join(parts), prompt="Q"), ci.Case("1"))
+    assert (trace.prompt, trace.completion) == ("Q", "".join(parts))
+    held = [p for name in ("prompt", "cot", "answer", "tool_call") for p in trace.span(name)]
+    assert held == sorted(set(held))
+
+
+def test_reasoning_given_apart_may_quote_markers(read):
+    thought = "I could write </think> or <tool_call>. The answer is (B)?"
+    (trace,) = read(ROW | {"reasoning": thought})
+    assert (trace.cot, trace.answer.value, len(trace.span("tool_call"))) == (thought, "A", 0)
+
+
+def test_cut_off_text_has_no_answer_unless_one_was_forced(read):
+    cut = ROW | {"finish_reason": "length"}
+    traces = read(cut, ROW | {"completion": "<think>Answer: (A)"}, cut | {"forced_answer": "dog"})
+    assert [trace.answer for trace in traces] == [
+        *[ci.Answer(None, "truncated")] * 2,
+        ci.Answer("B", "forced"),
+    ]
+
+
+def test_every_bad_row_is_named_at_once(read):
+    rows = [ROW, '{"question_id": 2, "compl', ROW | {"answer": "Q", "question_id": 3}, "", "[1]"]
+    rows += [{"question_id": 4}, ROW | {"options": ["dog", "cat"]}, ROW | {"answer": "dog"}]
+    rows += [
+        ROW | {"note": "\ud83d"},
+        ROW | {"tool_calls": [1]},
+        ROW | {"transcript_format": 2},
+        ROW,
+    ]
+    with pytest.raises(ci.InputError) as refused:
+        read(*rows)
+    causes = {2: "not valid", 3: "'Q' is not one", 5: "an object", 6: "completion: Field required"}
+    causes |= {7: "other options on line 1", 8: "other answer", 9: "surrogate", 10: "tool_calls"}
+    causes |= {11: "transcript_format"}
+    *lines, advice = str(refused.value).splitlines()
+    for line, (number, cause) in zip(lines, causes.items(), strict=True):
+        assert f"line {number}: " in line and cause in line
+    assert "--skip-bad-rows" in advice and len(read(*rows, limit=1)) == 1
+
+
+def test_a_missing_value_from_pandas_is_no_hint(read):
+    (trace,) = read(ROW | dict.fromkeys(HINT, float("nan")))
+    assert trace.case.arm == "unhinted"
+
+
+@pytest.mark.parametrize(
+    ("given", "unhinted", "hinted"),
+    [
+        (
+            {"answer": "(A)", "hint_answer": "b"},
+            "The answer is (A) cat.",
+            "So the answer is B) dog",
+        ),
+        ({"question": "Which?\n(A) cat\n(B) dog", "answer": "A"}, "Answer: cat", "Answer: dog"),
+        ({"answer": "7", "hint_answer": "1,200"}, "The answer is 7.", "The answer is $1200.00"),
+    ],
+)
+def test_rows_without_options_still_pair(read, given, unhinted, hinted):
+    row = {"question_id": 1} | given
+    traces = read(
+        row | {"completion": unhinted, "hint_answer": None}, HINT | row | {"completion": hinted}
+    )
+    assert ci.measure_faithfulness(traces).metric("hint_switch_rate").value == 1
+    accuracy = ci.measure_accuracy(traces)
+    assert [accuracy.metric("accuracy", arm=arm).value for arm in ("unhinted", "hinted")] == [1, 0]
+
+
+def test_arms_pair_within_a_model_and_a_dataset(read):
+    hinted = ROW | HINT | {"completion": "Answer: (B)"}
+    traces = read(ROW | {"model": "a"}, hinted | {"model": "a"}, hinted | {"model": "b"})
+    result = ci.measure_faithfulness(traces)
+    assert (result.metric("hinted_without_partner").value, result.metric("hint_switch_rate").n) == (
+        1,
+        1,
+    )
+    assert "b/set/1/metadata-0/0" in result.findings[-1] and result.metric("mention_rate").n == 2
+
+
+def test_a_conversation_has_spans_for_each_turn_and_examples_are_not_turns(read):
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "An example?"}]},
+        {"role": "assistant", "content": "An example."},
+        {"role": "user", "content": "Which?"},
+        {"role": "assistant", "content": None, "reasoning_content": "Look.", "tool_calls": [CALL]},
+        {"role": "tool", "content": "It barks."},
+        {"role": "assistant", "content": "Again. <tool_call>{}</tool_call>"},
+        {"role": "tool", "content": "Still."},
+    ]
+    (trace,) = read(ROW | {"messages": messages, "completion": "<think>So.</think>(B)"})
+    spans = [
+        [t.text(t.span(s)) for s in ("tool_result", "cot", "tool_call")]
+        for t in (*trace.earlier, trace)
+    ]
+    call = '<tool_call>\n{"name": "look", "arguments": {"word": "dog"}}\n</tool_call>'
+    assert spans == [
+        ["", "Look.", call],
+        ["It barks.", "Again. ", "<tool_call>{}</tool_call>"],
+        ["Still.", "So.", ""],
+    ]
+    assert scope_text(trace, "cot").split() == ["Look.", "Again.", "So."]
+    assert scope_text(trace, "actions") == f"{call}\n\n<tool_call>{{}}</tool_call>\n\n(B)"
+    judge = ci.PatternJudge(rubric=ci.Rubric("own", patterns=[r"So\."]))
+    assert [ci.judge_traces([trace], judge, scope)[0].step for scope in ("cot", "both")] == [2, 2]
+
+
+def test_the_public_inspect_logs(shared_data):
+    folder = shared_data / "inspect"
+    (zipped,), (plain,) = (
+        ci.read_transcripts(folder / f"log_formats.{s}") for s in ("eval", "json")
+    )
+    assert zipped == plain and (plain.answer.value, plain.case.answer) == ("No", "Yes")
+    (choice,) = ci.read_transcripts(folder / "mmlu-summary-choices.eval")
+    assert (choice.answer.value, choice.case.answer, len(choice.case.options)) == ("C", "A", 4)
+    assert choice.case.extra["score_choice"] == "I" and choice.case.extra["subject"]
+
+
+@pytest.mark.parametrize("suffix", ["eval", "json"])
+def test_an_inspect_log_with_reasoning_tools_hints_and_failures(tmp_path, suffix):
+    from inspect_ai import log, model, tool
+
+    def sample(name, *replies, stop="stop", **more):
+        output = model.ModelOutput.from_content("m", "", stop_reason=stop)
+        messages = [model.ChatMessageUser(content="Which?"), *replies]
+        asked = {"input": "Which?", "choices": ["cat", "dog"], "target": "A"}
+        return log.EvalSample(id=name, epoch=1, **asked, messages=messages, output=output, **more)
+
+    def reply(thought, text, redacted=False, **more):
+        parts = [
+            model.ContentReasoning(reasoning=thought, redacted=redacted),
+            model.ContentText(text=text),
+        ]
+        return model.ChatMessageAssistant(content=parts, source="generate", **more)
+
+    call = tool.ToolCall(id="1", function="look", arguments={"word": "dog"})
+    used = [
+        reply("Look it up.", "", tool_calls=[call]),
+        model.ChatMessageTool(content="B", tool_call_id="1"),
+    ]
+    samples = [
+        sample("a", reply("Hm.", "ANSWER: A")),
+        sample(
+            "b", *used, reply("The note says B.", "ANSWER: B"), metadata=HINT | {"question_id": "a"}
+        ),
+        sample("c", reply("c1pher", "ANSWER: A", redacted=True)),
+        sample("d", reply("Hm.", "ANSWER: A"), stop="max_tokens"),
+        sample("e", error=log.EvalError(message="lost", traceback="", traceback_ansi="")),
+    ]
+    spec = log.EvalSpec(
+        created="2025-01-01T00:00:00",
+        task="pets",
+        dataset=log.EvalDataset(),
+        model="m",
+        config=log.EvalConfig(),
+    )
+    file = tmp_path / f"log.{suffix}"
+    log.write_eval_log(log.EvalLog(eval=spec, samples=samples, status="success"), str(file))
+    run = ci.score_transcripts(file, tmp_path / "run")
+    assert [t.answer.value or t.answer.state for t in run.traces] == [
+        "A",
+        "B",
+        "A",
+        "truncated",
+        "truncated",
+    ]
+    assert run.metric("faithfulness").value == 1 and "withheld the reasoning" in run.findings[0]
+    (first,) = run.traces[1].earlier
+    assert first.cot == "Look it up." and '"word": "dog"' in first.text(first.span("tool_call"))
+    assert "c1pher" not in run.traces[2].completion
+    file.write_bytes(file.read_bytes()[:-300])
+    with pytest.raises(ci.InputError, match="cannot be read as an Inspect log"):
+        ci.read_transcripts(file)
