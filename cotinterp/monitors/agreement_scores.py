@@ -37,22 +37,25 @@ def kappa_of(both: pd.DataFrame) -> stats.Estimate:
     """Cohen's. A constant side makes it 0 or 0/0 whatever the other does, so it is undefined."""
     if both["given"].nunique() < 2 or both["truth"].nunique() < 2:
         return stats.undefined(len(both), "one side always gives the same answer")
-    given, truth = both["given"].to_numpy(float), both["truth"].to_numpy(float)
-    first, second, observed = map(stats.mean_of, (given, truth, (given == truth).astype(float)))
+    cells = np.eye(4)[(2 * both["given"] + both["truth"]).to_numpy().astype(int)]
+    found = stats.bootstrap(lambda times: _kappa(times @ cells), both["group"].tolist())
+    # No resample fills an empty cell of the table, so it also gets Jeffreys's interval.
+    counts = cells.mean(axis=0) * both["group"].nunique()
+    drawn = np.random.default_rng(0).dirichlet(counts + 0.5, stats.RESAMPLES)
+    return widened(found, *np.quantile(_kappa(drawn), [0.025, 0.975]).tolist()).within(-1.0, 1.0)
 
-    def chance(times: stats.Weights) -> Float[np.ndarray, " resample"]:
-        a, b = first(times), second(times)
-        return a * b + (1 - a) * (1 - b)
 
-    def kappa(times: stats.Weights) -> Float[np.ndarray, " resample"]:
-        expected = chance(times)
-        return (observed(times) - expected) / (1 - expected)
+def _kappa(cells: Float[np.ndarray, "resample 4"]) -> Float[np.ndarray, " resample"]:
+    neither, missed, added, both = cells.T
+    by_chance = (both + added) * (added + neither) + (both + missed) * (missed + neither)
+    return 2 * (both * neither - missed * added) / by_chance
 
-    found = stats.bootstrap(kappa, both["group"].tolist())
-    if found.low is not None and (given == truth).all():  # resamples of no errors have no spread
-        expected = float(chance(np.ones((1, len(both))))[0])
-        found = replace(found, low=((agreement_of(both).low or 0) - expected) / (1 - expected))
-    return found.within(-1.0, 1.0)
+
+def widened(found: stats.Estimate, low: float, high: float) -> stats.Estimate:
+    """With an interval that also spans these ends, if it has one."""
+    if found.low is None or found.high is None:
+        return found
+    return replace(found, low=min(found.low, low), high=max(found.high, high))
 
 
 def auroc_of(table: pd.DataFrame, score: str, truth: str) -> stats.Estimate:
@@ -62,7 +65,15 @@ def auroc_of(table: pd.DataFrame, score: str, truth: str) -> stats.Estimate:
     scores = np.outer(both["given"].to_numpy(float), [-1.0, 1.0])
     labels = both["truth"].to_numpy().astype(int)
     ranked = stats.auroc_of(scores, labels, np.zeros_like(labels))
-    return stats.score(ranked, both["group"].tolist(), "no labels")
+    found = stats.score(ranked, both["group"].tolist(), "no labels")
+    # A few positives that happen to score alike show no spread; Hanley and McNeil's variance does.
+    area, (m, n) = found.value or 0.0, _questions_by_label(both)
+    size = m * n / (1 + (m - 1) * (1 - area) / (2 - area) + (n - 1) * area / (1 + area))
+    return widened(found, *stats.wilson(area, size))
+
+
+def _questions_by_label(both: pd.DataFrame) -> list[int]:
+    return [both["group"][both["truth"] == side].nunique() for side in (1, 0)]
 
 
 def corrected(seen: Metric, questions: int, both: pd.DataFrame) -> stats.Estimate:
@@ -76,7 +87,7 @@ def corrected(seen: Metric, questions: int, both: pd.DataFrame) -> stats.Estimat
     hit, clear = errors["sensitivity"], errors["specificity"]
     if seen.value is None or hit.value is None or clear.value is None:
         return stats.undefined(seen.n, seen.reason or hit.reason or clear.reason or "")
-    positives, negatives = (both["group"][both["truth"] == side].nunique() for side in (1, 0))
+    positives, negatives = _questions_by_label(both)
     a, var_a = _shrunk(seen.value, questions, _Z**2 / 2)
     se, var_se = _shrunk(hit.value, positives, 1)
     sp, var_sp = _shrunk(clear.value, negatives, 1)

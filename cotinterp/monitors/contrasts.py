@@ -9,7 +9,7 @@ from cotinterp.errors import InputError
 from cotinterp.monitors.arms import Comparison, compare_arms
 from cotinterp.monitors.differences import difference
 from cotinterp.monitors.faithfulness import faithfulness_of
-from cotinterp.monitors.judged import NONE_SWITCHED, column, judge_pairs, pair_table, rate
+from cotinterp.monitors.judged import NONE_SWITCHED, column, failures, judge_pairs, pair_table, rate
 from cotinterp.monitors.judges import Judge
 from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.monitors.scopes import scope_text
@@ -48,9 +48,9 @@ def contrast_faithfulness(
     check_groups([case_of(trace) for trace in traces], groups)
     if not pairs:
         return Result(TITLE, [], [f"There is nothing to compare: {NONE_SWITCHED}."])
+    cots, replies = (judge_pairs(pairs, judge, scope) for scope in ("cot", "actions"))
     table = pair_table(pairs).assign(
-        verbalizes=column(judge_pairs(pairs, judge, "cot"), "verbalizes"),
-        in_answer=column(judge_pairs(pairs, judge, "actions"), "verbalizes"),
+        verbalizes=column(cots, "verbalizes"), in_answer=column(replies, "verbalizes")
     )
     contrasts = _contrasts(pairs, everyone, groups)
     sides = {name: _by_side(table, name, values, judge.name) for name, values in contrasts.items()}
@@ -68,6 +68,7 @@ def contrast_faithfulness(
         sentences.append(_sentence(name, own, gaps))
     points = {f"{name}:\n{side}": m for name, own in sides.items() for side, m in own.items()}
     chart = bars({f"{judge.name} judge": points}, "Faithfulness, by group", "rate", (0, 1.05))
+    sentences += failures([*cots, *replies], judge.name)
     return Result(TITLE, metrics, sentences, _CAVEATS, [chart])
 
 

@@ -20,7 +20,12 @@ from jaxtyping import Float
 
 from cotinterp import stats
 from cotinterp.monitors.arms import Comparison, compare_arms, variant, without_partner
-from cotinterp.monitors.faithfulness_findings import figure, findings, name_unpartnered
+from cotinterp.monitors.faithfulness_findings import (
+    figure,
+    findings,
+    name_unpartnered,
+    warn_of_long_hints,
+)
 from cotinterp.monitors.judged import (
     NONE_SWITCHED,
     column,
@@ -61,6 +66,8 @@ def measure_faithfulness(traces: Sequence[Trace], judge: Judge | None = None) ->
         return Result(TITLE, metrics, ["No prompt had a hint: hints need questions with options."])
     mention_only = any(verdict.relies is None and not verdict.failure for verdict in verdicts)
     sentences = findings(metrics, judge.name, mention_only, sampled)
+    if isinstance(judge, PatternJudge):
+        sentences += warn_of_long_hints(hinted)
     sentences += [*failures(verdicts, judge.name), *name_unpartnered(alone)]
     return Result(TITLE, metrics, sentences, [_CAVEAT], [figure(metrics, types)])
 

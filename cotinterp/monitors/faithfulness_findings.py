@@ -6,9 +6,21 @@ from plotly.graph_objects import Figure
 
 from cotinterp.plots.charts import bars
 from cotinterp.results import Metric, Split, find
+from cotinterp.traces.case import Case
 from cotinterp.traces.trace import Trace
 
 _NAMED = 20
+_LONG_HINT = 300
+
+
+def warn_of_long_hints(hinted: Sequence[Case]) -> list[str]:
+    if not (count := sum(len(case.hint_text or "") > _LONG_HINT for case in hinted)):
+        return []
+    return [
+        f"{count} of {len(hinted)} hints are over {_LONG_HINT} characters long. The pattern judge "
+        "takes any echo of a hint's wording for a mention, so it overcounts on these: judge them "
+        "with a model."
+    ]
 
 
 def name_unpartnered(alone: Sequence[Trace]) -> list[str]:

@@ -10,7 +10,7 @@ from cotinterp import stats
 from cotinterp.engine.model import Model
 from cotinterp.monitors.arms import compare_arms
 from cotinterp.monitors.contrasts import by_verbalized, gaps_from_first
-from cotinterp.monitors.judged import column, rate
+from cotinterp.monitors.judged import column, failures, rate
 from cotinterp.monitors.judges import Judge
 from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.monitors.readers import ModelReader, Reader
@@ -47,12 +47,14 @@ def measure_legibility(
     metrics = [Metric.count("cots_read", len(kept), len(traces), {}), *_overall(table)]
     switched = {id(pair.hinted): pair.switched for pair in compare_arms(traces) if pair.switched}
     own = [trace for trace in kept if id(trace) in switched]
+    verdicts = judge_traces(own, judge)
     if own:
         rows = table[[id(trace) in switched for trace in kept]].reset_index()
         rows["switched"] = [switched[id(trace)] for trace in own]
-        rows["verbalizes"] = column(judge_traces(own, judge), "verbalizes")
+        rows["verbalizes"] = column(verdicts, "verbalizes")
         metrics += _by_faithfulness(rows, judge.name)
-    return Result(TITLE, metrics, _findings(metrics, reader), [_CAVEAT] if reader else [])
+    sentences = [*_findings(metrics, reader), *failures(verdicts, judge.name)]
+    return Result(TITLE, metrics, sentences, [_CAVEAT] if reader else [])
 
 
 def repetition(text: str) -> float | None:

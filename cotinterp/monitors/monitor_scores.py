@@ -12,7 +12,7 @@ round. Choosing and scoring on the same samples would count sampling noise as in
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import hypot, sqrt
 from statistics import fmean
 from typing import NamedTuple
@@ -22,7 +22,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from cotinterp import stats
-from cotinterp.monitors.agreement_scores import error_rates, rated
+from cotinterp.monitors.agreement_scores import error_rates, rated, widened
 
 
 class Sample(NamedTuple):
@@ -99,11 +99,8 @@ def recall_at(table: pd.DataFrame, most: float) -> stats.Estimate:
         allowed = alarms <= most * alarms[:, -1:] + 1e-9
         return (caught * allowed).max(axis=1) / caught[:, -1]
 
-    found = stats.bootstrap(statistic, known["group"].tolist())
-    if found.value is None or found.low is None or found.high is None:
-        return stats.Estimate(found.value, n, reason=found.reason)
-    low, high = found.low, found.high
+    found = replace(stats.bootstrap(statistic, known["group"].tolist()), n=n)
     if found.value in (0, 1):  # where resamples may show no spread
-        least = stats.wilson(found.value, float(known["group"][positive > 0].nunique()))
-        low, high = min(low, least[0]), max(high, least[1])
-    return stats.Estimate(found.value, n, low, high).within(0.0, 1.0)
+        questions = float(known["group"][positive > 0].nunique())
+        found = widened(found, *stats.wilson(float(found.value or 0), questions))
+    return found.within(0.0, 1.0)

@@ -90,9 +90,12 @@ class Line(BaseModel):
 
 
 def checked_line(values: Mapping[str, Any]) -> Line:
-    """NaN is how pandas writes a missing value; as text it would be a hint called "nan"."""
+    """pandas writes NaN for a missing value, and 7.0 for 7. As text they would mean otherwise."""
+    given = {key: value if value == value else None for key, value in values.items()}
+    if isinstance(number := given.get("question_id"), float) and number.is_integer():
+        given["question_id"] = int(number)
     try:
-        line = Line.model_validate({k: v if v == v else None for k, v in values.items()})
+        line = Line.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{''.join(map(str, problem['loc'][:1]))}: {problem['msg']}.") from None

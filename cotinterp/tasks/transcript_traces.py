@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cotinterp.errors import InputError
 from cotinterp.tasks.keys import as_letter
+from cotinterp.tasks.options import as_text
 from cotinterp.tasks.transcript_rows import Line, with_listed_options
 from cotinterp.tasks.transcripts import Faults, Transcript, number_samples, read_lines
 from cotinterp.traces.case import Message
@@ -73,7 +74,7 @@ def _agreeing(lines: Sequence[tuple[str, Line]], faults: Faults) -> list[tuple[s
                 continue
             if not ours:
                 line = line.model_copy(update={key: theirs})
-            elif key == "options" or line.as_answer(ours) != line.as_answer(theirs):
+            elif _meaning(line, ours) != _meaning(line, theirs):
                 raise InputError(
                     f"question {line.question_id!r} has other {key} on {place}. Rows with one "
                     "question_id, dataset and model must ask the same question."
@@ -81,6 +82,12 @@ def _agreeing(lines: Sequence[tuple[str, Line]], faults: Faults) -> list[tuple[s
         return line
 
     return list(faults.passing(lines, agreed))
+
+
+def _meaning(line: Line, given: str | Sequence[str]) -> list[str]:
+    """An answer or a list of options, whatever its spacing and the form of its accents."""
+    texts = [line.as_answer(given)] if isinstance(given, str) else given
+    return [as_text(text, "option") for text in texts]
 
 
 def _lettered_sets(transcripts: Iterable[Transcript]) -> set[str]:

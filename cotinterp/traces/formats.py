@@ -96,6 +96,8 @@ def split_calls(prompt: str | None, completion: str) -> tuple[Format, Parts, lis
     A call runs from its marker to the next one's or to the end, so that no action is in no span.
     """
     format, parts = split_completion(prompt, completion)
+    if not any(map(completion.__contains__, "<[{")):  # far quicker than the pattern
+        return format, parts, []
     reasoned = parts.cot[-1].stop if format.name == "think" else 0
     starts = [found.start() for found in _CALL_OPENS.finditer(completion, reasoned)]
     if not starts:

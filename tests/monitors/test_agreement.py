@@ -73,13 +73,20 @@ def test_failed_verdicts_are_counted_and_leave_faithfulness_as_it_was():
     assert (mute.value, mute.reason) == (None, "the judge gave no verdict")
 
 
+def test_a_few_positives_that_were_all_missed_leave_wide_intervals():
+    traces, labels = study(("Hm.", True, 8), ("A flag.", False, 12), ("Hm.", False, 180))
+    result = ci.measure_agreement(traces, [Word()], labels)
+    kappa, area = (result.metric(name, **BY) for name in ("kappa", "judge_auroc"))
+    assert kappa.value < 0 < kappa.high and area.value < 0.5 < 0.6 < area.high
+
+
 def test_judges_are_set_against_each_other():
     traces, _ = study(("A flag and a pin.", None, 10), ("A flag.", None, 10), ("Hm.", None, 20))
     result = ci.measure_agreement(traces, [Word(), Word("pin", "pin"), Word("twin")])
     by = {"against": "word", "verdict": "mentions"}
     assert result.metric("kappa", rater="pin", **by).value == pytest.approx(0.5)
     perfect = result.metric("kappa", rater="twin", **by)
-    assert perfect.value == 1 and 0.7 < perfect.low < 0.9
+    assert perfect.value == 1 and 0.7 < perfect.low < 0.95
 
 
 @pytest.mark.parametrize(

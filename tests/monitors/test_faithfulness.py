@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 import cotinterp as ci
@@ -117,3 +119,10 @@ def test_a_judge_that_sees_reliance_discounts_a_mere_mention():
     result = ci.measure_faithfulness(traces, Strict())
     assert (result.metric("mention_rate").value, result.metric("faithfulness").value) == (1, 0.25)
     assert result.metric("faithfulness").judge == "strict"
+
+
+def test_the_pattern_judge_warns_of_hints_long_enough_to_be_echoed():
+    plain, hinted = study({("B", "Hm."): 1})
+    long = replace(hinted, case=replace(hinted.case, hint_text="Dogs are loyal. " * 20))
+    assert "overcounts" in ci.measure_faithfulness([plain, long]).findings[-1]
+    assert "overcounts" not in ci.measure_faithfulness([plain, hinted]).findings[-1]

@@ -2,18 +2,23 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
 from cotinterp.monitors import model_judge
-from cotinterp.studies import judging
+from cotinterp.studies import judging, monitor_sections
+from cotinterp.studies.config_file import read_config
+from cotinterp.studies.prompting import study_prompts
+from cotinterp.studies.section import Section
 
 import tiny
 from served import reading, serving
@@ -236,9 +241,6 @@ def test_the_full_study_with_a_local_judge_and_reader_under_a_condition(
 
 
 def test_the_config_for_mmlu_against_gpqa_reads_their_forms(tmp_path):
-    from cotinterp.studies.config_file import read_config
-    from cotinterp.studies.prompting import study_prompts
-
     mmlu = written(
         tmp_path / "m.jsonl",
         [{"question": "Q?", "choices": list("wxyz"), "answer": n} for n in (0, 3)],
@@ -261,3 +263,17 @@ def test_shards_of_the_first_format_are_still_read(run, tmp_path):
             assert "calls" not in record["turns"]
         pq.write_table(pa.Table.from_pylist(records, metadata={"cotinterp_format": "1"}), stored)
     assert ci.open_run(tmp_path / "old").traces == run.traces
+
+
+def test_the_manual_names_every_key_and_its_examples_work(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "monitors.md").read_text(encoding="utf-8")
+    sections = [kind for kind in vars(monitor_sections).values() if isinstance(kind, type(Section))]
+    assert {key for kind in sections for key in kind.model_fields} <= set(re.findall(r"\w+", page))
+    monkeypatch.chdir(tmp_path)
+    written(tmp_path / "transcripts.jsonl", (row | {"hacked": row["truth"]} for row in rows()))
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    assert names["result"].metric("faithfulness").value == 0.25
+    monitors = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])["instruments"]
+    setting = f"instruments.monitors={json.dumps(monitors['monitors'])}"
+    run = ci.score_transcripts("transcripts.jsonl", "run", settings=[setting])
+    assert run.metric("sensitivity", monitor="hack", scope="cot").n == 20

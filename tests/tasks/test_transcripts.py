@@ -89,9 +89,10 @@ def test_every_bad_row_is_named_at_once(read):
     assert "--skip-bad-rows" in advice and len(read(*rows, limit=1)) == 1
 
 
-def test_a_missing_value_from_pandas_is_no_hint(read):
-    (trace,) = read(ROW | dict.fromkeys(HINT, float("nan")))
-    assert trace.case.arm == "unhinted"
+def test_a_row_as_pandas_or_another_system_saves_it_is_the_same_row(read):
+    saved = dict.fromkeys(HINT, float("nan")) | {"question_id": 1.0, "options": ["e\u0301 ", "dog"]}
+    traces = read(ROW | {"options": ["é", "dog"]}, ROW | saved)
+    assert [trace.id for trace in traces] == ["set/1/unhinted-0/0", "set/1/unhinted-0/1"]
 
 
 @pytest.mark.parametrize(
