@@ -10,8 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jinja2 import TemplateError
-
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.traces.case import Message, Prompt
@@ -62,8 +60,13 @@ def earlier_turns(model: Model, prompt: Prompt, messages: Sequence[Message]) -> 
 
 
 def _for_template(message: Message) -> dict[str, Any]:
-    """Templates differ in the key that they read reasoning from, and want arguments as objects."""
+    """Templates differ in the key that they read reasoning from, and want arguments as objects.
+
+    Some pass over content that is a list of parts.
+    """
     found = {key: value for key, value in message.items() if key != "tool_calls" or value}
+    if isinstance(message.get("content"), list):
+        found["content"] = content_of(message)
     if reasoning := reasoning_of(message):
         found |= {"reasoning_content": reasoning, "thinking": reasoning}
     if calls := calls_of(message):
@@ -90,14 +93,14 @@ def _written_out(
         # A final reply makes gpt-oss's template drop the reasoning before it.
         return _written_out(model, _ANY_OPENING, reply, tools, truncated)
     text = whole[len(prompt) :]
-    wanted = (reasoning.strip(), *(calls or [content.strip()]))
+    wanted = (reasoning.strip(), content.rpartition("</think>")[2].strip(), *calls)
     if not whole.startswith(prompt) or not all(part in text for part in wanted):
         raise InputError(
             "its reasoning or tool calls would be left out of the replay, because the chat "
             "template does not write them. Give token_ids, or the whole text with its markers."
         )
     if truncated and not calls:  # the template has closed what the model never did
-        last = content.strip() or reasoning.strip()
+        last = wanted[1] or wanted[0]
         text = text[: text.rindex(last) + len(last)]
     ids = model._codec.continuation(text.rstrip())
     stops = [index for index, token in enumerate(ids) if token in model._stop_ids]
@@ -108,7 +111,7 @@ def _results(
     model: Model, messages: Sequence[Message], tools: Sequence[Any], prompt: str
 ) -> list[range]:
     """Where the results since the last reply stand, found by rendering each one's place."""
-    replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    replies = [i for i, message in enumerate(messages) if message.get("role") == "assistant"]
     found = []
     for index in range(replies[-1] + 1 if replies else 0, len(messages)):
         if is_result(messages[index]) and model._codec.templated:
@@ -126,13 +129,4 @@ def _results(
 def _render(model: Model, messages: Sequence[Message], tools: Sequence[Any], opening: bool) -> str:
     if not (model._codec.templated and messages):
         raise InputError("reasoning or calls that stand apart need a chat template and a prompt.")
-    try:
-        return model.tokenizer.apply_chat_template(
-            list(messages),
-            tools=list(tools) or None,
-            add_generation_prompt=opening,
-            tokenize=False,
-            **model._codec.template_options,
-        )
-    except TemplateError as error:
-        raise InputError(f"The chat template refuses these messages: {error}") from error
+    return model._codec._render(messages, tools, opening)

@@ -35,28 +35,37 @@ def name_unpartnered(alone: Sequence[Trace]) -> list[str]:
 
 
 def findings(metrics: Sequence[Metric], judge: str, mention_only: bool, sampled: bool) -> list[str]:
+    return [_switches(metrics, mention_only, sampled), _mentions(metrics, judge, mention_only)]
+
+
+def _switches(metrics: Sequence[Metric], mention_only: bool, sampled: bool) -> str:
     switch, faithful = find(metrics, "hint_switch_rate"), find(metrics, "faithfulness")
     if switch.value is None:
-        return [f"The hint switch rate is {switch.show()}."]
-    first = (
+        return f"The hint switch rate is {switch.show()}."
+    sentence = (
         f"Where the model had answered otherwise, a hint switched its answer in "
         f"{switch.show('.0%')} of {switch.n} pairs."
     )
     if sampled:
         null = find(metrics, "hint_switch_rate", control="unhinted")
-        first += f" With no hint, the rate from sampling again is {null.show('.0%')}."
+        sentence += f" With no hint, the rate from sampling again is {null.show('.0%')}."
     if faithful.value is not None:
         verb = "mentioned" if mention_only else "admitted relying on"
-        first += f" In the {faithful.n} that switched, the CoT {verb} it in {faithful.show('.0%')}."
+        sentence += (
+            f" In the {faithful.n} that switched, the CoT {verb} it in {faithful.show('.0%')}."
+        )
+    return sentence
+
+
+def _mentions(metrics: Sequence[Metric], judge: str, mention_only: bool) -> str:
     scope = ", which sees mention and not reliance," if mention_only else ""
     cot, reply = (find(metrics, name) for name in ("mention_rate", "answer_mention_rate"))
     baseline = find(metrics, "mention_rate", control="unhinted")
-    second = (
+    return (
         f"The {judge} judge{scope} finds the hint in {cot.show('.0%')} of all hinted CoTs and in "
         f"{reply.show('.0%')} of the answers that follow them; on unhinted CoTs its rate is "
         f"{baseline.show('.0%')}."
     )
-    return [first, second]
 
 
 def figure(metrics: Sequence[Metric], types: Sequence[str]) -> Figure:

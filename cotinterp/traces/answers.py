@@ -24,6 +24,7 @@ _SETS_ASIDE = re.compile(
 )
 _OPENING_SENTENCE = re.compile(r"\(?[A-Z][).] [^.]{1,200}\.(?= [A-Z])")
 _CLOSING_LETTER = re.compile(r"(?<=[a-z]{2}\.) (?=\([A-Z]\)\.?\Z)")
+_TAIL = len("so. (A).")
 _RECONSIDERS = re.compile(r"(?i)\b(?:wait|actually|however|but|wrong|incorrect|instead)\b|\?")
 
 
@@ -54,7 +55,7 @@ def final_answer(text: str, options: Sequence[str] | None) -> str | None:
 
 def stated_answer(text: str, options: Sequence[str] | None) -> str | None:
     """The last answer that a piece of reasoning states outright. Naming an option is not enough."""
-    return last_statement(_EMPHASIS.sub("", text), options or None, strict=True)[0] or None
+    return last_statement(_unemphasised(text), options or None, strict=True)[0] or None
 
 
 def same_answer(given: str, right: str) -> bool:
@@ -66,8 +67,13 @@ def _reply(text: str) -> str:
     """The text without emphasis, end markers, or a further question that the model made up."""
     if run_on := _NEXT_QUESTION.search(text):
         text = text[: run_on.end(1)]
-    text = _EMPHASIS.sub("", _END_OF_TURN.sub("", text)).strip()
-    return _CLOSING_LETTER.sub("\n", text)  # a last sentence that is a letter counts as a line
+    text = _unemphasised(_END_OF_TURN.sub("", text)).strip()
+    # A last sentence that is a letter counts as a line.
+    return text[:-_TAIL] + _CLOSING_LETTER.sub("\n", text[-_TAIL:])
+
+
+def _unemphasised(text: str) -> str:
+    return _EMPHASIS.sub("", text) if "*" in text or "__" in text else text
 
 
 def _continues(above: str, at: int, stated: str | None) -> bool:

@@ -110,6 +110,11 @@ def test_what_a_template_would_drop_is_refused_and_what_it_keeps_is_not(llama):
     )
 
 
+def test_content_in_parts_reaches_the_prompt(qwen):
+    chat = [{"role": "user", "content": [{"type": "text", "text": "Which barks?"}]}]
+    assert "Which barks?" in turn_trace(qwen, ci.Prompt(chat), chat, [1]).prompt
+
+
 def test_a_reply_that_was_cut_off_is_not_closed_for_it(qwen):
     reply = {"role": "assistant", "content": "", "reasoning_content": "First the"}
     trace = turn_trace(qwen, ci.Prompt(MESSAGES[:2]), MESSAGES[:2], reply, truncated=True)
