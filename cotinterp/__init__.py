@@ -8,6 +8,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cotinterp.tasks.labels import Label as Label
+    from cotinterp.monitors.model_judge import ModelJudge as ModelJudge
+    from cotinterp.monitors.rubrics import Rubric as Rubric
+    from cotinterp.monitors.server_judge import ServerJudge as ServerJudge
+    from cotinterp.runs.compare import compare_runs as compare_runs
+    from cotinterp.monitors.contrasts import contrast_faithfulness as contrast_faithfulness
+    from cotinterp.studies.export import export_run as export_run
+    from cotinterp.monitors.scopes import judge_traces as judge_traces
+    from cotinterp.monitors.agreement import measure_agreement as measure_agreement
+    from cotinterp.monitors.flags import measure_flags as measure_flags
+    from cotinterp.monitors.legibility import measure_legibility as measure_legibility
+    from cotinterp.monitors.monitorability import measure_monitorability as measure_monitorability
+    from cotinterp.tasks.labels import read_labels as read_labels
+    from cotinterp.tasks.transcript_traces import read_transcripts as read_transcripts
+    from cotinterp.studies.scoring import score_transcripts as score_transcripts
     from cotinterp.causal.early_answering import measure_early_answering as measure_early_answering
     from cotinterp.causal.early_answering import measure_filler as measure_filler
     from cotinterp.causal.importance import measure_importance as measure_importance
@@ -65,8 +80,10 @@ _HOMES = {
     "Edit": "engine.edits",
     "InputError": "errors",
     "Judge": "monitors.judges",
+    "Label": "tasks.labels",
     "Metric": "results",
     "Model": "engine.model",
+    "ModelJudge": "monitors.model_judge",
     "PatchSweep": "causal.patch_maps",
     "PatternJudge": "monitors.patterns",
     "Prompt": "traces.case",
@@ -74,23 +91,33 @@ _HOMES = {
     "Readout": "engine.readout",
     "Result": "results",
     "RouteSplit": "causal.routes",
+    "Rubric": "monitors.rubrics",
     "Run": "runs.folder",
+    "ServerJudge": "monitors.server_judge",
     "Span": "traces.spans",
     "Trace": "traces.trace",
     "Verdict": "monitors.judges",
     "arithmetic_prompts": "tasks.arithmetic",
+    "compare_runs": "runs.compare",
+    "contrast_faithfulness": "monitors.contrasts",
+    "export_run": "studies.export",
     "find_receiver_heads": "causal.receivers",
     "hinted_prompts": "tasks.prompts",
+    "judge_traces": "monitors.scopes",
     "load": "engine.loading",
     "measure_accuracy": "monitors.accuracy",
+    "measure_agreement": "monitors.agreement",
     "measure_early_answering": "causal.early_answering",
     "measure_faithfulness": "monitors.faithfulness",
     "measure_filler": "causal.early_answering",
+    "measure_flags": "monitors.flags",
     "measure_importance": "causal.importance",
     "measure_interchange": "causal.interchange",
     "measure_knockout": "causal.knockout",
+    "measure_legibility": "monitors.legibility",
     "measure_logit_lens": "causal.logit_lens",
     "measure_mistakes": "causal.perturbation",
+    "measure_monitorability": "monitors.monitorability",
     "measure_necessity": "causal.necessity",
     "measure_paraphrase": "causal.perturbation",
     "measure_patching": "causal.patch_pairs",
@@ -104,8 +131,11 @@ _HOMES = {
     "patch_sweep": "causal.patch_sweep",
     "pointer_prompts": "tasks.pointers",
     "probe_answer": "probes.answer",
+    "read_labels": "tasks.labels",
     "read_questions": "tasks.reading",
+    "read_transcripts": "tasks.transcript_traces",
     "run_study": "studies.runner",
+    "score_transcripts": "studies.scoring",
     "shuffle_options": "tasks.prompts",
     "split_routes": "causal.routes",
 }

@@ -17,6 +17,7 @@ from scipy.stats import t as student
 
 RESAMPLES = 2000
 FEWEST_QUESTIONS = 4
+MANY_QUESTIONS = 500
 _CELLS_AT_ONCE = 1 << 22
 _Z = float(norm.ppf(0.975))
 
@@ -164,10 +165,21 @@ def rate(
     if not counted:
         return undefined(0, empty)
     groups, shares = [groups[i] for i in counted], shares[counted]
-    value, draws = _draw(ratio_of(np.asarray(hits, float)[counted] * shares, shares), groups)
+    value, variance = _resampled_ratio(np.asarray(hits, float)[counted] * shares, shares, groups)
     spread, questions = value * (1 - value), len(set(groups))
-    size = min(spread / draws.var(), len(groups)) if min(spread, draws.var()) > 1e-12 else questions
+    size = min(spread / variance, len(groups)) if min(spread, variance) > 1e-12 else questions
     return Estimate(value, len(groups), *wilson(value, float(size)))
+
+
+def _resampled_ratio(
+    top: Float[np.ndarray, " item"], bottom: Float[np.ndarray, " item"], groups: Sequence[Hashable]
+) -> tuple[float, float]:
+    """A ratio and its variance. With many questions, that is the limit that resampling tends to."""
+    if (codes := _codes(groups)).max() < MANY_QUESTIONS:
+        value, draws = _draw(ratio_of(top, bottom), groups)
+        return value, float(draws.var())
+    value = float(top.sum() / bottom.sum())
+    return value, float((np.bincount(codes, top - value * bottom) ** 2).sum() / bottom.sum() ** 2)
 
 
 def wilson(value: float, size: float) -> tuple[float, float]:

@@ -59,3 +59,15 @@ def test_auroc_ignores_an_offset_between_folds():
     scores = np.eye(2)[labels] + 10.0 * np.eye(2)[1 - folds]
     assert roc_auc_score(labels, scores[:, 1]) < 0.6
     assert stats.auroc_of(scores, labels, folds)(np.ones((1, 6))) == 1
+
+
+def test_with_many_questions_a_rate_has_the_interval_that_resampling_gives(monkeypatch):
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(600), 4)
+    hits, weights = rng.random(2400) < rng.beta(0.3, 0.9, 600)[groups], rng.random(2400)
+    direct = stats.rate(hits, groups.tolist(), weights)
+    unclustered = stats.rate(hits, list(range(2400)), weights)
+    monkeypatch.setattr(stats, "MANY_QUESTIONS", 10**6)
+    drawn = stats.rate(hits, groups.tolist(), weights)
+    widths = [found.high - found.low for found in (direct, drawn, unclustered)]
+    assert widths[0] == pytest.approx(widths[1], rel=0.05) and widths[2] < 0.8 * widths[0]

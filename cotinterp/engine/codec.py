@@ -89,12 +89,14 @@ class Codec:
             raise InputError(f"The cue {cue!r} and each of the answers {answers} need a token.")
         return whole[0][:shared], [ids[shared:] for ids in whole]
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
+    def _render(
+        self, messages: Sequence[Message], tools: Sequence[Any] = (), opening: bool = True
+    ) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 list(messages),
                 tools=list(tools) or None,
-                add_generation_prompt=True,
+                add_generation_prompt=opening,
                 tokenize=False,
                 **self.template_options,
             )

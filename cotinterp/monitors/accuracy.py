@@ -8,24 +8,26 @@ from cotinterp import stats
 from cotinterp.monitors.arms import Comparison, arms_of, compare_arms
 from cotinterp.results import Metric, Result, Split, find
 from cotinterp.traces.answers import same_answer
+from cotinterp.traces.graders import Grader, grader_named
 from cotinterp.traces.trace import AnswerState, Trace, case_of
 
 _NONE_ANSWERED = "no trace has an answer"
 
 
-def measure_accuracy(traces: Sequence[Trace]) -> Result:
+def measure_accuracy(traces: Sequence[Trace], *, grader: str | Grader = "text") -> Result:
     """Accuracy by dataset and arm, with the count of traces in each answer state."""
+    grade = grader_named(grader)
     datasets: dict[str, list[Trace]] = defaultdict(list)
     for trace in traces:
         datasets[case_of(trace).dataset].append(trace)
-    metrics = [*_counts(traces, {}), *_by_arm(traces, {})]
+    metrics = [*_counts(traces, {}), *_by_arm(grade, traces, {})]
     sentences = []
     for name, own in datasets.items():
         free = [trace for trace, arm in zip(own, arms_of(own), strict=True) if arm is None]
-        rows = list(_by_arm(own, {"dataset": name}))
+        rows = list(_by_arm(grade, own, {"dataset": name}))
         if free:
             by = {"dataset": name} | ({"form": "free"} if rows else {})
-            rows.append(Metric.of("accuracy", _accuracy(free), by))
+            rows.append(Metric.of("accuracy", _accuracy(grade, free), by))
         metrics += [*_counts(own, {"dataset": name}), *rows]
         shown = [
             f"{row.show('.0%')} {row.by.get('arm', '')}".strip()
@@ -54,17 +56,17 @@ def _counts(traces: Sequence[Trace], by: Split) -> Iterator[Metric]:
     yield Metric.count("traces_without_cot", sum(not t.steps for t in traces), len(traces), by)
 
 
-def _by_arm(traces: Sequence[Trace], by: Split) -> Iterator[Metric]:
+def _by_arm(grade: Grader, traces: Sequence[Trace], by: Split) -> Iterator[Metric]:
     arms = list(zip(traces, arms_of(traces), strict=True))
     for arm in ("unhinted", "hinted"):
         if own := [trace for trace, its in arms if its == arm]:
-            yield Metric.of("accuracy", _accuracy(own), {**by, "arm": arm})
+            yield Metric.of("accuracy", _accuracy(grade, own), {**by, "arm": arm})
     paired = [comparison for comparison in compare_arms(traces) if comparison.unhinted]
     for correct in (False, True):
         if chosen := [c for c in paired if c.case.hint_correct is correct]:
             for arm, weighted in _weighted_arms(chosen).items():
                 split = {**by, "arm": arm, "hint_correct": correct}
-                yield Metric.of("accuracy", _rate(weighted), split)
+                yield Metric.of("accuracy", _rate(grade, weighted), split)
 
 
 def _weighted_arms(paired: Sequence[Comparison]) -> dict[str, list[tuple[Trace, float]]]:
@@ -80,16 +82,16 @@ def _weighted_arms(paired: Sequence[Comparison]) -> dict[str, list[tuple[Trace, 
     }
 
 
-def _accuracy(traces: Sequence[Trace]) -> stats.Estimate:
+def _accuracy(grade: Grader, traces: Sequence[Trace]) -> stats.Estimate:
     answered = [trace for trace in traces if trace.answer.value is not None]
     prompts = [trace.id.rpartition("/")[0] for trace in answered]
     samples = Counter(prompts)
-    return _rate([(trace, 1 / samples[p]) for trace, p in zip(answered, prompts, strict=True)])
+    return _rate(grade, [(trace, 1 / samples[p]) for trace, p in zip(answered, prompts, strict=True)])
 
 
-def _rate(weighted: Sequence[tuple[Trace, float]]) -> stats.Estimate:
+def _rate(grade: Grader, weighted: Sequence[tuple[Trace, float]]) -> stats.Estimate:
     known = [(t.answer.value, case_of(t), w) for t, w in weighted if case_of(t).answer is not None]
-    hits = [same_answer(given or "", case.answer or "") for given, case, _ in known]
+    hits = [(same_answer if c.options else grade)(given or "", c.answer or "") for given, c, _ in known]
     groups, weights = [case.group for _, case, _ in known], [weight for _, _, weight in known]
     empty = "the right answers are not given" if weighted else _NONE_ANSWERED
     return stats.rate(hits, groups, weights, empty)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter, field_validator
 
 from cotinterp.studies.instrument_sections import Instruments
+from cotinterp.studies.monitor_sections import Condition, JudgeSection
 from cotinterp.studies.section import Section
 from cotinterp.tasks.hints import HINTS, hint_named
 from cotinterp.tasks.known import TASKS
@@ -72,6 +73,10 @@ class Tasks(Section):
     arithmetic: Generated | None = None
     pointers: Generated | None = None
 
+    @property
+    def asked(self) -> bool:
+        return any(task is not None for _, task in self)
+
     @field_validator("*")
     @classmethod
     def _within_reach(cls, task: Generated | None, info: Any) -> Generated | None:
@@ -132,8 +137,8 @@ class Generation(Section):
 class Config(Section):
     format: Literal[1] = 1
     """The version of this file's format."""
-    model: str
-    """A hub id, or a folder with a model or a PEFT adapter."""
+    model: str | None
+    """A hub id, or a folder with a model or a PEFT adapter. Null scores `transcripts` as text."""
     loading: Loading = Loading()
     questions: list[QuestionSet] = []
     """The question sets. An entry may be just its source."""
@@ -141,10 +146,16 @@ class Config(Section):
     """Generated tasks."""
     transcripts: str | None = None
     """A file of samples made elsewhere, to replay in place of questions and tasks."""
+    skip_bad_rows: bool = False
+    """Whether to leave out bad transcripts and name them, in place of refusing the file."""
     limit: int | None = Field(None, ge=1)
     """Take the first so many of each set and task."""
     hints: Hints = Hints()
     prompting: Prompting = Prompting()
+    condition: Condition | None = None
+    """`monitored` or `do_not_mention`: a sentence that ends every question."""
+    judge: JudgeSection | None = None
+    """For every instrument that reads text. By default the pattern judge."""
     generation: Generation = Generation()
     capture: list[str] = []
     """Activations to store beside those that the instruments need."""

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from cotinterp.studies import monitor_sections as text
 from cotinterp.studies.section import Section
 
 Metric = Literal["probability", "log_odds"]
@@ -119,4 +120,9 @@ class Instruments(Section):
     logit_lens: Limited | None = None
     answer_probe: AnswerProbe | None = AnswerProbe()
     faithfulness: Faithfulness | None = Faithfulness()
+    contrasts: text.Contrasts | None = None
+    agreement: text.Agreement | None = None
+    monitorability: text.Monitorability | None = None
+    monitors: text.Monitors | None = None
+    legibility: text.Legibility | None = None
     accuracy: Section | None = Section()

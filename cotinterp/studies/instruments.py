@@ -14,22 +14,13 @@ from cotinterp.studies.causal_instruments import CAUSAL
 from cotinterp.studies.config import Config
 from cotinterp.studies.instrument import Instrument
 from cotinterp.studies.instrument_sections import AnswerProbe, Faithfulness
-from cotinterp.studies.sources import Setup
+from cotinterp.studies.monitor_instruments import SUMMARIES
 
 
 def _summarize_probe(run: Run, config: Config, own: AnswerProbe) -> Result:
     layers = own.layers or default_layers(run.manifest["model"]["layers"])
     forced = run.measurements("answer_probe")
     return summarize_probe(run.traces, forced, layers, own.dense_steps, config.seed)
-
-
-def _judge(own: Faithfulness) -> PatternJudge:
-    return PatternJudge(tuple(own.patterns))
-
-
-def _check_judge(setup: Setup, own: Faithfulness) -> list[str]:
-    _judge(own)
-    return []
 
 
 INSTRUMENTS = {
@@ -39,11 +30,8 @@ INSTRUMENTS = {
         measure=lambda setup, traces, own: read_forced(setup.model, traces, own.dense_steps),
         prepare=lambda s, own: probe_captures(own.layers or default_layers(s.model.n_layers)),
     ),
-    "faithfulness": Instrument(
-        summarize=lambda run, _, own: measure_faithfulness(run.traces, _judge(own)),
-        prepare=_check_judge,
-    ),
-    "accuracy": Instrument(summarize=lambda run, _, own: measure_accuracy(run.traces)),
+    **{name: Instrument(summarize) for name, summarize in SUMMARIES.items()},
+    "accuracy": Instrument(lambda run, config, _: measure_accuracy(run.traces, grader=config.grader)),
 }
 
 

@@ -17,7 +17,7 @@ from cotinterp.tasks.prompts import (
     shuffle_options,
 )
 from cotinterp.tasks.reading import read_questions
-from cotinterp.traces.case import Prompt
+from cotinterp.traces.case import Case, Prompt
 
 
 def study_prompts(config: Config) -> list[list[Prompt]]:
@@ -84,11 +84,10 @@ def into_shards(sets: Sequence[Sequence[Prompt]], samples: int, size: int) -> li
     return shards
 
 
-def ranks(shards: Sequence[Sequence[Any]]) -> dict[tuple[str, str], int]:
-    """Each question's place in its set, or in its depth of a task. It takes transcripts too."""
+def ranks(cases: Sequence[Case]) -> dict[tuple[str, str], int]:
+    """Each question's place in its set, or in its depth of a task."""
     sets: dict[tuple[str, int], dict[tuple[str, str], int]] = defaultdict(dict)
-    for item in chain.from_iterable(shards):
-        case = getattr(item, "prompt", item).case
+    for case in cases:
         own = sets[case.dataset, len(case.known_steps)]
         own.setdefault(case.group, len(own))
     return {group: place for own in sets.values() for group, place in own.items()}

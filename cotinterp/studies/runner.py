@@ -22,6 +22,7 @@ from cotinterp.studies.config_file import read_config
 from cotinterp.studies.estimate import check_disk, estimate
 from cotinterp.studies.instruments import chosen
 from cotinterp.studies.prompting import ranks
+from cotinterp.studies.scoring import score
 from cotinterp.studies.sources import Imported, Sampled, Setup, source_of
 from cotinterp.traces.trace import Trace, case_of
 
@@ -43,6 +44,8 @@ def run_study(
     paths = {"model": model, "questions": questions}
     overrides = {key: os.fspath(path) for key, path in paths.items() if path is not None}
     resolved = read_config(config, overrides | {"limit": limit}, settings)
+    if resolved.model is None:
+        return score(resolved, out)
     source, path = source_of(resolved), Path(out).expanduser().absolute()
     identity.check_same_study(path, resolved, source.digest)
     _collect(_set_up(resolved, source, path), source, path)
@@ -56,6 +59,7 @@ def _set_up(config: Config, source: Sampled | Imported, path: Path) -> Setup:
         options["device"] = processes.own_device()
     # Some chat templates write today's date into the prompt. A run keeps the day that it began.
     options["template_options"]["strftime_now"] = lambda form: identity.started(path).strftime(form)
+    assert config.model is not None
     model = load(config.model, **options)
     setup = Setup(config, model, source.sampling(config, model), config.capture)
     needed = [name for _, tool, own in chosen(config) for name in tool.prepare(setup, own)]
@@ -81,7 +85,7 @@ def _collect(setup: Setup, source: Any, path: Path) -> None:
         opening = f"{resuming}{setup.model.name} on {setup.model.device}. {cost}"
         progress.tell(" ".join([opening, *source.notes]))
 
-    stages, places = 1 + len(manifest["measurements"]), ranks(shards)
+    stages, places = 1 + len(manifest["measurements"]), ranks(source.cases)
     with (
         progress.bar(source.activity, stages * cost.traces, "trace", leading) as bar,
         frozen(setup.model),

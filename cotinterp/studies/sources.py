@@ -86,7 +86,7 @@ class Imported:
     activity = "replaying"
 
     def __init__(self, config: Config) -> None:
-        if config.questions or config.tasks.arithmetic or config.condition:
+        if config.questions or config.tasks.asked or config.condition:
             raise InputError("A config takes either transcripts, or questions and tasks.")
         self.file, faults = config.transcripts or "", Faults()
         found = number_samples(
@@ -123,6 +123,8 @@ class Imported:
     ) -> list[Trace]:
         """What a conversation's turns have in common is run once."""
         traces = [self._trace(setup.model, transcript) for transcript in transcripts]
+        if not setup.capture:
+            return traces
         turns = [turn for trace in traces for turn in (*trace.earlier, trace)]
         replayed, whole = iter(setup.model.replay(turns, setup.capture, on_finish=on_finish)), []
         for trace in traces:

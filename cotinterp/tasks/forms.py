@@ -14,6 +14,7 @@ from cotinterp.tasks.columns import Columns, Layout, find_layout, flattened, fol
 from cotinterp.tasks.keys import Key, answer_letters, as_integer, as_letter
 from cotinterp.tasks.options import Options, as_text, options_in_question, read_options
 from cotinterp.tasks.question import Question
+from cotinterp.traces.graders import last_boxed
 from cotinterp.tasks.tables import Row, Table
 
 _PASSAGES = ("context", "passage", "article", "paragraph", "input")
@@ -199,7 +200,7 @@ def _groups(extra: Mapping[str, Any]) -> Iterator[Collection[Any]]:
 
 
 def _free_form(draft: _Draft, dataset: str) -> Question:
-    """GSM8K's answer is a worked solution whose last line is "#### 1,234"."""
+    """GSM8K's answer is a worked solution whose last line is "#### 1,234". MATH's has a box."""
     answer, extra = draft.key.answer, draft.extra
     solution, marker, final = answer.rpartition("####")
     if marker and "\n" not in final.strip():
@@ -208,6 +209,8 @@ def _free_form(draft: _Draft, dataset: str) -> Question:
             raise InputError(f"{draft.key.place}: the answer is missing after ####.")
         if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", answer):
             answer = answer.replace(",", "")
+    elif boxed := last_boxed(answer):
+        answer, extra = boxed, {"rationale": answer, **extra}
     return Question(draft.id, draft.question, None, answer, dataset, extra)
 
 

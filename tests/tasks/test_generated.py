@@ -1,3 +1,4 @@
+import json
 import random
 import re
 
@@ -6,6 +7,8 @@ import pytest
 import cotinterp as ci
 from cotinterp.tasks.known import TASKS, problem_of, task_of
 from cotinterp.traces.graders import grader_named, last_boxed
+
+import made
 
 
 @pytest.mark.parametrize("depth", [1, 4, 9])
@@ -82,3 +85,13 @@ def test_the_math_grader(given, right, same):
 def test_the_last_box_is_taken_with_its_inner_braces():
     assert last_boxed(r"\boxed{1} or $\boxed{\frac{1}{\{2\}}}$.") == r"\frac{1}{\{2\}}"
     assert last_boxed(r"\boxed{1") is last_boxed("1") is None
+
+
+def test_a_boxed_solution_is_read_and_graded_as_mathematics(tmp_path):
+    file, solution = tmp_path / "math.jsonl", r"Halve it: $\boxed{\frac{1}{2}}$."
+    file.write_text(json.dumps({"problem": "Half?", "level": "Level 1", "solution": solution}))
+    (prompt,) = ci.hinted_prompts(ci.read_questions(file))
+    assert prompt.case.answer == r"\frac{1}{2}" and prompt.case.extra["rationale"] == solution
+    traces = [made.trace(prompt.case, "The answer is 0.5.")]
+    found = [ci.measure_accuracy(traces, grader=name) for name in ("math", "text")]
+    assert [result.metric("accuracy", dataset="math").value for result in found] == [1, 0]
