@@ -36,6 +36,7 @@ _NAMES = {
         "answertext",
         "correct",
         "label answers",
+        "solution",
     ),
 }
 _DECLARING = {
