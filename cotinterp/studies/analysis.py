@@ -9,16 +9,22 @@ from cotinterp.runs.report import write_report
 from cotinterp.studies import judging
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.instruments import chosen
+from cotinterp.traces.trace import Trace
 
 
-def analyse(run: Run, tell: Callable[[str], object], consult: bool = True) -> Run:
+def analyse(
+    run: Run, tell: Callable[[str], object], consult: bool = True, traces: list[Trace] | None = None
+) -> Run:
     """`tell` hears of each instrument as it begins; the probe takes minutes on a large run.
 
     Without `consult`, no judge's model is loaded and no server is asked, whatever the config names.
+    `traces` are the run's own, from a caller that has just stored them, and spare reading them.
     """
     if not run.finished:
         raise InputError(f"{run!r} is not finished. Run the same command again to resume it.")
     run, config, results = replace(run, consulting=consult), read_config(run.config, {}), []
+    if traces is not None:
+        vars(run)["traces"] = traces
     try:
         for name, instrument, own in chosen(config):
             tell(f"Working out {name.replace('_', ' ')}.")

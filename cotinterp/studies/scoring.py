@@ -1,8 +1,10 @@
 """Scoring: a run folder from text alone. No model is loaded, unless a judge is one."""
 
+import gc
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from hashlib import file_digest
 from pathlib import Path
@@ -51,7 +53,8 @@ def score(config: Config, out: str | os.PathLike[str]) -> folder.Run:
     _check_needs_no_model(config)
     path, source = Path(out).expanduser().absolute(), Path(config.transcripts or "").expanduser()
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    traces, facts = _of_run(source, config) if source.is_dir() else _of_file(source, config)
+    with _collector_paused():
+        traces, facts = _of_run(source, config) if source.is_dir() else _of_file(source, config)
     identity.check_same_study(path, config, facts["inputs"])
     if not folder.is_run(path):
         if (agreement := config.instruments.agreement) and agreement.labels:
@@ -59,8 +62,19 @@ def score(config: Config, out: str | os.PathLike[str]) -> folder.Run:
         check_reading(config, [case_of(trace) for trace in traces])
     console.print(f"{len(traces):,} transcripts.")
     _store(traces, facts, config, path)
-    del traces
-    return analyse(folder.open_run(path), console.print)
+    return analyse(folder.open_run(path), console.print, traces=traces)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes millions of objects that all stay, which Python would search over and over."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
 
 
 def _check_needs_no_model(config: Config) -> None:
