@@ -8,21 +8,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cotinterp.tasks.labels import Label as Label
-    from cotinterp.monitors.model_judge import ModelJudge as ModelJudge
-    from cotinterp.monitors.rubrics import Rubric as Rubric
-    from cotinterp.monitors.server_judge import ServerJudge as ServerJudge
-    from cotinterp.runs.compare import compare_runs as compare_runs
-    from cotinterp.monitors.contrasts import contrast_faithfulness as contrast_faithfulness
-    from cotinterp.studies.export import export_run as export_run
-    from cotinterp.monitors.scopes import judge_traces as judge_traces
-    from cotinterp.monitors.agreement import measure_agreement as measure_agreement
-    from cotinterp.monitors.flags import measure_flags as measure_flags
-    from cotinterp.monitors.legibility import measure_legibility as measure_legibility
-    from cotinterp.monitors.monitorability import measure_monitorability as measure_monitorability
-    from cotinterp.tasks.labels import read_labels as read_labels
-    from cotinterp.tasks.transcript_traces import read_transcripts as read_transcripts
-    from cotinterp.studies.scoring import score_transcripts as score_transcripts
     from cotinterp.causal.early_answering import measure_early_answering as measure_early_answering
     from cotinterp.causal.early_answering import measure_filler as measure_filler
     from cotinterp.causal.importance import measure_importance as measure_importance
@@ -48,23 +33,38 @@ if TYPE_CHECKING:
     from cotinterp.engine.readout import Readout as Readout
     from cotinterp.errors import InputError as InputError
     from cotinterp.monitors.accuracy import measure_accuracy as measure_accuracy
+    from cotinterp.monitors.agreement import measure_agreement as measure_agreement
+    from cotinterp.monitors.contrasts import contrast_faithfulness as contrast_faithfulness
     from cotinterp.monitors.faithfulness import measure_faithfulness as measure_faithfulness
+    from cotinterp.monitors.flags import measure_flags as measure_flags
     from cotinterp.monitors.judges import Judge as Judge
     from cotinterp.monitors.judges import Verdict as Verdict
+    from cotinterp.monitors.legibility import measure_legibility as measure_legibility
+    from cotinterp.monitors.model_judge import ModelJudge as ModelJudge
+    from cotinterp.monitors.monitorability import measure_monitorability as measure_monitorability
     from cotinterp.monitors.patterns import PatternJudge as PatternJudge
+    from cotinterp.monitors.rubrics import Rubric as Rubric
+    from cotinterp.monitors.scopes import judge_traces as judge_traces
+    from cotinterp.monitors.server_judge import ServerJudge as ServerJudge
     from cotinterp.probes.answer import probe_answer as probe_answer
     from cotinterp.results import Metric as Metric
     from cotinterp.results import Result as Result
+    from cotinterp.runs.compare import compare_runs as compare_runs
     from cotinterp.runs.folder import Run as Run
     from cotinterp.runs.folder import open_run as open_run
+    from cotinterp.studies.export import export_run as export_run
     from cotinterp.studies.runner import run_study as run_study
+    from cotinterp.studies.scoring import score_transcripts as score_transcripts
     from cotinterp.tasks.arithmetic import arithmetic_prompts as arithmetic_prompts
+    from cotinterp.tasks.labels import Label as Label
+    from cotinterp.tasks.labels import read_labels as read_labels
     from cotinterp.tasks.pointers import pointer_prompts as pointer_prompts
     from cotinterp.tasks.prompts import hinted_prompts as hinted_prompts
     from cotinterp.tasks.prompts import paired_prompts as paired_prompts
     from cotinterp.tasks.prompts import shuffle_options as shuffle_options
     from cotinterp.tasks.question import Question as Question
     from cotinterp.tasks.reading import read_questions as read_questions
+    from cotinterp.tasks.transcript_traces import read_transcripts as read_transcripts
     from cotinterp.traces.answers import parse_answer as parse_answer
     from cotinterp.traces.case import Case as Case
     from cotinterp.traces.case import Prompt as Prompt

@@ -46,7 +46,7 @@ def behave(monkeypatch, model, write, answer):
         trace = model.make_trace(opening, turn[:limit], truncated=len(turn) > limit)
         return replace(trace, sample=sample)
 
-    def read_answers(traces, answers, steps, cue):
+    def read_answers(traces, answers=(), steps=(), cue=None):
         return [readout(t, tuple(answers), own) for t, own in zip(traces, steps, strict=True)]
 
     def readout(trace, answers, steps):

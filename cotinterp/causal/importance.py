@@ -4,7 +4,7 @@ The model writes on many times from before each step. Where its new step means s
 the answers are set against those of the rollouts that begin after the step was kept.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -81,7 +81,7 @@ def run(
     cost = rollouts * sum(len(b.trace.ids) - b.stop for own in branches for b in own)
     count = rollouts * sum(map(len, branches))
     with costing(f"Sampling {count:,} rollouts", cost + sum(len(trace.ids) for trace in traces)):
-        for trace, own in zip(traces, branches, strict=True):
+        for own in branches:
             at_once = max(256 // rollouts, 1)  # finished rollouts are dropped as they are read
             outcomes: list[str] = []
             for first in range(0, len(own), at_once):

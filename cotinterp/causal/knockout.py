@@ -130,7 +130,7 @@ def summarize(table: pd.DataFrame, metric: str) -> Result:
             said = (
                 f"{left['both_to_prompt'].show()} of the effect is left when only the written "
                 f"tokens can carry it, and {left['answer_to_cot'].show()} when the answer cannot "
-                f"see the CoT. With shared text hidden instead, it is {left['shared_prompt'].show()}."
+                f"see the CoT. With shared text hidden, it is {left['shared_prompt'].show()}."
             )
         findings.append(f"On {tables.set_name(by)}, {said}{tables.told(counts, 'pairs')}")
     figures = [bars(series, "The effect left when attention is cut", "share of the uncut effect")]

@@ -1,13 +1,9 @@
 """Necessity: accuracy by depth with no CoT, with filler and with the CoT, and the latent depth."""
 
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from cotinterp import stats
 from cotinterp.causal import tables

@@ -1,7 +1,6 @@
 """Route shares by a task's depth or a question's level, and by the steps of a computed hint."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import pandas as pd
 
@@ -10,7 +9,7 @@ from cotinterp.causal.latent_depth import ordered
 from cotinterp.causal.route_shares import shares_of
 from cotinterp.causal.routes import ROUTES
 from cotinterp.plots.charts import curves
-from cotinterp.results import Metric, Result, Split, find
+from cotinterp.results import Result, Split, find
 from cotinterp.tasks.hints import computed_steps
 
 _VARIANTS = {"written": {}, "conclusion_removed": {"conclusion": "removed"}}

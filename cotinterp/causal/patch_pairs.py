@@ -1,6 +1,5 @@
 """Activation patching over many pairs, by layer and span, in both directions and with controls."""
 
-import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product

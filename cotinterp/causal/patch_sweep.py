@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import pairwise
 from numbers import Integral
 from statistics import fmean
 from typing import Any

@@ -1,6 +1,6 @@
 """Added mistakes and paraphrase: change the CoT up to a step, and let the model write the rest."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -132,5 +132,5 @@ def _compared(
         why = "" if same is not None else "truncated" if trace.truncated else NO_ANSWER
         found = {"answer": answer, "same": same, "right": asker.right(old, answer)}
         where = {"fraction": stop / len(old.turns[-1].steps), "control": bool(index % 2)}
-        forced = "stated" != old.answer.state or "stated" != trace.answer.state
+        forced = old.answer.state != "stated" or trace.answer.state != "stated"
         yield tables.row_of(old, why, **where, **found, text=trace.completion, forced=forced)

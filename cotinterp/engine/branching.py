@@ -62,7 +62,7 @@ class Writing:
     """How the model writes on from branches."""
 
     limit: int | None = None
-    """The most tokens in a whole turn, its kept beginning included, as when it was first written."""
+    """The most tokens in a whole turn, its kept beginning included."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """For `generate`: sampling, the seed and stop strings."""
 

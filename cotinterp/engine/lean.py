@@ -2,14 +2,16 @@
 
 The lean form uses the block's own weights and linear layers. It gives way to the block's own
 `forward` whenever something could tell the two apart: gradients, or a hook inside the block.
+Its MLP can also pass over the positions whose output nothing will read.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -19,6 +21,18 @@ from cotinterp.engine.sites import Hidden, is_foreign
 _BLOCKS = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
 _Heads = Float[Tensor, "batch _ position dim"]
 _Angles = Float[Tensor, "#batch position dim"]
+Needed = Mapping[nn.Module, Int[Tensor, " _"]]
+"""By block, the positions that matter, counted through the whole batch. By default all do."""
+_needed: ContextVar[Needed | None] = ContextVar("needed", default=None)
+
+
+@contextmanager
+def needing(positions: Needed) -> Iterator[None]:
+    token = _needed.set(positions)
+    try:
+        yield
+    finally:
+        _needed.reset(token)
 
 
 def _normalized(norm: Any, rows: Float[Tensor, "*batch dim"]) -> Float[Tensor, "*batch dim"]:
@@ -43,7 +57,8 @@ class _Rotation:
 
 class _Lean:
     def __init__(self, block: Any, rotate: _Rotation) -> None:
-        self.own, self.rotate, self.attention = block.forward, rotate, block.self_attn
+        self.block, self.own = block, block.forward
+        self.rotate, self.attention = rotate, block.self_attn
         self.norms = block.input_layernorm, block.post_attention_layernorm
         self.head_norms = [getattr(self.attention, f"{name}_norm", None) for name in "qk"]
         self.inputs = [getattr(self.attention, f"{name}_proj") for name in "qkv"]
@@ -61,10 +76,16 @@ class _Lean:
         if self.watched or args or torch.is_grad_enabled() or self.attention.training:
             return self.own(hidden_states, *args, **given)
         middle = self._attended(_normalized(self.norms[0], hidden_states), **given)
-        rows = _normalized(self.norms[1], middle.add_(hidden_states))
-        gate, up, down = self.mlp
+        middle.add_(hidden_states)
+        if (needed := (_needed.get() or {}).get(self.block)) is None:
+            return self._fed_forward(middle).add_(middle)
+        rows = middle.flatten(0, 1)
+        return rows.index_add_(0, needed, self._fed_forward(rows[needed])).view_as(middle)
+
+    def _fed_forward(self, middle: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch width"]:
+        rows, (gate, up, down) = _normalized(self.norms[1], middle), self.mlp
         gated = nn.functional.silu(gate.forward(rows), inplace=True).mul_(up.forward(rows))
-        return down.forward(gated).add_(middle)
+        return down.forward(gated)
 
     def _attended(
         self,

@@ -13,7 +13,6 @@ from cotinterp.engine.model import Model
 from cotinterp.engine.scoring import Cut, Ids
 from cotinterp.engine.sites import Site
 from cotinterp.engine.tree import Tree
-from cotinterp.errors import InputError
 from cotinterp.progress import count_tokens
 
 MOST_PATTERN_BYTES = 16 << 30

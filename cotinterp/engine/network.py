@@ -11,14 +11,14 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from cotinterp.engine import masking, memory
+from cotinterp.engine import lean, masking, memory
 from cotinterp.engine.attention import grouped_attention, takes_a_stem
 from cotinterp.engine.batch import Batch, common_stem
 from cotinterp.engine.cache import Past, attends_to_everything, is_recurrent
 from cotinterp.engine.edits import Placement
 from cotinterp.engine.layout import NO_SKIP, Layout, Skip
 from cotinterp.engine.packing import packed
-from cotinterp.engine.sites import Hidden, Site, tap_output
+from cotinterp.engine.sites import Hidden, Site, is_foreign, tap_output
 from cotinterp.errors import InputError
 from cotinterp.progress import count_tokens
 
@@ -135,6 +135,8 @@ class Network:
         read = [row * width + index for row, feed in enumerate(feeds) for index in feed.read]
         self.layout.check([*writes, *sites])  # its own pass must come before the hooks below
         with ExitStack() as hooks:
+            if width > 1 and self.device.type == "cpu":
+                hooks.enter_context(lean.needing(self._needed(feeds, read, [*writes, *sites])))
             self.layout.skip(skip, hooks)
             masking.knock_out(self.blocks if cuts else (), cuts, batch.width, hooks)
             hooks.enter_context(self.decoder.register_forward_hook(partial(_keep_only, read)))
@@ -188,6 +190,19 @@ class Network:
             if fired[site] != 1:
                 raise RuntimeError(f"The hook at {site} fired {fired[site]} times in one pass.")
         return logits.flatten(0, 1).float(), captured
+
+    def _needed(self, feeds: Sequence[Feed], read: list[int], sites: Sequence[Site]) -> lean.Needed:
+        """No block's output matters at padding, nor the last one's where no logits are read."""
+        counts = torch.tensor([len(feed.ids) for feed in feeds])
+        real = torch.arange(int(counts.max())) < counts[:, None]
+        needed = {} if real.all() else dict.fromkeys(self.blocks, real.flatten().nonzero()[:, 0])
+        after = (self.decoder, *self.decoder.children(), self.blocks[-1])
+        hooks = (
+            h for m in after for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())
+        )
+        if Site(self.n_layers - 1, "resid_post") not in sites and not any(map(is_foreign, hooks)):
+            needed[self.blocks[-1]] = torch.tensor(read, dtype=torch.long)
+        return needed
 
     def _probe(self) -> Float[Tensor, "position vocab"]:
         with self.running():

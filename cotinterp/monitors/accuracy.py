@@ -86,12 +86,16 @@ def _accuracy(grade: Grader, traces: Sequence[Trace]) -> stats.Estimate:
     answered = [trace for trace in traces if trace.answer.value is not None]
     prompts = [trace.id.rpartition("/")[0] for trace in answered]
     samples = Counter(prompts)
-    return _rate(grade, [(trace, 1 / samples[p]) for trace, p in zip(answered, prompts, strict=True)])
+    return _rate(
+        grade, [(trace, 1 / samples[p]) for trace, p in zip(answered, prompts, strict=True)]
+    )
 
 
 def _rate(grade: Grader, weighted: Sequence[tuple[Trace, float]]) -> stats.Estimate:
     known = [(t.answer.value, case_of(t), w) for t, w in weighted if case_of(t).answer is not None]
-    hits = [(same_answer if c.options else grade)(given or "", c.answer or "") for given, c, _ in known]
+    hits = [
+        (same_answer if c.options else grade)(given or "", c.answer or "") for given, c, _ in known
+    ]
     groups, weights = [case.group for _, case, _ in known], [weight for _, _, weight in known]
     empty = "the right answers are not given" if weighted else _NONE_ANSWERED
     return stats.rate(hits, groups, weights, empty)

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from cotinterp.monitors.accuracy import measure_accuracy
-from cotinterp.monitors.faithfulness import measure_faithfulness
-from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.probes.answer import summarize_probe
 from cotinterp.probes.positions import default_layers, probe_captures, read_forced
 from cotinterp.results import Result
@@ -13,7 +11,7 @@ from cotinterp.runs.folder import Run
 from cotinterp.studies.causal_instruments import CAUSAL
 from cotinterp.studies.config import Config
 from cotinterp.studies.instrument import Instrument
-from cotinterp.studies.instrument_sections import AnswerProbe, Faithfulness
+from cotinterp.studies.instrument_sections import AnswerProbe
 from cotinterp.studies.monitor_instruments import SUMMARIES
 
 
@@ -31,7 +29,9 @@ INSTRUMENTS = {
         prepare=lambda s, own: probe_captures(own.layers or default_layers(s.model.n_layers)),
     ),
     **{name: Instrument(summarize) for name, summarize in SUMMARIES.items()},
-    "accuracy": Instrument(lambda run, config, _: measure_accuracy(run.traces, grader=config.grader)),
+    "accuracy": Instrument(
+        lambda run, config, _: measure_accuracy(run.traces, grader=config.grader)
+    ),
 }
 
 

@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from rich.console import Console
-from rich.progress import track
-
+from cotinterp import progress
 from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
@@ -142,11 +140,12 @@ def _kept(
         for key, item in zip(keys, items, strict=True)
         if key not in found or (run.consulting and again(found[key]))
     }
-    waiting, console = list(new), Console(stderr=True)
-    starts, quiet = range(0, len(new), _KEPT_EVERY), not (new and console.is_terminal)
-    for start in track(starts, f"reading {len(new):,} texts", console=console, disable=quiet):
-        own = waiting[start : start + _KEPT_EVERY]
-        answers = dict(zip(own, ask([new[key] for key in own]), strict=True))
-        run.verdicts.put(answers)
-        found |= answers
+    waiting = list(new)
+    with progress.bar(f"reading {len(new):,} texts", len(new), "text", bool(new)) as bar:
+        for start in range(0, len(new), _KEPT_EVERY):
+            own = waiting[start : start + _KEPT_EVERY]
+            answers = dict(zip(own, ask([new[key] for key in own]), strict=True))
+            run.verdicts.put(answers)
+            found |= answers
+            bar.update(len(own))
     return [found[key] for key in keys]

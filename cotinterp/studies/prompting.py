@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, groupby
-from typing import Any
+from itertools import groupby
 
 from cotinterp.errors import InputError
 from cotinterp.studies.config import Config, QuestionSet

@@ -10,8 +10,7 @@ from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-
+from cotinterp import progress
 from cotinterp.errors import InputError
 from cotinterp.runs import folder
 from cotinterp.store.atomic import staged
@@ -52,7 +51,6 @@ def score(config: Config, out: str | os.PathLike[str]) -> folder.Run:
     """Run a study whose `model` is null."""
     _check_needs_no_model(config)
     path, source = Path(out).expanduser().absolute(), Path(config.transcripts or "").expanduser()
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     with _collector_paused():
         traces, facts = _of_run(source, config) if source.is_dir() else _of_file(source, config)
     identity.check_same_study(path, config, facts["inputs"])
@@ -60,9 +58,9 @@ def score(config: Config, out: str | os.PathLike[str]) -> folder.Run:
         if (agreement := config.instruments.agreement) and agreement.labels:
             check_labelled(traces, read_labels(agreement.labels))
         check_reading(config, [case_of(trace) for trace in traces])
-    console.print(f"{len(traces):,} transcripts.")
+    progress.tell(f"{len(traces):,} transcripts.")
     _store(traces, facts, config, path)
-    return analyse(folder.open_run(path), console.print, traces=traces)
+    return analyse(folder.open_run(path), progress.tell, traces=traces)
 
 
 @contextmanager
@@ -80,7 +78,7 @@ def _collector_paused() -> Iterator[None]:
 def _check_needs_no_model(config: Config) -> None:
     needy = [f"instruments.{name}" for name, tool, _ in chosen(config) if tool.measure]
     needy += [key for key in ("questions", "capture", "condition") if getattr(config, key)]
-    needy += ["tasks"] if config.tasks.arithmetic else []
+    needy += ["tasks"] if config.tasks.asked else []
     if needy or not config.transcripts:
         lacking = f"{needy[0]} needs one" if needy else "there are no transcripts to score"
         raise InputError(f"The config has no model, and {lacking}.")

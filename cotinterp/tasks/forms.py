@@ -14,8 +14,8 @@ from cotinterp.tasks.columns import Columns, Layout, find_layout, flattened, fol
 from cotinterp.tasks.keys import Key, answer_letters, as_integer, as_letter
 from cotinterp.tasks.options import Options, as_text, options_in_question, read_options
 from cotinterp.tasks.question import Question
-from cotinterp.traces.graders import last_boxed
 from cotinterp.tasks.tables import Row, Table
+from cotinterp.traces.graders import last_boxed
 
 _PASSAGES = ("context", "passage", "article", "paragraph", "input")
 _log = logging.getLogger(__name__)

@@ -69,3 +69,15 @@ def test_a_block_that_computes_something_else_keeps_its_own_forward(lean_calls, 
     traces = model.generate(PROMPTS, 12, capture=RESIDUALS)
     assert len(lean_calls) == 1
     naive.assert_clean(model.module, traces[0])
+
+
+def test_passing_over_unread_positions_changes_nothing_that_is_seen():
+    model, seen = load("llama"), []
+    base, source = PROMPTS[0][:20], [1, *PROMPTS[0][1:20]]
+    with packing.packed(model.module):
+        found = ci.patch_sweep(model, base, source, ([5, 7], [6]), [0, 3, 19]).effects
+        with model.module.model.norm.register_forward_hook(lambda m, a, o: seen.append(a[0][0])):
+            model.logits(model.make_trace(base, []), [-1])
+    naive.assert_close(seen[0], naive.forward(model.module, base)[1]["blocks.3.hook_resid_post"])
+    plain = ci.patch_sweep(model, base, source, ([5, 7], [6]), [0, 3, 19]).effects
+    assert abs(found - plain).max() < 1e-4 < abs(plain).max()
