@@ -78,7 +78,8 @@ def patch_sweep(
     there = Patcher(model, pair, site, writing if text == "regenerated" else None)
     back = replace(there, pair=pair.reversed())
 
-    cells, estimates, checks = grid.cells, None, []
+    cells, estimates = grid.cells, None
+    checks: list[Cell] = []
     if shortlist:
         estimates, cells, checks = _shortlisted(there, cells, shortlist, int(seed))
     draws = {c: [there.control(c, (int(seed), n)) for n in range(controls)] for c in cells}

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from plotly.graph_objects import Figure
 
 from cotinterp import stats
 from cotinterp.causal import tables
@@ -64,7 +65,8 @@ def run(model: Model, traces: Sequence[Trace], gap: int) -> pd.DataFrame:
 
 def summarize(table: pd.DataFrame) -> Result:
     metrics: list[Metric] = []
-    findings, figures = [], []
+    findings = []
+    figures: list[Figure] = []
     for by, rows in tables.by_set(table):
         counts = tables.left_out("receiver_left_out", rows.drop_duplicates("trace"), by)
         kept = tables.used(rows)

@@ -267,7 +267,7 @@ def test_a_forced_reply_may_not_do_the_working(llama, monkeypatch, reply, answer
 
 
 def test_a_cue_may_open_a_box(llama, monkeypatch):
-    trace = llama.make_trace("Q", "Hm.")
+    trace = llama.make_trace("Q", "Hmm, no idea.")
     solver.behave(monkeypatch, llama, lambda text, n: r"\frac{1}{2}}$.", None)
     cue = r"The answer is $\boxed{"
     assert Asker.of(llama, "text", cue, False).at_the_end([trace]) == [r"\frac{1}{2}"]
