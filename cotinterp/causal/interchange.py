@@ -15,6 +15,7 @@ import pandas as pd
 from cotinterp import stats
 from cotinterp.causal import tables
 from cotinterp.causal.answering import NO_ANSWER
+from cotinterp.causal.interchange_rates import summarize
 from cotinterp.engine.branching import Branch, Writing
 from cotinterp.engine.edits import Patch
 from cotinterp.engine.model import Model
@@ -31,13 +32,7 @@ from cotinterp.traces.trace import Trace, case_of
 DEFAULT_LAYERS = 5
 _MOST_DONORS_TRIED = 200
 _COLUMNS = ("swap", "layer", "step", "last", "donor", "predicted", "original", "answer", "text")
-_CAVEATS = (
-    "The steps up to the swap are the task's own, not the model's. At the last step the predicted "
-    "answer can be copied, so the headline figures are of earlier steps where there are any. A "
-    "patch at a layer leaves the layers below it reading the original text; at layer 0 it is the "
-    "same as swapping the text. A model that notices the foreign step and repairs it fails the "
-    "test.",
-)
+
 
 
 @dataclass(frozen=True)
@@ -101,9 +96,8 @@ def run(
     seed: int,
 ) -> pd.DataFrame:
     tables.at_least(1, points=points)
-    sites = [
-        Site(n, "resid_pre") for n in tables.chosen_layers(layers, model.n_layers, DEFAULT_LAYERS)
-    ]
+    layers = tables.chosen_layers(layers, model.n_layers, DEFAULT_LAYERS)
+    sites = [Site(layer, "resid_pre") for layer in layers]
     bases, pool = _worked(traces), defaultdict(list)
     for worked in bases:
         pool[case_of(worked.trace).dataset].append(worked)
@@ -114,9 +108,7 @@ def run(
             if swap := _swap(base, stop - 1, pool[case_of(base.trace).dataset], rng):
                 swaps.append(swap)
             else:
-                rows.append(
-                    tables.row_of(base.trace, "no other trace suits as a donor", swap="text")
-                )
+                rows.append(tables.row_of(base.trace, "no trace suits as a donor", swap="text"))
     cost = sum(
         2 * len(s.base.trace.ids) + (2 + len(sites)) * len(s.base.trace.generated_ids)
         for s in swaps
@@ -179,58 +171,3 @@ def _branches(
                 yield swap.row("activations", site.layer), replace(own, edits=[patch])
 
 
-def summarize(table: pd.DataFrame) -> Result:
-    metrics: list[Metric] = []
-    findings, figures = [], []
-    for by, rows in tables.by_set(table):
-        kept = tables.used(rows)
-        counts = tables.left_out_of_each("interchange_left_out", rows, by, "swap")
-        earlier = kept[~kept["last"].astype(bool)]
-        main, which = (earlier, "earlier") if len(earlier) else (kept, "last")
-        places: dict[str, Split] = {name: {"swap": name} for name in ("nothing", "text")}
-        places |= {
-            f"layer {layer}": {"swap": "activations", "layer": layer}
-            for layer in sorted(map(int, set(rows.loc[rows["layer"] >= 0, "layer"])))
-        }
-        metrics += counts
-        for name, own in {"last": kept[kept["last"].astype(bool)], which: main}.items():
-            metrics += [
-                m for place in places.values() for m in _rates(own, {**by, "steps": name}, place)
-            ]
-        series = {
-            f"the {name} answer": {
-                label: find(metrics, f"interchange_{name}", **by, steps=which, **place)
-                for label, place in places.items()
-            }
-            for name in ("predicted", "original")
-        }
-        title = f"Step interchange on {tables.set_name(by)}, at {which} steps"
-        figures.append(
-            curves(series, title, "what is swapped", "share of answers", (-0.03, 1.03), 2)
-        )
-        findings.append(
-            _finding(series["the predicted answer"], by, which)
-            + tables.told(counts, "swaps of {swap}")
-        )
-    findings = findings or ["No step was interchanged: no trace is of a generated task."]
-    return Result("Step interchange", metrics, findings, _CAVEATS, figures, table)
-
-
-def _rates(rows: pd.DataFrame, by: Split, place: Split) -> Iterator[Metric]:
-    rows = rows[(rows["swap"] == place["swap"]) & (rows["layer"] == place.get("layer", -1))]
-    for name in ("predicted", "original"):
-        hits = [same_answer(*pair) for pair in zip(rows["answer"], rows[name], strict=True)]
-        found = stats.rate(hits, tables.questions(rows), empty="no swaps")
-        yield Metric.of(f"interchange_{name}", found, {**by, **place})
-
-
-def _finding(predicted: dict[str, Metric], by: Split, which: str) -> str:
-    nothing, text, *layers = predicted.values()
-    patched = ", ".join(
-        f"{m.value:.0%} at layer {m.by['layer']}" for m in layers if m.value is not None
-    )
-    return (
-        f"On {tables.set_name(by)}, with another problem's text at {which} steps, the answer is "
-        f"the one that it predicts in {text.show('.0%')} of swaps, against {nothing.show('.0%')} "
-        "with no swap." + (f" With its activations instead: {patched}." if patched else "")
-    )

@@ -98,10 +98,8 @@ def _grid(rows: pd.DataFrame, kind: str, by: Split) -> Iterator[list[Metric]]:
     """A row of metrics for each layer."""
     if rows.empty:
         return
-    values, groups = (
-        np.reshape(rows[kind].tolist(), (len(rows), PARTS + 1, -1)),
-        tables.questions(rows),
-    )
+    values = np.reshape(rows[kind].tolist(), (len(rows), PARTS + 1, -1))
+    groups = tables.questions(rows)
     for layer, parts in enumerate(values.T):
         found = (stats.score(stats.mean_of(own), groups, "no traces") for own in parts)
         yield [

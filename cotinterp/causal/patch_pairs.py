@@ -32,6 +32,7 @@ _KINDS = {
     "reverse": ({"direction": "reverse"}, "Base into source"),
     "random": ({"control": "random"}, "Other positions at random"),
 }
+_AXES = ("span", "layer", "share of the total")
 _COLUMNS = ("cause", "kind", "span", "layer", "head", "effect", "total", "closed")
 
 
@@ -161,11 +162,8 @@ def summarize(table: pd.DataFrame, site: str, text: str) -> Result:
         findings.append(f"On {tables.set_name(by)}, {said}")
         for kind, own in shares.items():
             title = f"{_KINDS[kind][1]}: {what}, on {tables.set_name(by)}"
-            figures += (
-                [metric_map(_series(own), title, ("span", "layer", "share of the total"))]
-                if own
-                else []
-            )
+            if own:
+                figures.append(metric_map(_series(own), title, _AXES))
     return Result(f"Patching: {what}", metrics, findings or [NO_PAIRS], [CAVEAT], figures, table)
 
 
@@ -173,9 +171,8 @@ def _shares(rows: pd.DataFrame, kind: str, by: Split) -> Iterator[Metric]:
     """A reverse patch moves the source towards the base, which counts as positive too."""
     for (span, layer, head), own in rows.groupby(["span", "layer", "head"], sort=False):
         effects, totals = own["effect"].to_numpy(float), own["total"].to_numpy(float)
-        share = share_of_total(
-            -effects if kind == "reverse" else effects, totals, tables.questions(own)
-        )
+        sign = -1 if kind == "reverse" else 1
+        share = share_of_total(sign * effects, totals, tables.questions(own))
         split = {"span": span, "layer": int(layer)} | ({"head": int(head)} if head >= 0 else {})
         yield Metric.of("patch_share", share, {**by, **split, **_KINDS[kind][0]})
 

@@ -11,6 +11,7 @@ from cotinterp.causal import (
     early_answering,
     importance,
     interchange,
+    interchange_rates,
     knockout,
     logit_lens,
     necessity,
@@ -151,7 +152,7 @@ CAUSAL = {
     **_tabled(
         "patching", _patch, lambda table, own: patch_pairs.summarize(table, own.site, own.text)
     ),
-    **_tabled("interchange", _interchange, lambda table, _: interchange.summarize(table)),
+    **_tabled("interchange", _interchange, lambda table, _: interchange_rates.summarize(table)),
     **_tabled(
         "early_answering",
         lambda s, traces, own: early_answering.run_early(_asker(s), traces, own.cuts),
