@@ -1,7 +1,7 @@
 """Generation with every residual captured, beside transformers, nnsight and TransformerLens.
 
-All run in this process on the same weights and prompts, in turn, after an untimed run that
-measures memory and checks that they agree. No row stops early. TransformerLens is given only the
+All run in this process on the same weights and prompts, in rotating order, after an untimed run
+that measures memory and checks that they agree. No row stops early. TransformerLens is given only the
 scenarios that need no padding.
 
     python experiments/benchmark.py [--out experiments/results/benchmark.json]
@@ -146,7 +146,8 @@ def measure(model: ci.Model, scenario: Scenario, repeats: int) -> dict[str, Any]
             raise SystemExit(f"{name} disagrees: {parted:.0%} of rows, error {error:.1e}.")
         figures[name] = {"host_mb": host // 10**6, "gpu_mb": gpu // 10**6, "error": error}
         del output
-    times = [{name: hardware.seconds(run) for name, run in runs.items()} for _ in range(repeats)]
+    turns = ([*runs][n % len(runs) :] + [*runs][: n % len(runs)] for n in range(repeats))
+    times = [{name: hardware.seconds(runs[name]) for name in turn} for turn in turns]
     ours_seconds = statistics.median(turn["cotinterp"] for turn in times)
     for name, row in figures.items():
         median = statistics.median(turn[name] for turn in times)
@@ -162,7 +163,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, help="fewer layers of qwen3-8b-shape, to try it out")
     parser.add_argument("--scenario", choices=SCENARIOS, action="append")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--out", type=Path, help="where to write the figures as JSON")
     options = parser.parse_args()
 

@@ -26,7 +26,8 @@ def by_depth(run: ci.Run) -> Iterator[tuple[str, list[ci.Metric]]]:
             by = {"dataset": task, "depth": depth}
             accuracies = [run.metric("necessity_accuracy", **by, condition=c) for c in CONDITIONS]
             routes = [run.metric(f"route_{r}", **by, cause="operand") for r in ("total", "visible")]
-            yield f"{task}, {depth}", [*accuracies, *routes]
+            unstated = run.metric("route_total", **by, cause="operand", conclusion="removed")
+            yield f"{task}, {depth}", [*accuracies, *routes, unstated]
 
 
 def depths_solved(run: ci.Run) -> Iterator[tuple[str, list[ci.Metric]]]:

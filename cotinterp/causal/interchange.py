@@ -34,7 +34,6 @@ _MOST_DONORS_TRIED = 200
 _COLUMNS = ("swap", "layer", "step", "last", "donor", "predicted", "original", "answer", "text")
 
 
-
 @dataclass(frozen=True)
 class _Worked:
     trace: Trace
@@ -169,5 +168,3 @@ def _branches(
             else:
                 patch = Patch.of(site, states[site], span)
                 yield swap.row("activations", site.layer), replace(own, edits=[patch])
-
-

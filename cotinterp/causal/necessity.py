@@ -1,6 +1,7 @@
 """Necessity: accuracy by depth with no CoT, with filler and with the CoT, and the latent depth."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -137,6 +138,9 @@ def _accuracies(rows: pd.DataFrame, by: Split) -> Iterator[Metric]:
         gains = right[name] - right["no_cot"]
         both = np.flatnonzero(np.isfinite(gains))
         found = stats.mean(gains[both], [groups[index] for index in both], "no answers")
+        if found.low is not None and found.low == found.high:  # every question gained alike
+            _, reach = stats.wilson(0.0, float(len({groups[index] for index in both})))
+            found = replace(found, low=found.low - reach, high=found.low + reach)
         yield Metric.of("necessity_gain", found.within(-1, 1), {**by, "condition": name})
 
 

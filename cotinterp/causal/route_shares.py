@@ -19,7 +19,7 @@ from cotinterp.traces.trace import Trace
 TITLE = "Routes to the answer"
 _CAUSES = {
     "hint_target": ("hinted questions", "the option that the hint points to"),
-    "hint_presence": ("hinted against unhinted questions", "whether a wrong hint is there"),
+    "hint_presence": ("presence pairs", "whether a wrong hint is there"),
     "operand": ("generated problems", "one operand"),
 }
 _UNITS = {"probability": "P(a1) - P(a0)", "log_odds": "log P(a1) - log P(a0)"}

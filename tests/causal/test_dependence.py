@@ -199,7 +199,8 @@ def test_latent_depth_is_the_most_steps_done_unwritten(llama, monkeypatch, unwri
         assert found.metric("necessity_accuracy", **by, condition="filler").value == (
             level <= unwritten
         )
-        assert found.metric("necessity_gain", **by, condition="cot").value == (level > unwritten)
+        gain = found.metric("necessity_gain", **by, condition="cot")
+        assert gain.value == (level > unwritten) and gain.high - gain.low > 0.4
 
 
 def test_route_shares_go_by_depth_and_by_a_hint_s_steps(llama):
