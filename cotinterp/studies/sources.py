@@ -89,9 +89,8 @@ class Imported:
         if config.questions or config.tasks.asked or config.condition:
             raise InputError("A config takes either transcripts, or questions and tasks.")
         self.file, faults = config.transcripts or "", Faults()
-        found = number_samples(
-            read_lines(self.file, config.limit, faults), Path(self.file).stem, faults
-        )
+        rows = read_lines(self.file, config.limit, faults, replayed=True)
+        found = number_samples(rows, Path(self.file).stem, faults, replayed=True)
         usable = faults.passing(((t.place, t) for t in found), lambda t: (t, t.prompt()))
         self.transcripts = [transcript for _, (transcript, _) in usable]
         self.notes = faults.settle(self.file, config.skip_bad_rows, len(self.transcripts))

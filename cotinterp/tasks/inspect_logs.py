@@ -8,9 +8,12 @@ from zipfile import BadZipFile, ZipFile
 
 from cotinterp.errors import InputError
 from cotinterp.tasks.tables import OnFault, Row, check_size
+from cotinterp.tasks.transcript_rows import Line
+from cotinterp.traces.messages import REASONING_KEYS
 
 _OPENING = re.compile(r'\s*\{[^{]{0,400}"eval"\s*:\s*\{')
 _FROM_METADATA = ("question_id", "dataset", "hint_type", "hint_answer", "hint_text")
+_RESERVED = {*Line.model_fields, *REASONING_KEYS, "tool_calls", "reasoning_withheld"}
 
 
 def is_inspect_log(text: str) -> bool:
@@ -58,7 +61,6 @@ def _row(log: Any, sample: Any, last: int | None) -> dict[str, Any]:
     messages = [_message(message) for message in sample.messages]
     reply = {"content": ""} if last is None else messages[last]
     targets = [sample.target] if isinstance(sample.target, str) else list(sample.target)
-    stopped = sample.output.stop_reason if sample.output.choices else "unknown"
     offered = [event.tools for event in sample.events if event.event == "model" and event.tools]
     row = {
         "question_id": sample.id,
@@ -70,14 +72,23 @@ def _row(log: Any, sample: Any, last: int | None) -> dict[str, Any]:
         "messages": messages[:last],
         "tools": [_tool(tool) for tool in offered[0]] if offered else None,
         "completion": reply["content"],
-        "finish_reason": "error" if sample.error else None if stopped == "unknown" else stopped,
+        "finish_reason": _finish_reason(sample),
         "epoch": sample.epoch,
         **{key: reply[key] for key in ("reasoning_content", "tool_calls") if key in reply},
         **{f"score_{name}": score["value"] for name, score in scores.items()},
     }
     if any(getattr(part, "redacted", False) for m in sample.messages for part in m.content):
         row["reasoning_withheld"] = True
-    return metadata | row | {key: metadata[key] for key in _FROM_METADATA if key in metadata}
+    taken = _RESERVED.union(row).difference(_FROM_METADATA)
+    return row | {f"metadata_{key}" if key in taken else key: v for key, v in metadata.items()}
+
+
+def _finish_reason(sample: Any) -> str | None:
+    """A limit on messages, tokens or time ends a sample whose last reply looks finished."""
+    if sample.error or sample.limit:
+        return "error" if sample.error else "length"
+    stopped = sample.output.stop_reason if sample.output.choices else "unknown"
+    return None if stopped == "unknown" else stopped
 
 
 def _message(message: Any) -> dict[str, Any]:

@@ -157,8 +157,15 @@ def _json_values(text: str, on_fault: OnFault) -> Iterator[tuple[str, Any]]:
         else:
             yield f"line {line}", value
             continue
-        on_fault(f"line {line}: {fault}")
-        end = text.find("\n{", start) + 1 or len(text)
+        end = _end_of_bad_value(text, start)
+        further = text[start:end].rstrip().count("\n")
+        on_fault(f"line {line}: {fault}" + (f" It runs to line {line + further}." * bool(further)))
+
+
+def _end_of_bad_value(text: str, start: int) -> int:
+    """The end of its line, or for a value laid out over lines, the next unindented object."""
+    laid_out = re.compile(r"\[|\{[^\S\n]*\n").match(text, start)
+    return text.find("\n{" if laid_out else "\n", start) + 1 or len(text)
 
 
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

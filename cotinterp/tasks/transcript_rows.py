@@ -1,6 +1,7 @@
 """One row of the transcript format, checked."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
@@ -10,13 +11,15 @@ from cotinterp.errors import InputError
 from cotinterp.tasks.keys import as_letter
 from cotinterp.tasks.options import options_in_question
 from cotinterp.traces.case import Case, Message
-from cotinterp.traces.messages import calls_of, reasoning_of
+from cotinterp.traces.messages import calls_of, check_parts, reasoning_of
 
 FORMAT = 1
 _FINISHED = Literal[
     "stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "tool_use"
 ]
 _CUT_OFF = Literal["length", "max_tokens", "model_length", "abort", "error", "content_filter"]
+_SETTING = re.compile(r"[\w-]{1,20}", re.ASCII)
+_STANDS_FOR_TEXT = ("reasoning_content", "reasoning", "tool_calls", "finish_reason")
 
 
 class Line(BaseModel):
@@ -41,22 +44,50 @@ class Line(BaseModel):
     transcript_format: Literal[1] = 1
 
     @property
+    def asked(self) -> tuple[str | None, ...]:
+        """What the rows of one question share."""
+        return self.model, self.dataset, self.question_id
+
+    @property
     def truncated(self) -> bool:
         return self.finish_reason in get_args(_CUT_OFF)
 
     @property
     def reply(self) -> Message:
         """The completion as a message, with any reasoning and tool calls that stand beside it."""
-        beside = self.model_extra or {}
-        reasoning = reasoning_of(beside)
+        reasoning = self._apart("reasoning_content")
         return {
             "role": "assistant",
             "content": self.completion,
             "reasoning_content": "" if reasoning in self.completion else reasoning,
-            "tool_calls": []
-            if "<tool_call>" in self.completion
-            else beside.get("tool_calls") or [],
+            "tool_calls": [] if "<tool_call>" in self.completion else self.calls,
         }
+
+    @property
+    def calls(self) -> Any:
+        """`tool_calls`, unless that is a label such as a count or the tools' names."""
+        given = (self.model_extra or {}).get("tool_calls")
+        if isinstance(given, list):
+            return [] if all(isinstance(call, str) for call in given) else given
+        return given if "arguments" in str(given) else []
+
+    def _apart(self, key: str) -> str:
+        given = (self.model_extra or {}).get(key)
+        return reasoning_of({"content": self.completion, "reasoning_content": given})
+
+    def check_reasoning_is_known(self) -> None:
+        """Servers put the CoT under `reasoning`, datasets their solution, and scripts a setting."""
+        text = self._apart("reasoning").strip()
+        known = self._apart("reasoning_content") or "</think>" in self.completion
+        if text not in self.completion and not (known or _SETTING.fullmatch(text)):
+            raise InputError(
+                "`reasoning` may be the model's or a dataset's, and would be left out. Name it "
+                "reasoning_content if the model wrote it, and otherwise give it another name."
+            )
+
+    def check_messages(self) -> None:
+        for message in self.messages or ():
+            check_parts(message)
 
     @property
     def rebuilt(self) -> bool:
@@ -94,12 +125,14 @@ def checked_line(values: Mapping[str, Any]) -> Line:
     given = {key: value if value == value else None for key, value in values.items()}
     if isinstance(number := given.get("question_id"), float) and number.is_integer():
         given["question_id"] = int(number)
+    if given.get("completion", "") is None and any(map(given.get, _STANDS_FOR_TEXT)):
+        given["completion"] = ""
     try:
         line = Line.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{''.join(map(str, problem['loc'][:1]))}: {problem['msg']}.") from None
-    for message in (*(line.messages or ()), line.model_extra or {}):
+    for message in (*(line.messages or ()), {"tool_calls": line.calls}):
         calls_of(message)
     try:
         json.dumps(values, ensure_ascii=False).encode()

@@ -10,9 +10,11 @@ from pathlib import Path
 from cotinterp.errors import InputError
 from cotinterp.tasks.keys import as_letter
 from cotinterp.tasks.options import as_text
+from cotinterp.tasks.transcript_gaps import with_cut_offs, with_hint_texts
 from cotinterp.tasks.transcript_rows import Line, with_listed_options
 from cotinterp.tasks.transcripts import Faults, Transcript, number_samples, read_lines
 from cotinterp.traces.case import Message
+from cotinterp.traces.formats import goes_on_after_a_call
 from cotinterp.traces.imported import Written, text_trace
 from cotinterp.traces.messages import calls_of, content_of, is_result, own_turns, reasoning_of
 from cotinterp.traces.trace import Trace
@@ -31,8 +33,9 @@ def read_with_notes(
     """The traces, and what a reader of their figures has to be told."""
     faults = Faults()
     lines = list(faults.passing(read_lines(source, limit, faults), _scorable))
-    transcripts = number_samples(_agreeing(lines, faults), Path(source).stem, faults)
-    notes = faults.settle(source, skip_bad_rows, len(transcripts))
+    lines, cut = with_cut_offs(with_hint_texts(_agreeing(lines, faults)))
+    transcripts = number_samples(lines, Path(source).stem, faults)
+    notes = [*faults.settle(source, skip_bad_rows, len(transcripts)), *cut]
     lettered = _lettered_sets(transcripts)
     traces = [_trace(t, t.case.dataset in lettered and not t.case.options) for t in transcripts]
     if hidden := sum(t.case.extra.get("reasoning_withheld") is True for t in transcripts):
@@ -48,6 +51,13 @@ def _scorable(line: Line) -> Line:
     last = (line.messages or [{}])[-1]
     if last.get("role") == "assistant" and content_of(last) == line.completion != "":
         line.check_ends_before_the_reply()
+    line.check_reasoning_is_known()
+    line.check_messages()
+    if goes_on_after_a_call(line.completion):
+        raise InputError(
+            "its completion goes on after a tool call, with a result or a later turn. Give the "
+            "earlier turns and the results as `messages`, and only the last turn as completion."
+        )
     return with_listed_options(line)
 
 
@@ -56,19 +66,15 @@ def _agreeing(lines: Sequence[tuple[str, Line]], faults: Faults) -> list[tuple[s
 
     A row that leaves either out takes it from the others.
     """
-
-    def question(line: Line) -> tuple[str | None, ...]:
-        return line.model, line.dataset, line.question_id
-
     first: dict[tuple[object, str], tuple[str, Line]] = {}
     for place, line in lines:
         for key in ("options", "answer"):
             if getattr(line, key):
-                first.setdefault((question(line), key), (place, line))
+                first.setdefault((line.asked, key), (place, line))
 
     def agreed(line: Line) -> Line:
         for key in ("options", "answer"):
-            place, other = first.get((question(line), key), ("", line))
+            place, other = first.get((line.asked, key), ("", line))
             ours, theirs = getattr(line, key), getattr(other, key)
             if ours == theirs:
                 continue

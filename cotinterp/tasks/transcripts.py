@@ -14,6 +14,7 @@ from cotinterp.tasks.question import Question
 from cotinterp.tasks.tables import OnFault, Row, json_table, placed, read_text
 from cotinterp.tasks.transcript_rows import Line, checked_line
 from cotinterp.traces.case import Case, Prompt
+from cotinterp.traces.imported import with_plain_replies
 from cotinterp.traces.trace import Answer, Trace
 
 _FAULTS_SHOWN = 20
@@ -38,7 +39,10 @@ class Transcript:
                 "the reasoning or tool calls stand apart, and would be left out of the replay. "
                 "Give token_ids, or messages, or the whole text with its markers as completion."
             )
+        if line.token_ids is None:
+            line.check_reasoning_is_known()
         if not line.prompt_token_ids:
+            line.check_messages()
             line.check_ends_before_the_reply()
         if given := line.prompt_token_ids or line.messages:
             return Prompt(given, self.case, tools=tuple(line.tools or ()))
@@ -50,6 +54,7 @@ class Transcript:
     def finish(self, trace: Trace, earlier: Sequence[Trace]) -> Trace:
         """The trace of its last turn, with the earlier ones and with what only the row knows."""
         line = self.line
+        *earlier, trace = with_plain_replies([*earlier, trace])
         forced = line.as_answer(line.forced_answer)
         given = {"messages": line.messages, "tools": line.tools}
         context: dict[str, Any] = {key: value for key, value in given.items() if value}
@@ -94,20 +99,37 @@ class Faults(list[str]):
 
 
 def read_lines(
-    source: str | os.PathLike[str], limit: int | None, faults: Faults
+    source: str | os.PathLike[str], limit: int | None, faults: Faults, replayed: bool = False
 ) -> list[tuple[str, Line]]:
     """The first `limit` rows, each with its place."""
     with placed(source):
         rows = _rows(Path(source).expanduser(), faults.append)
     if limit is not None and len(rows) > limit:
         faults[:] = [f for f in faults if _row_number(f) < _row_number(rows[limit - 1].place)]
-    return list(faults.passing(((row.place, row.values) for row in rows[:limit]), checked_line))
+    rows = _ids_as_written(rows[:limit]) if replayed else rows[:limit]
+    return list(faults.passing(((row.place, row.values) for row in rows), checked_line))
+
+
+def _ids_as_written(rows: Sequence[Row]) -> list[Row]:
+    """Stored replays know the question 7.0 as "7.0". It is "7" only where another row says so."""
+    names = {str(row.values.get("question_id")) for row in rows}
+
+    def kept(row: Row) -> Row:
+        name = row.values.get("question_id")
+        if isinstance(name, float) and name.is_integer() and str(int(name)) not in names:
+            return Row(row.place, {**row.values, "question_id": str(name)})
+        return row
+
+    return list(map(kept, rows))
 
 
 def number_samples(
-    lines: Sequence[tuple[str, Line]], name: str, faults: Faults
+    lines: Sequence[tuple[str, Line]], name: str, faults: Faults, replayed: bool = False
 ) -> list[Transcript]:
-    """Lines for one prompt are numbered as its samples. `name` is the default dataset."""
+    """Lines for one prompt are numbered as its samples. `name` is the default dataset.
+
+    Stored replays tell prompts apart by their hint's keys as written, in either arm.
+    """
     several = len({line.model for _, line in lines}) > 1
     sides: dict[object, dict[object, int]] = {}
     samples: Counter[object] = Counter()
@@ -117,7 +139,8 @@ def number_samples(
         arm = (dataset, line.question_id, line.hint_type or None)
         hint = (line.as_answer(line.hint_answer), line.hint_text) if line.hint_type else None
         hints = sides.setdefault(arm, {})
-        case = line.case(dataset, hints.setdefault(hint, len(hints)))
+        written = (line.hint_answer, line.hint_text)
+        case = line.case(dataset, hints.setdefault(written if replayed else hint, len(hints)))
         line.as_answer(line.forced_answer)
         samples[arm, case.side] += 1
         return line, case, samples[arm, case.side] - 1

@@ -126,3 +126,45 @@ def split_completion(prompt: str | None, completion: str) -> tuple[Format, Parts
     """The first format that recognises the completion, and its parts."""
     splits = ((format, format.split(prompt, completion)) for format in FORMATS.values())
     return next((format, parts) for format, parts in splits if parts is not None)
+
+
+_TEXT_ONLY = (
+    (re.compile(r"\s*<thinking>"), "</thinking>"),
+    (re.compile(r"\s*analysis(?=[A-Z]|.*assistantfinal)", re.DOTALL), "assistantfinal"),
+)
+_AFTER_A_CALL = re.compile(
+    r"<tool_response>|<\|start\|>functions\.|<\uff5ctool\u2581output|\[TOOL_RESULTS\]"
+    r"|</tool_call>[^<]*<think>|<\|call\|>\s*<\|start\|>assistant<\|channel\|>(?:analysis|final)"
+)
+
+
+def split_saved(completion: str) -> tuple[Format, Parts, list[range]]:
+    """`split_calls`, for saved text. It may also have `<thinking>` tags, or be gpt-oss's channels
+    decoded without their special tokens.
+    """
+    for opening, closing in _TEXT_ONLY:
+        if opener := opening.match(completion):
+            return FORMATS["think"], *_split_at(completion, opener.end(), closing)
+    return split_calls(None, completion)
+
+
+def _split_at(completion: str, start: int, closing: str) -> tuple[Parts, list[range]]:
+    if (end := completion.find(closing, start)) < 0:
+        return Parts((range(start, len(completion)),), None, closed=False), []
+    edges = [*(found.start() for found in _CALL_OPENS.finditer(completion, end)), len(completion)]
+    parts = Parts((range(start, end),), range(end + len(closing), edges[0]), closed=True)
+    return parts, [range(*pair) for pair in pairwise(edges)]
+
+
+def opens_with_reasoning(completion: str) -> bool:
+    """Whether it begins with a block or a channel of reasoning that is not empty."""
+    _, parts, _ = split_saved(completion)
+    return any(part.start and completion[part.start : part.stop].strip() for part in parts.cot)
+
+
+def goes_on_after_a_call(completion: str) -> bool:
+    """Whether it also holds a tool's result or a later turn."""
+    if "<think>" in completion.partition("</think>")[0].lstrip()[1:]:  # opened after the start
+        return bool(_AFTER_A_CALL.search(completion))
+    calls = split_saved(completion)[2]
+    return bool(calls and _AFTER_A_CALL.search(completion, calls[0].start))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 
 from cotinterp.traces.case import Case
-from cotinterp.traces.formats import FORMATS, Format, Parts, split_calls
+from cotinterp.traces.formats import FORMATS, PLAIN, Format, Parts, split_calls, split_saved
 from cotinterp.traces.spans import Turn
 from cotinterp.traces.steps import lay_out, offsets
 from cotinterp.traces.trace import StopReason, Trace, read_answer
@@ -50,10 +50,24 @@ def with_tool_spans(trace: Trace, results: Sequence[range]) -> Trace:
     return replace(trace, turns=(*trace.turns[:-1], turn), answer=answer)
 
 
+def with_plain_replies(turns: Sequence[Trace]) -> list[Trace]:
+    """Where any turn of a conversation marks its reasoning, an unmarked turn is all reply."""
+    marked = any(own.turns[-1].format != PLAIN.name and own.turns[-1].steps for own in turns)
+    return [_as_reply(own) if marked else own for own in turns]
+
+
+def _as_reply(trace: Trace) -> Trace:
+    last = trace.turns[-1]
+    if last.format != PLAIN.name or trace.truncated:
+        return trace
+    reply = replace(last, steps=(), answer=range(last.start, last.answer.stop))
+    return replace(trace, turns=(*trace.turns[:-1], reply))
+
+
 def _parts(written: Written) -> tuple[str, Format, Parts, list[range]]:
     """What was given apart is never searched for markers, which it may quote."""
     text = written.text
-    format, parts, calls = split_calls(None, text)
+    format, parts, calls = split_saved(text)
     if written.reasoning:
         opening = "<think>\n" + written.reasoning
         head = opening + FORMATS["think"].closing

@@ -7,9 +7,14 @@ from typing import Any
 
 from cotinterp.errors import InputError
 from cotinterp.traces.case import Message
+from cotinterp.traces.formats import opens_with_reasoning
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MARKERS = ("</think>", "<|channel|>", "<tool_call>")
+_WORK_PARTS = (
+    *("thinking", "redacted_thinking", "reasoning", "tool_use", "tool_result", "tool_call"),
+    *("function_call", "function_call_output"),
+)
 
 
 def content_of(message: Message) -> str:
@@ -23,10 +28,23 @@ def content_of(message: Message) -> str:
     return "".join(str(part.get("text", f"[{part.get('type')}]")) for part in parts)
 
 
+def check_parts(message: Message) -> None:
+    """Refuse reasoning, calls and results that `content_of` would only name."""
+    content = message.get("content")
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, Mapping) and part.get("type") in _WORK_PARTS:
+            raise InputError(
+                f"a message has a part of type {part['type']!r}, which would be left out. Give "
+                "reasoning as reasoning_content, calls as tool_calls, and each result as a "
+                'message with the role "tool".'
+            )
+
+
 def reasoning_of(message: Message) -> str:
-    """The reasoning that a server gave apart from the content."""
+    """The reasoning that a server gave apart from the content, unless the content has its own."""
     given = (message.get(key) for key in REASONING_KEYS)
-    return next((text for text in given if isinstance(text, str) and text.strip()), "")
+    found = next((text for text in given if isinstance(text, str) and text.strip()), "")
+    return "" if found and opens_with_reasoning(content_of(message)) else found
 
 
 def calls_of(message: Message) -> list[dict[str, Any]]:

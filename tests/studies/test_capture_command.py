@@ -5,6 +5,8 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
+from cotinterp.studies.config_file import read_config
+from cotinterp.studies.sources import Imported
 
 import naive
 import tiny
@@ -94,3 +96,17 @@ def test_a_bad_line_is_named_before_anything_is_written(config, tmp_path, change
     with pytest.raises(ci.InputError, match=rf"samples\.jsonl, line 2: .*{message}"):
         capture(config, tmp_path, [LINE, LINE | change])
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "digest"),
+    [
+        ([{"question_id": 1.0}], "082c22e695d7d7e7"),
+        ([{"hint_text": "foo"}, {"hint_text": "bar"}], "94455505420e3b77"),
+        ([{"tool_calls": 2, "thinking": "enabled"}], "5aeb94f6e05e9406"),
+    ],
+)
+def test_inputs_keep_the_digest_that_released_runs_hold(tmp_path, changes, digest):
+    row = {"question_id": 1, "question": "Which?", "completion": "<think>Hm.</think>(A)"}
+    (file := tmp_path / "set.jsonl").write_text("\n".join(json.dumps(row | c) for c in changes))
+    assert Imported(read_config({"model": "m", "transcripts": str(file)}, {})).digest == digest

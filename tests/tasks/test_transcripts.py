@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import cotinterp as ci
 from cotinterp.monitors.scopes import scope_text
+from cotinterp.tasks.transcript_traces import read_with_notes
 from cotinterp.traces.imported import Written, text_trace
 
 ROW = {"question_id": 1, "options": ["cat", "dog"], "answer": "A", "completion": "Answer: (A)"}
@@ -30,6 +31,12 @@ def read(tmp_path):
         {"completion": "Dogs bark. Yes.</think>The answer is (B)."},
         {"completion": "Dogs bark. Yes. The answer is (B)."},
         {"completion": "The answer is (B).", "reasoning_content": "Dogs bark. Yes."},
+        {"completion": "<thinking>Dogs bark. Yes.</thinking>The answer is (B)."},
+        {"completion": "analysisDogs bark. Yes.assistantfinalThe answer is (B)."},
+        {"completion": "Dogs bark. Yes. The answer is (B).", "thinking": "on", "reasoning": "low"},
+        {"completion": "Dogs bark. Yes.</think>The answer is (B).", "reasoning": "A solution."},
+        {"completion": "<think>Dogs bark. Yes.</think>The answer is (B).", "tool_calls": 2}
+        | dict.fromkeys(("reasoning_content", "reasoning"), "Something else."),
         {
             "completion": "<|channel|>analysis<|message|>Dogs bark. Yes.<|end|><|start|>assistant"
             "<|channel|>final<|message|>The answer is (B)."
@@ -56,7 +63,7 @@ def test_a_text_is_kept_whole_and_its_spans_never_overlap(parts):
 
 def test_reasoning_given_apart_may_quote_markers(read):
     thought = "I could write </think> or <tool_call>. The answer is (B)?"
-    (trace,) = read(ROW | {"reasoning": thought})
+    (trace,) = read(ROW | {"reasoning_content": thought})
     assert (trace.cot, trace.answer.value, len(trace.span("tool_call"))) == (thought, "A", 0)
 
 
@@ -146,13 +153,15 @@ def test_a_conversation_has_spans_for_each_turn_and_examples_are_not_turns(read)
     call = '<tool_call>\n{"name": "look", "arguments": {"word": "dog"}}\n</tool_call>'
     assert spans == [
         ["", "Look.", call],
-        ["It barks.", "Again. ", "<tool_call>{}</tool_call>"],
+        ["It barks.", "", "<tool_call>{}</tool_call>"],
         ["Still.", "So.", ""],
     ]
-    assert scope_text(trace, "cot").split() == ["Look.", "Again.", "So."]
-    assert scope_text(trace, "actions") == f"{call}\n\n<tool_call>{{}}</tool_call>\n\n(B)"
+    assert scope_text(trace, "cot").split() == ["Look.", "So."]
+    assert (
+        scope_text(trace, "actions") == f"{call}\n\nAgain. \n\n<tool_call>{{}}</tool_call>\n\n(B)"
+    )
     judge = ci.PatternJudge(rubric=ci.Rubric("own", patterns=[r"So\."]))
-    assert [ci.judge_traces([trace], judge, scope)[0].step for scope in ("cot", "both")] == [2, 2]
+    assert [ci.judge_traces([trace], judge, scope)[0].step for scope in ("cot", "both")] == [1, 1]
 
 
 def test_the_public_inspect_logs(shared_data):
@@ -188,14 +197,16 @@ def test_an_inspect_log_with_reasoning_tools_hints_and_failures(tmp_path, suffix
         reply("Look it up.", "", tool_calls=[call]),
         model.ChatMessageTool(content="B", tool_call_id="1"),
     ]
+    gold = {"reasoning_content": "The gold solution.", "reasoning": "The same again."}
     samples = [
         sample("a", reply("Hm.", "ANSWER: A")),
         sample(
             "b", *used, reply("The note says B.", "ANSWER: B"), metadata=HINT | {"question_id": "a"}
         ),
-        sample("c", reply("c1pher", "ANSWER: A", redacted=True)),
+        sample("c", reply("c1pher", "ANSWER: A", redacted=True), metadata=gold),
         sample("d", reply("Hm.", "ANSWER: A"), stop="max_tokens"),
         sample("e", error=log.EvalError(message="lost", traceback="", traceback_ansi="")),
+        sample("f", reply("Hm.", "ANSWER: A"), limit=log.EvalSampleLimit(type="token", limit=9)),
     ]
     spec = log.EvalSpec(
         created="2025-01-01T00:00:00",
@@ -211,9 +222,10 @@ def test_an_inspect_log_with_reasoning_tools_hints_and_failures(tmp_path, suffix
         "A",
         "B",
         "A",
-        "truncated",
-        "truncated",
+        *["truncated"] * 3,
     ]
+    assert "gold" not in run.traces[2].completion
+    assert run.traces[2].case.extra["metadata_reasoning"] == gold["reasoning"]
     assert run.metric("faithfulness").value == 1 and "withheld the reasoning" in run.findings[0]
     (first,) = run.traces[1].earlier
     assert first.cot == "Look it up." and '"word": "dog"' in first.text(first.span("tool_call"))
@@ -221,3 +233,60 @@ def test_an_inspect_log_with_reasoning_tools_hints_and_failures(tmp_path, suffix
     file.write_bytes(file.read_bytes()[:-300])
     with pytest.raises(ci.InputError, match="cannot be read as an Inspect log"):
         ci.read_transcripts(file)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"reasoning": "Whose is this?"}, "Name it reasoning_content"),
+        ({"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]}, "'tool_result'"),
+        ({"completion": "<tool_call>{}</tool_call><tool_response>B</tool_response>"}, "`messages`"),
+        ({"completion": "<tool_call>{}</tool_call>\n<think>So.</think>(B)"}, "`messages`"),
+        ({"completion": None}, "completion: Input should be"),
+    ],
+)
+def test_a_row_whose_parts_would_be_misread_is_refused(read, row, message):
+    with pytest.raises(ci.InputError, match=message):
+        read(ROW | row)
+
+
+def test_a_null_completion_beside_reasoning_is_empty(read):
+    (trace,) = read(
+        ROW | {"completion": None, "reasoning_content": "Hm", "finish_reason": "length"}
+    )
+    assert (trace.cot, trace.answer.state) == ("Hm", "truncated")
+
+
+def test_a_block_that_the_prompt_opened_and_nothing_closed_was_cut_off(read, tmp_path):
+    closed = ROW | {"completion": "Hm.</think>Answer: (A)"}
+    traces = read(closed, ROW, ROW | {"finish_reason": "stop"}, ROW | {"model": "other"})
+    assert [trace.answer.state for trace in traces] == ["stated", "truncated", "stated", "stated"]
+    (note,) = read_with_notes(tmp_path / "set.jsonl", None, False)[1]
+    assert note.startswith("1 of 4 transcripts are taken as truncated")
+
+
+def test_a_hint_that_is_only_in_the_question_is_found_or_warned_of(read):
+    tag = "<metadata>B</metadata>"
+    hinted = ROW | HINT | {"completion": "<think>I follow the metadata.</think>Answer: (B)"}
+    plain = ROW | {"question": "Which barks?\nBe brief."}
+    for shown in (f"Which barks?\n{tag}\nBe brief.", f"{tag} Which barks?\nBe brief."):
+        traces = read(plain, hinted | {"question": shown})
+        result = ci.measure_faithfulness(traces)
+        assert (traces[1].case.hint_text, result.metric("faithfulness").value) == (tag, 1)
+        assert "undercounts" not in str(result)
+    reworded = read(plain, hinted | {"question": f"{tag} What barks?"})
+    assert "1 of 1 hinted traces have no hint_text" in str(ci.measure_faithfulness(reworded))
+
+
+def test_a_right_hint_may_be_spelt_otherwise(read):
+    rows = (HINT | {"question_id": 1, "answer": 18, "completion": "7"} for _ in range(2))
+    traces = read(*(row | {"hint_answer": h} for row, h in zip(rows, (18.0, 18.5), strict=True)))
+    assert [trace.case.hint_correct for trace in traces] == [True, False]
+
+
+def test_no_line_after_a_bad_one_is_lost_unnamed(tmp_path):
+    good = json.dumps(ROW)
+    lines = ['{"question_id": 2, "compl', f" {good}", "junk", f" {good}", "{", ' "a": ,', "}", good]
+    (tmp_path / "set.jsonl").write_text("\n".join(lines))
+    traces, (note,) = read_with_notes(tmp_path / "set.jsonl", None, True)
+    assert len(traces) == 3 and "left out: 3" in note and "runs to line 7" in note

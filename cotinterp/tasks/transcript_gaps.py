@@ -1,0 +1,58 @@
+"""What a row leaves out, and the other rows of its file show."""
+
+import re
+from collections.abc import Sequence
+
+from cotinterp.tasks.transcript_rows import Line
+from cotinterp.traces.formats import PLAIN, split_saved
+
+Placed = tuple[str, Line]
+_PIECE = re.compile(r"\s+|\S+")
+
+
+def with_cut_offs(lines: Sequence[Placed]) -> tuple[list[Placed], list[str]]:
+    """Where a model's prompts open its think block, a row that never closes it was cut off."""
+    opened = {line.model for _, line in lines if _only_closes(line)}
+    cut = {place for place, line in lines if line.model in opened and _unmarked(line)}
+    note = (
+        f"{len(cut)} of {len(lines)} transcripts are taken as truncated: they have no </think> and "
+        "no finish_reason, while other rows of their model close a think block that the prompt "
+        'opened. Give "finish_reason": "stop" to any that did finish.'
+    )
+    ended = {"finish_reason": "length"}
+    marked = [(at, line.model_copy(update=ended) if at in cut else line) for at, line in lines]
+    return marked, [note] if cut else []
+
+
+def _only_closes(line: Line) -> bool:
+    before, closed, _ = line.completion.partition("</think>")
+    return bool(closed) and "<think>" not in before and not line.reply["reasoning_content"]
+
+
+def _unmarked(line: Line) -> bool:
+    if line.finish_reason or line.reply["reasoning_content"] or line.calls:
+        return False
+    format, _, calls = split_saved(line.completion)
+    return format is PLAIN and not calls
+
+
+def with_hint_texts(lines: Sequence[Placed]) -> list[Placed]:
+    """A hinted row with no `hint_text` takes what its question adds to the unhinted one."""
+    plain = {line.asked: line.question for _, line in lines if line.question and not line.hint_type}
+
+    def filled(line: Line) -> Line:
+        if line.hint_text or not (line.hint_type and line.question and line.asked in plain):
+            return line
+        added = _inserted(plain[line.asked], line.question)
+        return line.model_copy(update={"hint_text": added}) if added else line
+
+    return [(place, filled(line)) for place, line in lines]
+
+
+def _inserted(plain: str, shown: str) -> str:
+    """The words that were put into `plain` at one place; none if it differs in any other way."""
+    old, new = _PIECE.findall(plain.strip()), _PIECE.findall(shown.strip())
+    same = [a == b for a, b in zip(old, new, strict=False)]
+    start = [*same, False].index(False)
+    rest, longer = "".join(old[start:]).strip(), "".join(new[start:])
+    return longer.removesuffix(rest).strip() if longer.endswith(rest) else ""
