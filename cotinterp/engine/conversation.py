@@ -37,7 +37,8 @@ def turn_trace(
     chat = [_for_template(message) for message in messages]
     prompt = replace(prompt, content=chat) if prompt.content == messages else prompt
     if isinstance(written, Mapping):
-        written = _written_out(model, chat, _for_template(written), prompt.tools, truncated)
+        reply = _opened_once(model, prompt, _for_template(written))
+        written = _written_out(model, chat, reply, prompt.tools, truncated)
     trace = model.make_trace(prompt, written, truncated=truncated)
     for call in (call for message in chat if prompt.content is chat for call in calls_of(message)):
         if call["name"] not in trace.prompt:
@@ -74,6 +75,17 @@ def _for_template(message: Message) -> dict[str, Any]:
         found["tool_calls"] = [{**old, "type": "function", "function": new} for old, new in pairs]
         found["content"] = content_of(message)
     return found
+
+
+def _opened_once(model: Model, prompt: Prompt, reply: Message) -> Message:
+    """Without the `<think>` that a server put back, where the prompt already ends on one."""
+    content = content_of(reply).lstrip()
+    if not content.startswith("<think>") or reasoning_of(reply) or calls_of(reply):
+        return reply
+    if not (opened := _OPENED_THINK.search(model.make_trace(prompt, "").prompt)):
+        return reply
+    opener = opened[0] if content.startswith(opened[0]) else "<think>"
+    return {"role": "assistant", "content": content.removeprefix(opener)}
 
 
 def _written_out(

@@ -119,3 +119,12 @@ def test_a_reply_that_was_cut_off_is_not_closed_for_it(qwen):
     reply = {"role": "assistant", "content": "", "reasoning_content": "First the"}
     trace = turn_trace(qwen, ci.Prompt(MESSAGES[:2]), MESSAGES[:2], reply, truncated=True)
     assert (trace.completion, trace.answer.state) == ("<think>\nFirst the", "truncated")
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5"])
+def test_a_think_block_is_opened_once_whoever_opens_it(template):
+    model = ci.load(tiny.module("qwen3"), tokenizer=tiny.tokenizer(template))
+    reply = {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nDone."}
+    trace = turn_trace(model, ci.Prompt(MESSAGES[:2]), MESSAGES[:2], reply)
+    assert (trace.prompt + trace.completion).endswith(f"assistant\n{reply['content']}")
+    assert trace.cot.strip() == "Hm."
