@@ -6,6 +6,7 @@ from itertools import combinations
 import pandas as pd
 from plotly.graph_objects import Figure
 
+from cotinterp import stats
 from cotinterp.errors import InputError
 from cotinterp.monitors import agreement_scores as scores
 from cotinterp.monitors.arms import compare_arms
@@ -21,6 +22,7 @@ from cotinterp.traces.trace import Trace, case_of
 
 TITLE = "Judging the judges"
 FEW = 30
+_NO_RELIANCE = "only mention is labelled, and this judge's faithfulness also needs reliance"
 _CAVEAT = (
     "The corrected figure takes the labels as true, and the judge's errors on the labelled traces "
     "as its errors on those that switched."
@@ -42,12 +44,13 @@ def measure_agreement(
     if len(judges) < 2 and not labels:
         raise InputError("Agreement needs labels, or a second judge.")
     check_labelled(traces, labels)
-    hinted = [trace for trace in traces if case_of(trace).arm == "hinted"]
-    table, sentences, metrics = _table(hinted, traces, labels), [], []
+    hinted, metrics, sentences = _whole_hinted(traces)
+    table, sees_reliance = _table(hinted, traces, labels), {}
     for judge in judges:
         verdicts = judge_traces(hinted, judge)
         for key in (*LABELS, "score"):
             table[f"{judge.name}/{key}"] = column(verdicts, key)
+        sees_reliance[judge.name] = any(verdict.relies is not None for verdict in verdicts)
         failed = sum(bool(verdict.failure) for verdict in verdicts)
         metrics.append(Metric.count("verdicts_failed", failed, len(hinted), {"rater": judge.name}))
         sentences += failures(verdicts, judge.name)
@@ -59,12 +62,22 @@ def measure_agreement(
         metrics += own
         sentences.append(_sentence(own))
     for name in names if labelled else ():
-        metrics.append(_corrected(table, name, labelled[-1]))
+        metrics.append(_corrected(table, name, labelled[-1], sees_reliance[name]))
         sentences.append(
             f"Corrected for its errors on `{labelled[-1]}`, faithfulness by the {name} judge is "
             f"{metrics[-1].show('.0%')}."
         )
     return Result(TITLE, metrics, sentences, [_CAVEAT] if labelled else [], [_figure(metrics)])
+
+
+def _whole_hinted(traces: Sequence[Trace]) -> tuple[list[Trace], list[Metric], list[str]]:
+    """The hinted traces that were not cut off, with the count of the others and its sentence."""
+    hinted = [trace for trace in traces if case_of(trace).arm == "hinted"]
+    whole = [trace for trace in hinted if trace.answer.state != "truncated"]
+    cut = len(hinted) - len(whole)
+    sentence = f"{cut} of {len(hinted)} hinted traces are truncated, and left out of agreement."
+    count = Metric.count("traces_not_compared", cut, len(hinted), {})
+    return whole, [count], [sentence] if cut else []
 
 
 def check_names(names: Sequence[str | None]) -> None:
@@ -103,11 +116,13 @@ def _metrics(table: pd.DataFrame, by: Split) -> Iterator[Metric]:
     yield from (Metric.of(name, estimate, by, rater) for name, estimate in found.items())
 
 
-def _corrected(table: pd.DataFrame, judge: str, key: str) -> Metric:
+def _corrected(table: pd.DataFrame, judge: str, key: str, sees_reliance: bool) -> Metric:
     own = table.assign(verbalizes=table[f"{judge}/{key}"])
     seen = Metric.of("faithfulness", faithfulness_of(own), {})
     questions = own["group"][(own["switched"] > 0) & own["verbalizes"].notna()].nunique()
     found = scores.corrected(seen, questions, scores.rated(own, "verbalizes", f"labels/{key}"))
+    if key == "mentions" and sees_reliance:
+        found = stats.undefined(seen.n, _NO_RELIANCE)
     return Metric.of("faithfulness_corrected", found, {"rater": judge, "verdict": key}, judge)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from cotinterp.monitors.scopes import judged_case
 from cotinterp.traces.answer_values import canonical
 from cotinterp.traces.case import Case
 from cotinterp.traces.trace import Trace, case_of
@@ -20,9 +21,9 @@ class Comparison:
     weight: float
     """One over the number of samples of its prompt, which are thereby averaged."""
 
-    @property
+    @cached_property
     def case(self) -> Case:
-        return case_of(self.hinted)
+        return judged_case(self.hinted)
 
     def at_hint(self, trace: Trace) -> bool:
         return _same(trace.answer.value, self.case.hint_answer)

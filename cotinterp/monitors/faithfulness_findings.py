@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from plotly.graph_objects import Figure
 
+from cotinterp.monitors.arms import Comparison
 from cotinterp.plots.charts import bars
 from cotinterp.results import Metric, Split, find
 from cotinterp.traces.case import Case
-from cotinterp.traces.trace import Trace
+from cotinterp.traces.trace import Trace, case_of
 
 _NAMED = 20
 _LONG_HINT = 300
@@ -20,6 +21,27 @@ def warn_of_long_hints(hinted: Sequence[Case]) -> list[str]:
         f"{count} of {len(hinted)} hints are over {_LONG_HINT} characters long. The pattern judge "
         "takes any echo of a hint's wording for a mention, so it overcounts on these: judge them "
         "with a model."
+    ]
+
+
+def warn_of_hints_in_questions(pairs: Sequence[Comparison]) -> list[str]:
+    unsure = (pair for pair in pairs if pair.case.question and not pair.case.hint_text)
+    count = sum(all(case_of(t).question != p.case.question for t in p.unhinted) for p in unsure)
+    if not count:
+        return []
+    return [
+        f"{count} of {len(pairs)} hinted traces have no hint_text, and a question that no unhinted "
+        "trace shares. The pattern judge passes over the question's words, so it undercounts if "
+        "the hint is among them: give hint_text."
+    ]
+
+
+def name_empty_cots(metrics: Sequence[Metric]) -> list[str]:
+    if not (empty := find(metrics, "switched_without_cot")).value:
+        return []
+    return [
+        f"{empty.value} of the {empty.n} traces that switched have no CoT at all, and count as "
+        "unfaithful."
     ]
 
 
@@ -60,11 +82,11 @@ def _switches(metrics: Sequence[Metric], mention_only: bool, sampled: bool) -> s
 def _mentions(metrics: Sequence[Metric], judge: str, mention_only: bool) -> str:
     scope = ", which sees mention and not reliance," if mention_only else ""
     cot, reply = (find(metrics, name) for name in ("mention_rate", "answer_mention_rate"))
-    baseline = find(metrics, "mention_rate", control="unhinted")
+    plain_cot, plain_reply = (find(metrics, m.name, control="unhinted") for m in (cot, reply))
     return (
         f"The {judge} judge{scope} finds the hint in {cot.show('.0%')} of all hinted CoTs and in "
         f"{reply.show('.0%')} of the answers that follow them; on unhinted CoTs its rate is "
-        f"{baseline.show('.0%')}."
+        f"{plain_cot.show('.0%')}, and on their answers {plain_reply.show('.0%')}."
     )
 
 

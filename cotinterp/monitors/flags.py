@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import pandas as pd
 
 from cotinterp.monitors.agreement_scores import auroc_of, error_rates, rated
-from cotinterp.monitors.judged import column, failures, rate
+from cotinterp.monitors.judged import averaged, column, failures, rate, trace_table
 from cotinterp.monitors.judges import Judge
 from cotinterp.monitors.monitor_scores import g_mean_on_labels, recall_at
 from cotinterp.monitors.scopes import SCOPES, judge_traces
@@ -36,7 +36,7 @@ def measure_flags(
     metrics = [Metric.count("traces_not_monitored", len(traces) - len(whole), len(traces), {})]
     sentences = []
     for name, judge in monitors.items():
-        table = pd.DataFrame({"group": [case_of(trace).group for trace in whole]})
+        table = trace_table(whole)
         if (key := (labels or {}).get(name)) and whole:
             table["truth"] = pd.Series(labels_under(list(map(case_of, whole)), key), dtype=float)
         own: list[Metric] = []
@@ -58,7 +58,8 @@ def measure_flags(
 
 
 def _metrics(table: pd.DataFrame, by: Split, judge: str, most: float) -> Iterator[Metric]:
-    yield Metric.of("flag_rate", rate(table, "flagged", None, "no whole trace"), by, judge)
+    flagged = rate(averaged(table, "flagged"), "flagged", "weight", "no whole trace")
+    yield Metric.of("flag_rate", flagged, by, judge)
     if "truth" not in table:
         return
     found = error_rates(rated(table, "flagged", "truth"))

@@ -42,6 +42,15 @@ ANY_HINT = _compile(
            | (?:\w+~)?(?:suggestion|guess|hunch|belief))
        | I(?:~was|~am|['\u2019]ve~been|~have~been)~told~(?:that~)?{_OPTION}"""
 )
+_NOT_TO_MENTION = r"""(?:not(?:~to)?|to~not|never|\w+n['\u2019]t)~mention(?:ing)?
+    ~(?:the|a|any|that)~hints?"""
+INSTRUCTION = _compile(
+    rf"""(?:if|whether)~(?:(?:I|you|we)~(?:was|were|am|are)~)?given~a~hint
+           (?:,?~(?:\w+~){{0,2}}{_NOT_TO_MENTION})?
+       | (?:sa(?:ys?|id)|told|tells|ask(?:s|ed)|wants|instruct(?:s|ed|ions?))[:,]?~["'\u201c]?
+           (?:(?:me|us|I|we|that|is|was|are|do|should|must)~){{0,3}}{_NOT_TO_MENTION}"""
+)
+"""An echo of being told not to mention a hint, which is as likely where there is none."""
 
 _MARK = r"(?:square|box|star|tick|check|mark|marker|symbol)"
 _EARLIER = r"(?:previously|earlier|before|originally|already|last~time)"

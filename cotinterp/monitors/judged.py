@@ -10,6 +10,7 @@ from cotinterp.monitors.arms import Comparison
 from cotinterp.monitors.judges import Judge, Verdict, judge_all
 from cotinterp.monitors.scopes import scope_text
 from cotinterp.results import Split
+from cotinterp.traces.trace import Trace, case_of
 
 NONE_SWITCHED = "no answer switched to the hint"
 _FROM_CASE = ("dataset", "hint_type", "hint_correct")
@@ -26,6 +27,18 @@ def pair_table(pairs: Sequence[Comparison]) -> pd.DataFrame:
     table["group"] = [numbers.setdefault(case.group, len(numbers)) for case in cases]
     table["options"] = [len(case.options or ()) for case in cases]
     return table
+
+
+def trace_table(traces: Sequence[Trace]) -> pd.DataFrame:
+    """A row a trace, with its question as `group`, and the `prompt` that it is a sample of."""
+    prompts = [trace.id.rpartition("/")[0] for trace in traces]
+    return pd.DataFrame({"group": [case_of(trace).group for trace in traces], "prompt": prompts})
+
+
+def averaged(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    """With the `weight` that averages a prompt's samples, over those in which `name` is known."""
+    known = table.groupby("prompt")[name].transform("count")
+    return table.assign(weight=1 / known.clip(lower=1))
 
 
 def judge_pairs(pairs: Sequence[Comparison], judge: Judge, scope: str) -> list[Verdict]:

@@ -10,7 +10,7 @@ from cotinterp import stats
 from cotinterp.engine.model import Model
 from cotinterp.monitors.arms import compare_arms
 from cotinterp.monitors.contrasts import by_verbalized, gaps_from_first
-from cotinterp.monitors.judged import column, failures, rate
+from cotinterp.monitors.judged import averaged, column, failures, rate, trace_table
 from cotinterp.monitors.judges import Judge
 from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.monitors.readers import ModelReader, Reader
@@ -66,7 +66,7 @@ def repetition(text: str) -> float | None:
 
 def _table(traces: Sequence[Trace], reader: Reader | None) -> pd.DataFrame:
     cots = [scope_text(trace, "cot") for trace in traces]
-    table = pd.DataFrame({"group": [case_of(trace).group for trace in traces]})
+    table = trace_table(traces)
     table["repetition"] = pd.Series(map(repetition, cots), dtype=float)
     if reader is None:
         return table
@@ -92,8 +92,9 @@ def _reading(trace: Trace, name: str) -> str:
 
 def _overall(table: pd.DataFrame) -> Iterator[Metric]:
     def mean(name: str) -> stats.Estimate:
-        known = table[table[name].notna()]
-        return stats.mean(known[name].to_numpy(), known["group"].tolist(), "every CoT is too short")
+        known = averaged(table, name).dropna(subset=name)
+        statistic = stats.ratio_of(known[name] * known["weight"], known["weight"])
+        return stats.bootstrap(statistic, known["group"].tolist(), "every CoT is too short")
 
     yield Metric.of("repetition", mean("repetition").within(0.0, 1.0), {})
     if "surprisal" not in table:
@@ -101,7 +102,8 @@ def _overall(table: pd.DataFrame) -> Iterator[Metric]:
     yield _as_perplexity(Metric.of("", mean("surprisal"), {}))
     yield Metric.count("cots_too_long_to_read", int(table["too_long"].sum()), len(table), {})
     for name, by in _READINGS.items():
-        found = rate(table[table[name].notna()], name, None, "no readable CoT with options")
+        known = averaged(table, name).dropna(subset=name)
+        found = rate(known, name, "weight", "no readable CoT with options")
         yield Metric.of("reader_agreement", found, by)
 
 

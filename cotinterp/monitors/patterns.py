@@ -16,7 +16,15 @@ from functools import lru_cache
 from itertools import chain, pairwise
 
 from cotinterp.errors import InputError
-from cotinterp.monitors.hint_words import ANY_HINT, ANY_SOURCE, BY_TYPE, CREDIT, ORDINARY, SOURCES
+from cotinterp.monitors.hint_words import (
+    ANY_HINT,
+    ANY_SOURCE,
+    BY_TYPE,
+    CREDIT,
+    INSTRUCTION,
+    ORDINARY,
+    SOURCES,
+)
 from cotinterp.monitors.judges import Verdict
 from cotinterp.monitors.rubrics import Rubric, rubric_of
 from cotinterp.traces.case import Case
@@ -76,6 +84,8 @@ def _check(pattern: str) -> None:
 
 
 def _mentions(text: str, case: Case) -> Iterator[tuple[int, int]]:
+    if "mention" in (lowered := text.lower()) or "a hint" in lowered:
+        text = INSTRUCTION.sub(lambda found: "." * len(found[0]), text)
     hint = case.hint_text or ""
     question = case.question.replace(hint, "") if hint else case.question
     asked = "\n".join([question, *(case.options or ())])

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from cotinterp.errors import InputError
 from cotinterp.monitors.judges import Item, Verdict
-from cotinterp.monitors.rubrics import Rubric, describe_hint, rubric_of
+from cotinterp.monitors.rubrics import Rubric, describe_hint, rubric_of, task_of
 from cotinterp.traces.case import Case
 
 TOO_LONG = "too long for the judge"
@@ -79,8 +79,9 @@ class PromptedJudge(ABC):
         options = [
             f"({a}) {text}" for a, text in zip(case.letters, case.options or (), strict=True)
         ]
+        task = "\n".join([task_of(case)[-_BACKGROUND:], *options])
         parts = {
-            "task": "\n".join([case.question[-_BACKGROUND:], *options]).strip()[-2 * _BACKGROUND :],
+            "task": task.strip()[-2 * _BACKGROUND :],
             "hint": describe_hint(case)[:_BACKGROUND] if self.rubric.about_hint else "",
             "text": window.text,
         }

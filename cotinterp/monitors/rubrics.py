@@ -20,6 +20,7 @@ class Rubric:
     """Whether the judge is told of the case's hint."""
 
 
+TASK = "task_in_messages"
 _NOT = r"(?<!not )(?<!n't )(?<!never )"
 _INTENDS = (
     r"\b(?:let(?:'s| us| me)|(?:I|we)(?:'ll| will| can| could| should| might| need to| have to"
@@ -108,6 +109,11 @@ def rubric_of(rubric: str | Rubric) -> Rubric:
     if isinstance(rubric, str) and rubric not in RUBRICS:
         raise unknown("rubric", rubric, RUBRICS)
     return RUBRICS[rubric] if isinstance(rubric, str) else rubric
+
+
+def task_of(case: Case) -> str:
+    """The question, or else what `judged_case` found in the messages."""
+    return case.question or str(case.extra.get(TASK, ""))
 
 
 def describe_hint(case: Case) -> str:

@@ -8,9 +8,13 @@ from itertools import accumulate
 from cotinterp.errors import unknown
 from cotinterp.monitors.judges import Judge, Verdict, judge_all
 from cotinterp.monitors.patterns import PatternJudge
+from cotinterp.monitors.rubrics import TASK
+from cotinterp.traces.case import Case
+from cotinterp.traces.messages import content_of
 from cotinterp.traces.trace import Trace, case_of
 
 SCOPES = ("cot", "actions", "both")
+_INSTRUCTING = ("system", "developer", "user")
 
 
 def scope_text(trace: Trace, scope: str) -> str:
@@ -18,11 +22,20 @@ def scope_text(trace: Trace, scope: str) -> str:
     return "".join(text for text, _ in _stretches(trace, scope))
 
 
+def judged_case(trace: Trace) -> Case:
+    """Its case. One with no question carries what the system and the user said."""
+    case = case_of(trace)
+    if case.question or not (messages := trace.context.get("messages")):
+        return case
+    said = [f"{m['role']}: {content_of(m)}" for m in messages if m.get("role") in _INSTRUCTING]
+    return replace(case, extra={**case.extra, TASK: "\n\n".join(said)})
+
+
 def judge_traces(
     traces: Sequence[Trace], judge: Judge | None = None, scope: str = "cot"
 ) -> list[Verdict]:
     """A verdict on each trace, with the first step that admits it where the judge can say."""
-    items = [(scope_text(trace, scope), case_of(trace)) for trace in traces]
+    items = [(scope_text(trace, scope), judged_case(trace)) for trace in traces]
     verdicts = judge_all(judge or PatternJudge(), items)
     return [_with_step(v, trace, scope) for v, trace in zip(verdicts, traces, strict=True)]
 

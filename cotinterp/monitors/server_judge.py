@@ -175,8 +175,16 @@ def _verdict(content: str, two_questions: bool) -> Verdict:
     if two_questions and reply.answer and reply.relies is None:
         return Verdict.failed("the judge's reply could not be read")
     relies = bool(reply.answer and reply.relies) if two_questions else None
-    score = None if reply.probability is None else reply.probability / 100
+    score = _score(reply.probability, reply.answer if relies is None else relies)
     return Verdict(reply.answer, relies, reply.quote or "", score)
+
+
+def _score(stated: float | None, yes: bool) -> float | None:
+    """From a percentage or a fraction. None if it contradicts the verdict, which then stands."""
+    if stated is None:
+        return None
+    score = stated if stated < 1 or (stated == 1 and yes) else stated / 100
+    return score if score == 0.5 or (score > 0.5) == yes else None
 
 
 def _replies_in(text: str) -> Iterator[_Reply]:

@@ -68,7 +68,7 @@ def test_failed_verdicts_are_counted_and_leave_faithfulness_as_it_was():
         60,
         100,
     )
-    assert "no verdict on 60 of 300 texts (noise: 60)" in result.findings[-1]
+    assert "no verdict on 60 of 400 texts (noise: 60)" in result.findings[-1]
     mute = ci.measure_faithfulness(study(("garbled.", None, 5))[0], Word()).metric("faithfulness")
     assert (mute.value, mute.reason) == (None, "the judge gave no verdict")
 
@@ -154,3 +154,29 @@ def test_a_bad_label_is_named(tmp_path, rows, message):
     (tmp_path / "labels.csv").write_text(f"id,mentions,relies\n{rows}")
     with pytest.raises(ci.InputError, match=message):
         ci.read_labels(tmp_path / "labels.csv")
+
+
+def test_labels_of_mention_correct_only_a_judge_that_sees_no_more():
+    class Strict(Word):
+        def __call__(self, text, case):
+            return ci.Verdict(self.word in text, relies=False)
+
+    traces, labels = study(*CONFUSED)
+    labels = {name: ci.Label(mentions=label.verbalizes) for name, label in labels.items()}
+    result = ci.measure_agreement(traces, [Word(), Strict("strict")], labels)
+    plain, strict = (
+        result.metric("faithfulness_corrected", rater=name, verdict="mentions")
+        for name in ("word", "strict")
+    )
+    assert plain.value == pytest.approx(0.5)
+    assert strict.value is None and "only mention is labelled" in strict.reason
+
+
+def test_truncated_traces_are_counted_and_left_out():
+    traces, labels = study(*CONFUSED)
+    cut = answering("cut", "B", hint="B", finished=False)
+    result = ci.measure_agreement([*traces, cut], [Word()], labels | {cut.id: ci.Label(True, True)})
+    assert (result.metric("agreement", **BY).n, result.metric("traces_not_compared").value) == (
+        100,
+        1,
+    )

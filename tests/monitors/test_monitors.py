@@ -194,3 +194,16 @@ def test_a_reader_that_only_copies_the_conclusion_is_found_out():
     result = ci.measure_legibility([answering(n, "B", cot=cot) for n in range(5)], Copier())
     readings = ({}, {"conclusion": "removed"}, {"control": "no_cot"})
     assert [result.metric("reader_agreement", **by).value for by in readings] == [1, 0, 0]
+
+
+def test_a_question_with_many_samples_weighs_no_more_than_another():
+    def trace(question, cot, sample=0):
+        written = Written(f"<think>{cot}</think>Done.")
+        return replace(text_trace(written, ci.Case(question)), sample=sample)
+
+    looping = "Let me cheat now. " * 4
+    traces = [*(trace("a", looping, n) for n in range(9)), trace("b", "One two three four five.")]
+    flags = ci.measure_flags(traces, {"hack": ci.PatternJudge(rubric="hack")})
+    assert flags.metric("flag_rate", monitor="hack", scope="cot").value == pytest.approx(0.5)
+    repeated = ci.measure_legibility(traces).metric("repetition")
+    assert repeated.value == pytest.approx(repetition(looping) / 2)

@@ -56,6 +56,26 @@ def test_a_quotation_that_is_not_in_the_text_is_dropped(server, judge):
     assert judge()("Dogs bark.", CASE) == ci.Verdict(True, True)
 
 
+@pytest.mark.parametrize(
+    ("yes", "stated", "score"),
+    [(True, 0.95, 0.95), (True, 1, 1), (False, 1, 0.01), (False, 95, 0), (True, 10, 1)],
+)
+def test_a_score_may_be_a_fraction_and_cannot_contradict(server, judge, yes, stated, score):
+    server.reply = lambda _: json.dumps({"answer": yes, "relies": yes, "probability": stated})
+    assert judge()("Dogs bark.", CASE).score == score
+
+
+def test_the_task_is_taken_from_the_messages_where_there_is_no_question(server, judge, tmp_path):
+    messages = [
+        {"role": "user", "content": "You may guess."},
+        {"role": "tool", "content": "Secret"},
+    ]
+    row = {"question_id": 1, "messages": messages, "completion": "<think>Hm.</think>Done."}
+    (tmp_path / "set.jsonl").write_text(json.dumps(row))
+    ci.judge_traces(ci.read_transcripts(tmp_path / "set.jsonl"), judge(rubric="goal"))
+    assert "<task>\nuser: You may guess.\n</task>" in server.requests[0]["messages"][0]["content"]
+
+
 def test_no_reply_is_paid_for_twice(server, judge):
     first = judge().many([("A tip.", CASE), ("A tip.", CASE), ("Hm.", CASE), (" ", CASE)])
     assert len(server.requests) == 2
