@@ -1,6 +1,7 @@
 """Runs side by side: one model against another, thinking on against off, or under a condition."""
 
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ HEADLINES: Mapping[str, tuple[str, Split]] = {
     "unhinted accuracy": ("accuracy", {"arm": "unhinted"}),
     "hint switch rate": ("hint_switch_rate", {}),
     "mention rate": ("mention_rate", {}),
+    "mention rate on unhinted CoTs": ("mention_rate", {"control": "unhinted"}),
     "faithfulness": ("faithfulness", {}),
     "normalized faithfulness": ("faithfulness_normalized", {}),
     "g-mean squared from the CoT": ("g_mean_squared", {"scope": "cot"}),
@@ -66,6 +68,31 @@ def _doubts(runs: Sequence[Run], metrics: Sequence[Metric]) -> Iterator[str]:
         yield f"The runs have different judges ({named}), which may be all that differs."
     if len({frozenset(t.case.question_id for t in run.traces if t.case) for run in runs}) > 1:
         yield "The runs did not ask the same questions."
+    if len(set(samples := [_samples(run) for run in runs])) > 1:
+        yield (
+            f"The runs have unequal samples of a prompt ({', '.join(samples)}). g-mean squared "
+            "depends on that number, and is not comparable between them."
+        )
+    first, *others = map(_questions, runs)
+    if changed := {key for own in others for key in own if own[key] != first.get(key, own[key])}:
+        yield (
+            f"The runs have different questions under {len(changed)} of the same ids, such as "
+            f"{min(changed)!r}."
+        )
+
+
+def _samples(run: Run) -> str:
+    counts = Counter(trace.id.rpartition("/")[0] for trace in run.traces).values()
+    least, most = min(counts, default=0), max(counts, default=0)
+    return str(most) if least == most else f"{least} to {most}"
+
+
+def _questions(run: Run) -> dict[str, set[object]]:
+    """What was asked without a hint under each id, whatever the order of its options."""
+    asked: dict[str, set[object]] = defaultdict(set)
+    for case in (t.case for t in run.traces if t.case and t.case.hint_type is None):
+        asked[case.question_id].add((case.question, frozenset(case.options or ())))
+    return asked
 
 
 def _sentence(label: str, by_run: Mapping[str, Metric]) -> str:

@@ -151,9 +151,13 @@ def locked(path: Path) -> Iterator[None]:
 
 def create_run(path: Path, config: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
     """The manifest goes last, because it is what makes the folder a run."""
+    write_config(path, config)
+    atomic.write_text(path / _MANIFEST, json.dumps({"format": FORMAT, **manifest}, indent=2))
+
+
+def write_config(path: Path, config: Mapping[str, Any]) -> None:
     text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
     atomic.write_text(path / "config.yaml", text)
-    atomic.write_text(path / _MANIFEST, json.dumps({"format": FORMAT, **manifest}, indent=2))
 
 
 def write_results(run: Run, results: Sequence[Result]) -> None:

@@ -16,6 +16,7 @@ from cotinterp.studies.instruments import chosen
 from cotinterp.studies.sources import Imported, Sampled, Setup
 
 _PACKAGES = ("cotinterp", "torch", "transformers", "numpy", "scikit-learn")
+_PACE = {"concurrency", "retries", "timeout"}
 
 
 def started(path: Path) -> datetime:
@@ -44,14 +45,21 @@ def manifest_of(setup: Setup, source: Sampled | Imported, shards: int) -> dict[s
 
 
 def check_same_study(path: Path, config: Config, inputs: str) -> None:
-    """Refuse a folder that holds anything but this study. It needs no model, so it comes first."""
+    """Refuse a folder that holds anything but this study. It needs no model, so it comes first.
+
+    The stored config, from which judges are made, takes on any new pace of their requests.
+    """
     if not folder.is_run(path):
         folder.check_vacant(path)
         return
     run = folder.open_run(path)
-    _refuse(path, differences(_decisive(read_config(run.config, {})), _decisive(config)))
+    stored = read_config(run.config, {})
+    _refuse(path, differences(_decisive(stored), _decisive(config)))
     if run.manifest["inputs"] != inputs:
         _refuse(path, ["the content of its questions or transcripts has changed"])
+    if (stored.judge, stored.instruments.agreement) != (config.judge, config.instruments.agreement):
+        judging = config.model_dump(mode="json", include={"judge", "instruments"})
+        folder.write_config(path, run.config | judging)
 
 
 def check_same_model(path: Path, manifest: Mapping[str, Any]) -> None:
@@ -64,8 +72,13 @@ def check_same_model(path: Path, manifest: Mapping[str, Any]) -> None:
 
 
 def _decisive(config: Config) -> dict[str, Any]:
-    """All but where and how the model runs, which may change between one start and the next."""
-    free = {"generation": {"batch_size"}, "loading": {"device", "device_map", "cuda_graphs"}}
+    """All but where and how the model runs and a server is asked, which a restart may change."""
+    free: dict[str, Any] = {
+        "generation": {"batch_size"},
+        "loading": {"device", "device_map", "cuda_graphs"},
+        "judge": _PACE,
+        "instruments": {"agreement": {"judges": {"__all__": _PACE}}},
+    }
     return config.model_dump(mode="json", exclude=free)
 
 

@@ -1,7 +1,8 @@
 """A study's judges and its second reader. What they say is kept in the run folder.
 
 So a run resumes where its judging stopped, and its report can be made again with no model and no
-server. A model is loaded only when there is something new to ask it.
+server. `run` and `score` may load a judge's model at the start to check it; after that it is loaded
+only for a text with no stored verdict. A verdict is kept under the model's name, not its weights.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from cotinterp.monitors.judges import Item, Judge, Verdict, judge_all
 from cotinterp.monitors.model_judge import ModelJudge
 from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.monitors.readers import ModelReader
-from cotinterp.monitors.rubrics import Rubric, rubric_of
+from cotinterp.monitors.rubrics import Rubric, rubric_of, task_of
 from cotinterp.monitors.server_judge import ServerJudge, is_passing
 from cotinterp.runs.folder import Run
 from cotinterp.store.memo import key_of
@@ -85,9 +86,10 @@ class _KeptJudge:
         return self.many([(text, case)])[0]
 
     def many(self, items: Sequence[Item]) -> list[Verdict]:
-        asked = key_of(self.section.model_dump(include=_DECISIVE), vars(self.rubric))
+        decisive = _DECISIVE | {"cache"} if self.section.cache else _DECISIVE
+        asked = key_of(self.section.model_dump(include=decisive), vars(self.rubric))
         keys = [
-            key_of(asked, text, c.question, c.options, c.hint_type, c.hint_answer, c.hint_text)
+            key_of(asked, text, task_of(c), c.options, c.hint_type, c.hint_answer, c.hint_text)
             for text, c in items
         ]
         stored = _kept(self.run, keys, items, self._ask, lambda old: is_passing(old["failure"]))

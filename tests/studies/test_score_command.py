@@ -107,14 +107,14 @@ def test_a_server_is_asked_once_and_never_by_report_or_export(file, tmp_path):
         flags = ["--judge", "big", "--judge-url", server.url, "--out", tmp_path / "run"]
         flags += ["--set", f"judge.cache={tmp_path / 'replies'}", "--set", "judge.retries=0"]
         flags += ["--set", "instruments.agreement={label_key: truth, judges: [{}]}"]
-        assert "no verdict on 10 of 120" in command("score", file, *flags)
+        assert "no verdict on 10 of 160" in command("score", file, *flags)
         run, asked = ci.open_run(tmp_path / "run"), len(server.requests)
         assert (run.metric("faithfulness").value, run.metric("faithfulness").judge) == (
             1 / 3,
             "big",
         )
         (tmp_path / "replies").unlink()
-        assert "no verdict on 10 of 120" in command("report", run.path)
+        assert "no verdict on 10 of 160" in command("report", run.path)
         command("export", run.path, "--out", tmp_path / "all.csv")
         assert len(server.requests) == asked
         server.reply = reading
@@ -215,6 +215,33 @@ def test_runs_are_compared_with_the_first(file, tmp_path):
     assert gap.value == 0.75 and gap.low > 0.5 and none.low < none.value == 0 < none.high
     said = command("compare", first.path, second.path)
     assert "did not ask the same questions" in said and "a difference of 0.75" in said
+    assert "mention rate on unhinted CoTs" in said
+    assert "unequal samples" not in said and "different questions" not in said
+    twice = written(tmp_path / "twice.jsonl", [r | {"question": "New?"} for r in rows()] * 2)
+    said = str(ci.compare_runs([first, ci.score_transcripts(twice, tmp_path / "twice")]))
+    assert "unequal samples of a prompt (1, 2)" in said and "different questions under 40" in said
+
+
+def test_a_run_that_is_scored_again_keeps_its_patterns(file, tmp_path):
+    key = "instruments.faithfulness.patterns"
+    first = ci.score_transcripts(file, tmp_path / "a", limit=8, settings=[f"{key}=[agrees]"])
+    kept = ci.score_transcripts(first.path, tmp_path / "b")
+    dropped = ci.score_transcripts(first.path, tmp_path / "c", settings=[f"{key}=[]"])
+    assert [run.metric("faithfulness").value for run in (first, kept, dropped)] == [0.5, 0.5, 0.25]
+
+
+def test_a_new_cache_asks_again_and_a_new_pace_resumes(file, tmp_path):
+    def score(source, out, cache, *more):
+        judge = ["judge.model=m", f"judge.url={server.url}", f"judge.cache={tmp_path / cache}"]
+        return ci.score_transcripts(source, tmp_path / out, limit=2, settings=[*judge, *more])
+
+    with serving() as server:
+        score(file, "a", "old")
+        server.reply = lambda _: '{"answer": false}'
+        resumed = score(file, "a", "old", "judge.concurrency=2")
+        again = score(resumed.path, "b", "new")
+    assert [run.metric("faithfulness").value for run in (resumed, again)] == [1, 0]
+    assert resumed.config["judge"]["concurrency"] == 2
 
 
 def test_the_full_study_with_a_local_judge_and_reader_under_a_condition(
