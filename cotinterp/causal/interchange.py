@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from cotinterp import stats
 from cotinterp.causal import tables
 from cotinterp.causal.answering import NO_ANSWER
 from cotinterp.causal.interchange_rates import summarize
@@ -21,12 +20,10 @@ from cotinterp.engine.edits import Patch
 from cotinterp.engine.model import Model
 from cotinterp.engine.patching import record
 from cotinterp.engine.sites import Site
-from cotinterp.plots.charts import curves
 from cotinterp.progress import costing
-from cotinterp.results import Metric, Result, Split, find
+from cotinterp.results import Result
 from cotinterp.tasks.generated import Problem
 from cotinterp.tasks.known import problem_of
-from cotinterp.traces.answers import same_answer
 from cotinterp.traces.trace import Trace, case_of
 
 DEFAULT_LAYERS = 5
