@@ -1,8 +1,8 @@
 """Generation with every residual captured, beside transformers, nnsight and TransformerLens.
 
 All run in this process on the same weights and prompts, in rotating order, after an untimed run
-that measures memory and checks that they agree. No row stops early. TransformerLens is given only the
-scenarios that need no padding.
+that measures memory and checks that they agree. No row stops early. TransformerLens is given only
+the scenarios that need no padding.
 
     python experiments/benchmark.py [--out experiments/results/benchmark.json]
     python experiments/benchmark.py --model qwen3-8b-shape --scenario batch-32   # on a GPU

@@ -6,6 +6,7 @@ from cotinterp.engine import graphs
 from cotinterp.engine.doctor import examine
 
 import naive
+import solver
 import tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -46,3 +47,16 @@ def test_a_folder_goes_to_the_gpu_in_sixteen_bits(tmp_path):
         assert (model.device.type, model.dtype.itemsize) == ("cuda", 2)
         (trace,) = model.generate([[1, 2]], 3, capture=["blocks.3.hook_resid_post"])
         assert trace.activations["blocks.3.hook_resid_post"].device.type == "cpu"
+
+
+def test_the_causal_instruments_on_a_gpu_equal_those_on_the_cpu(family, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    found = []
+    for device in ("cuda", "cpu"):
+        model = ci.load(tiny.module(family), device, "float32", tiny.tokenizer(family))
+        traces = solver.pair(model, ("Q one?", "Q two?"), ("Aa. Bb.", "Cc. Dd."))
+        sweep = ci.patch_sweep(model, *traces, positions="spans", shortlist=16)
+        results = [ci.measure_knockout(model, traces), ci.measure_suppression(model, traces)]
+        values = [metric.value or 0 for result in results for metric in result.metrics]
+        found.append([*sweep.effects.flat, *sweep.estimates.flat, *values])
+    assert found[0] == pytest.approx(found[1], abs=1e-3)

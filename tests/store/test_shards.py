@@ -1,3 +1,4 @@
+import json
 import weakref
 from dataclasses import replace
 
@@ -78,3 +79,19 @@ def test_a_damaged_or_later_shard_is_named(tmp_path, llama, monkeypatch):
     monkeypatch.setattr(shards, "FORMAT", 1)
     with pytest.raises(ci.InputError, match="has format 2, and this cotinterp reads format 1"):
         shards.read_traces(tmp_path / "0")
+
+
+def test_a_shard_of_the_first_format_opens_whole(tmp_path, llama, monkeypatch):
+    """Format 1 had no conversations: no `earlier` or `context`, and no tool spans in a turn."""
+    trace = replace(tiny.write(llama, [1], "One. Two.", capture=SITE), case=CASE)
+    with monkeypatch.context() as first:
+        first.setattr(shards, "FORMAT", 1)
+        write(tmp_path / "0", [trace], {})
+        old = pd.read_parquet(tmp_path / "0" / "traces.parquet").drop(
+            columns=["earlier", "context"]
+        )
+        kept = ("start", "stop", "format", "steps", "answer", "closed")
+        old["turns"] = json.dumps([{key: json.loads(old["turns"][0])[0][key] for key in kept}])
+        shards.ShardWriter(tmp_path / "0").write_table("traces", old)
+    (loaded,) = shards.read_traces(tmp_path / "0")
+    assert loaded == trace and torch.equal(loaded.activations[SITE], trace.activations[SITE])
