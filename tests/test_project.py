@@ -40,7 +40,8 @@ def keys_of(section):
 
 
 def test_the_manual_names_every_config_key():
-    words = set(re.findall(r"\w+", (ROOT / "docs/configs.md").read_text(encoding="utf-8")))
+    pages = (ROOT / "docs" / name for name in ("configs.md", "monitors.md"))
+    words = {word for page in pages for word in re.findall(r"\w+", page.read_text("utf-8"))}
     assert not keys_of(config.Section) - words
 
 

@@ -109,8 +109,8 @@ def test_pooling_holds_only_a_bounded_tail_of_a_long_trace(llama, monkeypatch):
     monkeypatch.setattr(rows, "STEPS_BETWEEN_SETTLING", 32)
     waiting, add = [], capture.Recording.add
 
-    def watched(recording, block):
-        add(recording, block)
+    def watched(recording, *given):
+        add(recording, *given)
         waiting.append(sum(part.shape[1] for part in recording.waiting))
 
     monkeypatch.setattr(capture.Recording, "add", watched)

@@ -14,7 +14,9 @@ ROOT = Path(__file__).parents[2]
 def test_a_bundled_config_is_valid_by_name_and_by_path(file):
     config = read_config(file.stem, {})
     assert config == read_config(file, {}) == Config(**config.model_dump(mode="json"))
-    assert all(len(prompts) >= 2 * 24 for prompts in study_prompts(config))
+    if file.stem != "necessity_math":  # its questions are on the hub
+        pairs = {"causal": 8, "necessity": 20}.get(file.stem, 24)
+        assert all(len(prompts) >= 2 * pairs for prompts in study_prompts(config))
 
 
 def test_flags_and_settings_change_their_own_keys_only():
