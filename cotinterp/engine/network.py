@@ -42,6 +42,7 @@ class Network:
     """A causal language model as the engine sees it: blocks, sizes and a way to run them."""
 
     def __init__(self, module: Any, cuda_graphs: bool = True) -> None:
+        _settle_vector_maths()
         self.module, self.cuda_graphs = module, cuda_graphs
         self.config = module.config.get_text_config(decoder=True)
         if not hasattr(self.config, "num_attention_heads"):
@@ -216,6 +217,15 @@ class Network:
             self.layout.skip(Skip(below=self.n_layers), hooks)
             tap_output(self.blocks[-1], lambda hidden: states[:, None].to(hidden), hooks)
             return self.module(input_ids=ids, use_cache=False).logits[:, 0].float()
+
+
+def _settle_vector_maths() -> None:
+    """If MKL's first call of a function is on several threads, one may get a coarse kernel.
+
+    In one process in forty, rotary angles were then off by 1e-4 (pytorch/pytorch#188792).
+    """
+    for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.tanh, torch.erf, torch.sqrt):
+        function(torch.ones(1, dtype=torch.float32, device="cpu"))
 
 
 def _find_blocks(root: nn.Module, count: int) -> tuple[nn.Module, nn.ModuleList]:
