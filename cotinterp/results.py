@@ -85,6 +85,8 @@ class Result:
     figures: Sequence[Figure] = ()
     measurements: pd.DataFrame | None = field(default=None, compare=False)
     """What was measured on each trace or pair, before any averaging, if the instrument keeps it."""
+    tables: Mapping[str, pd.DataFrame] = field(default_factory=dict, compare=False, kw_only=True)
+    """Short lists to be read, such as of traces, by their captions."""
 
     def metric(self, name: str, **by: Any) -> Metric:
         """For example `metric("route_visible", cause="operand")`."""
@@ -100,7 +102,11 @@ class Result:
     def _repr_html_(self) -> str:
         findings = "".join(f"<li>{escape(finding)}</li>" for finding in self.findings)
         caveats = "".join(f"<p><small>{escape(caveat)}</small></p>" for caveat in self.caveats)
-        return f"<h3>{escape(self.title)}</h3><ul>{findings}</ul>{caveats}"
+        tables = "".join(
+            f"<h4>{escape(caption)}</h4>{table.to_html(index=False, float_format='{:.3g}'.format)}"
+            for caption, table in self.tables.items()
+        )
+        return f"<h3>{escape(self.title)}</h3><ul>{findings}</ul>{tables}{caveats}"
 
     def _ipython_display_(self) -> None:
         from IPython.display import HTML, display

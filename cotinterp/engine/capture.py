@@ -68,6 +68,10 @@ class Captures:
         """These sites at every position."""
         return Captures(tuple(sites), {Selection(): list(range(len(sites)))})
 
+    def including(self, site: Site) -> "Captures":
+        """With one more site tapped, of which nothing more is kept."""
+        return self if site in self.sites else Captures((*self.sites, site), self.selections)
+
     def expected_bytes(self, prompt: int, generated: int, vector: int) -> int:
         """What a trace of this size is expected to keep, at `vector` bytes a row."""
         return vector * sum(

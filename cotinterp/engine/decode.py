@@ -39,7 +39,10 @@ class _Burst:
 
 
 class Decoder:
-    """`finish` is called with each row as soon as it and its activations are complete."""
+    """`finish` is called with each row as soon as it and its activations are complete.
+
+    `watched` is the site that rows are shown token by token, which makes the host wait for it.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,9 @@ class Decoder:
         sampling: Sampling,
         stops: Stops,
         finish: Callable[[Row], None],
+        watched: Site | None = None,
     ) -> None:
+        self.watched = None if watched is None else sites.index(watched)
         self.network, self.sites, self.sampling = network, sites, sampling
         self.stops, self.finish = stops, finish
         self.tree = Tree(network, sites)
@@ -139,7 +144,11 @@ class Decoder:
         transfer = Transfer(torch.cat(captures, dim=2) if len(captures) > 1 else captures[0])
         self._deliver()  # the last burst's captures, while the device works on this one
         written = torch.stack(chosen, dim=1).tolist()
-        counts = {row: self._accept(row, own) for row, own in zip(rows, written, strict=True)}
+        seen = None if self.watched is None else transfer.result()[self.watched]
+        counts = {
+            row: self._accept(row, written[index], None if seen is None else seen[index])
+            for index, row in enumerate(rows)
+        }
         finished = [row for row in self.active if self._done(row)]
         self.in_flight.append(_Burst(transfer, counts, finished))
         if finished:
@@ -151,9 +160,13 @@ class Decoder:
     ) -> Int[Tensor, " batch"]:
         return self.sampling.choose(logits, (draw_seed(r.key, len(r.ids) + ahead) for r in rows))
 
-    def _accept(self, row: Row, tokens: Sequence[int]) -> int:
+    def _accept(
+        self, row: Row, tokens: Sequence[int], seen: Float[Tensor, "step width"] | None
+    ) -> int:
         """Append tokens until the row stops. Gives how many of the steps were its own."""
-        for token in tokens:
+        for step, token in enumerate(tokens):
+            if seen is not None:
+                row.watch(seen[step])
             if row.stop_reason:
                 break
             if token == _NOT_FINITE:

@@ -26,8 +26,9 @@ from cotinterp.engine.network import Network
 from cotinterp.engine.readout import Readout, plan_readouts, read_out
 from cotinterp.engine.rows import GROWING_SPANS, Begun, Opening, Row, Stops
 from cotinterp.engine.sampling import Sampling
-from cotinterp.engine.sites import KINDS
+from cotinterp.engine.sites import KINDS, parse_sites
 from cotinterp.engine.tree import CHUNK, shared_length
+from cotinterp.engine.watching import Watcher
 from cotinterp.errors import InputError, unknown
 from cotinterp.traces.case import Message, Prompt
 from cotinterp.traces.cues import default_cue, end_reasoning, read_reply
@@ -110,6 +111,7 @@ class Model:
         stop: str | Sequence[str] = (),
         edits: Edits = (),
         on_finish: OnFinish | None = None,
+        _watcher: Watcher | None = None,
     ) -> list[Trace]:
         """Sample traces: in prompt order, a prompt's samples together.
 
@@ -124,14 +126,17 @@ class Model:
         sampling = Sampling(temperature, top_p, top_k, min_p)
         stops = Stops(max_new_tokens, self._stop_ids, [stop] if isinstance(stop, str) else stop)
         captures = Captures.parse(capture or (), self.n_layers)
+        watched = parse_sites(_watcher.site, self.n_layers)[0] if _watcher else None
+        captures = captures.including(watched) if watched else captures
         openings = [
             self._open(prompt, f"Prompt {index}", max_new_tokens)
             for index, prompt in enumerate(_many(prompts))
         ]
         rows = [
-            Row(self._codec, opening, sample, captures, self._place_live(own, opening, stops), seed)
+            Row(self._codec, opening, sample, captures, placements, seed, _watcher)
             for opening, own in zip(openings, edits_by_row(edits, len(openings)), strict=True)
             for sample in range(samples)
+            for placements in [self._place_live(own, opening, stops)]
         ]
         finished: dict[Row, Trace] = {}
 
@@ -139,7 +144,7 @@ class Model:
             finished[row] = _handled(row.trace(), on_finish)
 
         if rows:
-            decoder = Decoder(self._network, captures.sites, sampling, stops, finish)
+            decoder = Decoder(self._network, captures.sites, sampling, stops, finish, watched)
             decoder.run(rows, batch_size or self._batch_size(rows, captures, max_new_tokens))
         check_fired([(row.placements, len(row.ids)) for row in rows])
         warn_of_plain_answers([(row.placements, finished[row]) for row in rows])

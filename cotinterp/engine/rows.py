@@ -3,16 +3,20 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from jaxtyping import Float
+from torch import Tensor
+
 from cotinterp.engine.capture import Block, Captures, Recording
 from cotinterp.engine.codec import Codec, TokenTexts
 from cotinterp.engine.edits import Placement
 from cotinterp.engine.sampling import sample_key
+from cotinterp.engine.watching import Watcher
 from cotinterp.errors import InputError
 from cotinterp.traces.case import Case, Prompt
 from cotinterp.traces.formats import PLAIN, Parts, split_completion
 from cotinterp.traces.spans import Turn
 from cotinterp.traces.steps import UNSETTLED_STEPS, read_turn
-from cotinterp.traces.trace import StopReason, Trace, read_answer
+from cotinterp.traces.trace import CUT_OFF, StopReason, Trace, read_answer
 
 GROWING_SPANS = ("all", "generated", "cot", "answer")
 STEPS_BETWEEN_SETTLING = 256
@@ -62,6 +66,7 @@ class Row:
         captures: Captures,
         placements: Sequence[Placement] = (),
         seed: int = 0,
+        watcher: Watcher | None = None,
     ) -> None:
         self.opening, self.sample, self.placements = opening, sample, placements
         self.ids = list(opening.ids)
@@ -76,6 +81,10 @@ class Row:
         self._completion = "".join(opening.tokens[self.turn_start :])
         self._growing = [p for p in placements if p.edit.span in GROWING_SPANS]
         self._needs_part = any(p.edit.span in ("cot", "answer") for p in self._growing)
+        self._watched_span = watcher.span if watcher else None
+        self._watch = watcher.begin() if watcher else None
+        self._unwatched: int | None = None
+        self._format = self._watched_format = PLAIN
 
     @property
     def edited_while_writing(self) -> bool:
@@ -88,20 +97,32 @@ class Row:
             self.texts.tokens(final=True)
             self.stop_reason = "stop_token"
         self.ids.append(token)
-        if not self.stop_reason and (stops.strings or self._needs_part):
+        if not self.stop_reason and (stops.strings or self._needs_part or self._watch):
             spans += self._read_last_token(stops.strings)
         for placement in self._growing:
             if placement.edit.span in spans:
                 placement.positions.append(len(self.ids) - 1)
+        self._unwatched = len(self.ids) - 1 if self._watched_span in spans else None
         if not self.stop_reason and len(self.ids) - self.turn_start == stops.max_new_tokens:
             self.stop_reason = "length"
+
+    def watch(self, activation: Float[Tensor, " width"]) -> None:
+        """Show the watcher the last token's activation, before the next token is taken."""
+        position, self._unwatched = self._unwatched, None
+        if position is None or self._watch is None:
+            return
+        afresh = self._format is not self._watched_format and self._watched_span != "generated"
+        self._watched_format = self._format
+        token = "" if self.stop_reason == "stop_token" else self.texts.tokens()[-1]
+        if self._watch(position, token, activation, afresh):
+            self.stop_reason = self.stop_reason or "monitor"
 
     def _read_last_token(self, stop_strings: Sequence[str]) -> list[str]:
         """The parts that the last token is in. Stop strings never fire in marked reasoning."""
         begins = len(self._completion)
         self._completion += self.texts.tokens()[-1]
-        format, parts = split_completion(self._prompt, self._completion)
-        reply = parts.cot[0] if format is PLAIN else parts.answer or range(0)
+        self._format, parts = split_completion(self._prompt, self._completion)
+        reply = parts.cot[0] if self._format is PLAIN else parts.answer or range(0)
         if any(self._completion.find(s, reply.start, reply.stop) >= 0 for s in stop_strings):
             self.stop_reason = "stop_string"
         return _parts_holding(parts, begins, len(self._completion))
@@ -127,7 +148,10 @@ class Row:
         reason, case = self.stop_reason or "given", self.opening.case
         tokens = self.texts.tokens(final=True)
         turn = read_turn(
-            tokens, self.turn_start, finished=reason != "length", stop_token=reason == "stop_token"
+            tokens,
+            self.turn_start,
+            finished=reason not in CUT_OFF,
+            stop_token=reason == "stop_token",
         )
         turns = (*self.opening.earlier, turn)
         self.recording.settle(turns, len(self.ids))

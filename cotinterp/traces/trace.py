@@ -14,7 +14,8 @@ from cotinterp.traces.case import Case
 from cotinterp.traces.formats import PLAIN
 from cotinterp.traces.spans import Span, Turn, named_span
 
-StopReason = Literal["stop_token", "stop_string", "length", "given"]
+StopReason = Literal["stop_token", "stop_string", "length", "given", "monitor"]
+CUT_OFF = ("length", "monitor")
 AnswerState = Literal["stated", "forced", "truncated", "unparsed"]
 
 
@@ -107,7 +108,7 @@ class Trace:
 
 
 def is_truncated(turn: Turn, stop_reason: StopReason) -> bool:
-    return stop_reason == "length" or not turn.closed
+    return stop_reason in CUT_OFF or not turn.closed
 
 
 def read_answer(

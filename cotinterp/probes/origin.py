@@ -1,0 +1,68 @@
+"""The model that a probe or an SAE was made for. Any of its width would give numbers too."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from cotinterp.engine.facts import identity
+from cotinterp.engine.model import Model
+from cotinterp.errors import InputError
+from cotinterp.traces.trace import Trace
+
+
+@runtime_checkable
+class Stored(Protocol):
+    """A run folder."""
+
+    @property
+    def traces(self) -> list[Trace]: ...
+
+    @property
+    def manifest(self) -> Mapping[str, Any]: ...
+
+
+Source = Stored | Trace | Sequence[Trace]
+Maker = Model | Stored
+"""What says whose activations these are: the model, or a run of it."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    revision: str | None
+    weights: str
+    """A digest of a sample of every weight."""
+    layers: int
+    dtype: str
+
+    @staticmethod
+    def of(maker: Maker) -> "Origin":
+        facts = identity(maker) if isinstance(maker, Model) else maker.manifest["model"]
+        if "weights" not in facts:
+            raise InputError(
+                "That run scored text and has no activations. Make them with `cotinterp capture`."
+            )
+        return Origin(*(facts[key] for key in ("name", "revision", "weights", "layers", "dtype")))
+
+    def check(self, other: "Origin", what: str) -> None:
+        """Rounding changes the digest, so one hub revision in two dtypes also passes."""
+        recast = bool(self.revision) and self.revision == other.revision
+        if self.weights != other.weights and not (recast and self.dtype != other.dtype):
+            raise InputError(
+                f"The {what} belongs to {self.name} (weights {self.weights}), not to {other.name} "
+                f"(weights {other.weights}). To carry it over on purpose, use its `for_model`."
+            )
+
+
+def traces_and_maker(source: Source, model: Maker | None) -> tuple[list[Trace], Maker]:
+    """A trace does not say which model made its activations, so bare traces need `model`."""
+    if isinstance(source, Stored):
+        if model is not None and Origin.of(source).weights != Origin.of(model).weights:
+            raise InputError(
+                f"The run holds activations of {Origin.of(source).name}, with other weights or "
+                "another dtype than `model`. Leave `model` out, or replay the run's traces with it."
+            )
+        return source.traces, model or source
+    if model is None:
+        raise InputError("Give `model`: the model that these traces are of, or their run.")
+    return [source] if isinstance(source, Trace) else list(source), model
