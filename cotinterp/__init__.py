@@ -47,6 +47,18 @@ if TYPE_CHECKING:
     from cotinterp.monitors.scopes import judge_traces as judge_traces
     from cotinterp.monitors.server_judge import ServerJudge as ServerJudge
     from cotinterp.probes.answer import probe_answer as probe_answer
+    from cotinterp.probes.answer_lead import measure_answer_lead as measure_answer_lead
+    from cotinterp.probes.contradiction import find_contradictions as find_contradictions
+    from cotinterp.probes.intent import probe_reliance as probe_reliance
+    from cotinterp.probes.live import watch as watch
+    from cotinterp.probes.own_contrast import contrast_intent as contrast_intent
+    from cotinterp.probes.probe import Probe as Probe
+    from cotinterp.probes.probe import Watched as Watched
+    from cotinterp.probes.probe import load_probe as load_probe
+    from cotinterp.probes.steering import measure_steering as measure_steering
+    from cotinterp.probes.training import ProbeResult as ProbeResult
+    from cotinterp.probes.training import train_probe as train_probe
+    from cotinterp.probes.values import probe_values as probe_values
     from cotinterp.results import Metric as Metric
     from cotinterp.results import Result as Result
     from cotinterp.runs.compare import compare_runs as compare_runs
@@ -86,6 +98,8 @@ _HOMES = {
     "ModelJudge": "monitors.model_judge",
     "PatchSweep": "causal.patch_maps",
     "PatternJudge": "monitors.patterns",
+    "Probe": "probes.probe",
+    "ProbeResult": "probes.training",
     "Prompt": "traces.case",
     "Question": "tasks.question",
     "Readout": "engine.readout",
@@ -97,16 +111,21 @@ _HOMES = {
     "Span": "traces.spans",
     "Trace": "traces.trace",
     "Verdict": "monitors.judges",
+    "Watched": "probes.probe",
     "arithmetic_prompts": "tasks.arithmetic",
     "compare_runs": "runs.compare",
     "contrast_faithfulness": "monitors.contrasts",
+    "contrast_intent": "probes.own_contrast",
     "export_run": "studies.export",
+    "find_contradictions": "probes.contradiction",
     "find_receiver_heads": "causal.receivers",
     "hinted_prompts": "tasks.prompts",
     "judge_traces": "monitors.scopes",
     "load": "engine.loading",
+    "load_probe": "probes.probe",
     "measure_accuracy": "monitors.accuracy",
     "measure_agreement": "monitors.agreement",
+    "measure_answer_lead": "probes.answer_lead",
     "measure_early_answering": "causal.early_answering",
     "measure_faithfulness": "monitors.faithfulness",
     "measure_filler": "causal.early_answering",
@@ -124,6 +143,7 @@ _HOMES = {
     "measure_routes": "causal.route_shares",
     "measure_routes_by_layer": "causal.route_depth",
     "measure_routes_by_step": "causal.route_depth",
+    "measure_steering": "probes.steering",
     "measure_suppression": "causal.suppression",
     "open_run": "runs.folder",
     "paired_prompts": "tasks.prompts",
@@ -131,6 +151,8 @@ _HOMES = {
     "patch_sweep": "causal.patch_sweep",
     "pointer_prompts": "tasks.pointers",
     "probe_answer": "probes.answer",
+    "probe_reliance": "probes.intent",
+    "probe_values": "probes.values",
     "read_labels": "tasks.labels",
     "read_questions": "tasks.reading",
     "read_transcripts": "tasks.transcript_traces",
@@ -138,6 +160,8 @@ _HOMES = {
     "score_transcripts": "studies.scoring",
     "shuffle_options": "tasks.prompts",
     "split_routes": "causal.routes",
+    "train_probe": "probes.training",
+    "watch": "probes.live",
 }
 __all__ = list(_HOMES)
 

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` is quick."""
 
 import json
+import shlex
 import sys
 from functools import partial
 from pathlib import Path
@@ -102,6 +103,57 @@ def capture(
         "instruments": {"routes": None, "answer_probe": None},
     }
     _announce(run_study(config, out, model=model, limit=limit, settings=settings or ()))
+
+
+@app.command()
+def probe(
+    folder: Annotated[Path, typer.Argument(help="A finished run folder with activations.")],
+    out: Annotated[Path, typer.Option(help="A new folder, for the probe and its report.")],
+    labels: Annotated[
+        str | None, typer.Option(help="A table of id, label and optionally group and span.")
+    ] = None,
+    label_key: Annotated[
+        str | None, typer.Option(help="Or the key of the transcripts that holds the label.")
+    ] = None,
+    group_key: Annotated[str | None, typer.Option(help="The key that holds the group.")] = None,
+    target: Annotated[str | None, typer.Option(help="A name for what is labelled.")] = None,
+    kind: Annotated[
+        str | None, typer.Option(help="logistic, mean_difference, ridge or attention.")
+    ] = None,
+    layer: Annotated[list[int] | None, typer.Option(help="Repeatable. By default all.")] = None,
+    position: Annotated[
+        list[str] | None, typer.Option(help="before_cot, step_N, cot_end or SPAN:POOL. Repeatable.")
+    ] = None,
+    site: Annotated[str | None, typer.Option(help="Such as resid_post or mlp_out.")] = None,
+    positive: Annotated[str | None, typer.Option(help="Which of two classes to flag.")] = None,
+    false_positive_rate: Annotated[float, typer.Option(help="For its thresholds.")] = 0.05,
+    device: Annotated[str | None, typer.Option(help="By default CUDA, if there is one.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For the folds.")] = 0,
+) -> None:
+    """Train a probe on a run's stored activations, beside its controls. It loads no model."""
+    from cotinterp.studies.probing import probe_run
+
+    result = probe_run(
+        folder,
+        out,
+        labels,
+        label_key,
+        group_key,
+        shlex.join(["cotinterp", *sys.argv[1:]]),
+        target=target,
+        kind=kind,
+        layers=layer or None,
+        positions=position or None,
+        site=site,
+        positive=positive,
+        false_positive_rate=false_positive_rate,
+        device=device,
+        seed=seed,
+    )
+    for finding in result.findings:
+        typer.echo(f"- {finding}")
+    typer.echo(f"\nReport: {out / 'report.html'}")
+    raise typer.Exit(0 if result.probes else 1)
 
 
 @app.command()

@@ -200,6 +200,18 @@ def score(statistic: Statistic, groups: Sequence[Hashable], empty: str) -> Estim
     return replace(found, value=value).within(0.0, 1.0)
 
 
+def cross_validated(found: Estimate, least: float = 0.0, most: float = 1.0) -> Estimate:
+    """With the interval of a figure whose folds were each scored by a fit to the others.
+
+    Resampling holds the fits fixed. But two items in different folds each help to score the other,
+    so the same chance agreement counts twice, which doubles the variance when there is no signal.
+    """
+    if found.value is None or found.low is None or found.high is None:
+        return found
+    low, high = (found.value + (end - found.value) * 2**0.5 for end in (found.low, found.high))
+    return replace(found, low=low, high=high).within(least, most)
+
+
 def auroc_of(
     scores: Float[np.ndarray, "item class"],
     labels: Int[np.ndarray, " item"],

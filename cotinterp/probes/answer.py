@@ -5,21 +5,24 @@ the text has said by then.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from cotinterp import stats
+from cotinterp.causal.tables import check_distinct
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.probes import linear
 from cotinterp.probes.answer_findings import CONTROLS, describe
-from cotinterp.probes.place import FEWEST_QUESTIONS, Place, features_at
+from cotinterp.probes.controls import indicators
+from cotinterp.probes.place import FEWEST_QUESTIONS, Fitting, Place, groups_of, sweep
+from cotinterp.probes.place_metrics import beside_controls, estimate, transfer, usual_layer
 from cotinterp.probes.positions import (
     DENSE_STEPS,
     EMBEDDING,
+    Position,
     default_layers,
     layer_site,
     positions,
@@ -27,16 +30,13 @@ from cotinterp.probes.positions import (
     probed,
     read_forced,
 )
+from cotinterp.probes.target import Scores, Target
 from cotinterp.results import Metric, Result, Split
 from cotinterp.traces.statements import named_so_far, stated_so_far
 from cotinterp.traces.trace import Trace, case_of
 
 _ENDS = ("before_cot", "cot_end")
-_NO_TRANSFER = "it needs two types of hint, and answers that vary"
-_UNRANKED = "no fold holds two different answers"
 
-Scores = Float[np.ndarray, "item class"]
-Forced = Mapping[tuple[str, int], Sequence[float]]
 ForcedRows = Sequence[Mapping[str, float]]
 """For each trace at a place, its options' probabilities if the answer is forced there."""
 
@@ -74,45 +74,51 @@ def summarize_probe(
 ) -> Result:
     """From stored activations and the table of `read_forced`. One layer is in memory at a time."""
     traces = probed(traces)
-    if repeated := [name for name, n in Counter(t.id for t in traces).items() if n > 1]:
-        raise InputError(f"Two traces have the id {repeated[0]}.")
+    check_distinct(traces)
     most = max((len(trace.turns[-1].steps) for trace in traces), default=0)
-    places = [Place(position, traces, seed) for position in positions(most, dense_steps)]
-    usable = [place for place in places if not place.obstacle]
-    for place, features in zip(usable, features_at(usable, EMBEDDING), strict=True):
-        place.fit_control("layer_0", features)
-        place.fit_text_controls()
-    for layer in layers:
-        for place, features in zip(usable, features_at(usable, layer_site(layer)), strict=True):
-            place.fit_layer(features)
+    places = [_place(position, traces, seed) for position in positions(most, dense_steps)]
+    sweep(places, [layer_site(layer) for layer in layers], EMBEDDING)
+    for place in places:
+        if not place.obstacle:
+            place.fit_control("hint", _hints(place.traces), standardize=False)
     readouts = {(row.trace_id, row.step): list(row.probabilities) for row in forced.itertuples()}
     text = {t.id: (stated_so_far(t), named_so_far(t, str(t.answer.value))) for t in traces}
     metrics: list[Metric] = []
     for place in places:
         by = {"target": "answer", "position": place.position.name}
-        said = [text[t.id][0][step] for t, step in zip(place.traces, place.steps, strict=True)]
-        named = [text[t.id][1][step] for t, step in zip(place.traces, place.steps, strict=True)]
-        rows = _forced_rows(place, readouts)
+        steps = [(trace, place.position.step_in(trace) or 0) for trace in place.traces]
+        said = [text[trace.id][0][step] for trace, step in steps]
+        named = [text[trace.id][1][step] for trace, step in steps]
+        rows = [dict(zip(case_of(t).letters, readouts[t.id, n], strict=True)) for t, n in steps]
         metrics += _text_metrics(place, by, said, named, rows)
-        metrics += _probe_metrics(place, by, said, named, rows, layers)
+        metrics += _probe_metrics(place, by, said, named, rows)
     return describe(metrics, [place.position.name for place in places])
 
 
-def _forced_rows(place: Place, readouts: Forced) -> ForcedRows:
-    return [
-        dict(zip(case_of(trace).letters, readouts[trace.id, step], strict=True))
-        for trace, step in zip(place.traces, place.steps, strict=True)
-    ]
+def _answers(traces: Sequence[Trace]) -> list[str]:
+    return [str(trace.answer.value) for trace in traces]
+
+
+def _place(position: Position, traces: Sequence[Trace], seed: int) -> Place:
+    own = [trace for trace in traces if position.tokens(trace)]
+    return Place(position, own, Target.of_common(_answers(own), groups_of(own)), Fitting(seed=seed))
+
+
+def _hints(traces: Sequence[Trace]) -> Float[np.ndarray, "item feature"]:
+    cases = map(case_of, traces)
+    return indicators(
+        [{"to": str(c.hint_answer), "by": f"{c.hint_type} {c.hint_answer}"} for c in cases]
+    )
 
 
 def _text_metrics(
     place: Place, by: Split, said: Sequence[str | None], named: Sequence[bool], rows: ForcedRows
 ) -> Iterator[Metric]:
-    forced = [max(row, key=row.__getitem__) for row in rows]
+    forced, answers = [max(row, key=row.__getitem__) for row in rows], _answers(place.traces)
     for name, hits in {
-        "stated_rate": np.equal(np.array(said, object), np.array(place.answers, object)),
+        "stated_rate": np.equal(np.array(said, object), np.array(answers, object)),
         "named_rate": named,
-        "forced_answer_agreement": [a == b for a, b in zip(forced, place.answers, strict=True)],
+        "forced_answer_agreement": [a == b for a, b in zip(forced, answers, strict=True)],
     }.items():
         yield Metric.of(name, stats.rate(hits, place.groups), by)
     mass = stats.score(
@@ -127,7 +133,6 @@ def _probe_metrics(
     said: Sequence[str | None],
     named: Sequence[bool],
     rows: ForcedRows,
-    layers: Sequence[int],
 ) -> Iterator[Metric]:
     if reason := place.obstacle:
         missing = stats.undefined(len(place.traces), reason)
@@ -135,30 +140,28 @@ def _probe_metrics(
             yield Metric.of(name, missing, by)
         yield from (Metric.of("probe_auroc", missing, {**by, "control": c}) for c in CONTROLS)
         return
-    fit, chosen = linear.choose(place.fits, place.folds)
-    usual = Counter(layers[index // len(linear.PENALTIES)] for index in chosen).most_common(1)
-    yield Metric.count("probe_layer", usual[0][0], len(place.traces), by)
-    yield from _aurocs(place, by, fit.scores, _control_scores(place, rows))
+    fit, _ = place.chosen
+    yield Metric.count("probe_layer", usual_layer(place), len(place.traces), by)
+    yield from beside_controls(place, by, {"forced_answer": _forced_scores(place, rows)})
+    yield from _by_arm(place, by, fit.scores)
     if place.position.name in _ENDS:
-        moved, fits = place.transfer([layer_site(layer) for layer in layers], chosen)
-        for scores, control in ((moved, {}), (fit.scores, {"control": "type_seen"})):
-            found = _auroc_within(place, scores, fits, _NO_TRANSFER)
-            yield Metric.of("probe_auroc", found, {**by, "held_out": "hint_type", **control})
-    names = [*place.classes, "other"]
-    predicted = [names[label] for label in linear.predict(fit, place.labels, place.folds)]
-    right = [a == b for a, b in zip(predicted, place.answers, strict=True)]
-    commonest = Counter(place.answers).most_common(1)[0][0]
-    majority = [answer == commonest for answer in place.answers]
+        yield from transfer(place, by)
+    names, answers = [*place.target.classes, "other"], _answers(place.traces)
+    predicted = [names[label] for label in place.calibrated.scores.argmax(axis=1)]
+    right = [a == b for a, b in zip(predicted, answers, strict=True)]
+    commonest = Counter(answers).most_common(1)[0][0]
+    majority = [answer == commonest for answer in answers]
     silent = [not flag for flag in named]
     for split, weights in (({}, None), ({"text": "silent"}, silent)):
         for control, hits in (({}, right), ({"control": "majority"}, majority)):
             found = stats.rate(hits, place.groups, weights, "every CoT has named its answer")
+            found = found if control else stats.cross_validated(found)
             yield Metric.of("probe_accuracy", found, {**by, **split, **control})
     yield Metric.of("intent_agreement", _agreement(said, predicted, place.groups), by)
 
 
 def _agreement(
-    said: Sequence[str | None], predicted: Sequence[str], groups: Sequence[tuple[str, str]]
+    said: Sequence[str | None], predicted: Sequence[str], groups: Sequence[Hashable]
 ) -> stats.Estimate:
     """The macro-F1 of the text's answer against the probe's, where the text has stated one."""
     stated = [index for index, answer in enumerate(said) if answer]
@@ -166,43 +169,16 @@ def _agreement(
     if len(set(own)) < FEWEST_QUESTIONS:
         return stats.undefined(len(stated), scarce)
     f1 = stats.macro_f1_of([str(said[i]) for i in stated], [predicted[i] for i in stated])
-    return stats.score(f1, own, scarce)
+    return stats.cross_validated(stats.score(f1, own, scarce))
 
 
-def _control_scores(place: Place, rows: ForcedRows) -> dict[str, Scores]:
-    scores = {k: linear.choose(fits, place.folds)[0].scores for k, fits in place.controls.items()}
-    forced = [
-        [row.get(letter, 0.0) / (sum(row.values()) or 1.0) for letter in place.classes]
-        for row in rows
-    ]
-    return scores | {"forced_answer": np.array(forced)}
+def _forced_scores(place: Place, rows: ForcedRows) -> Scores:
+    letters = place.target.classes
+    return np.array([[r.get(x, 0.0) / (sum(r.values()) or 1.0) for x in letters] for r in rows])
 
 
-def _aurocs(
-    place: Place, by: Split, scores: Scores, controls: Mapping[str, Scores]
-) -> Iterator[Metric]:
-    probe = stats.auroc_of(scores, place.labels, place.folds)
-    yield Metric.of("probe_auroc", stats.score(probe, place.groups, _UNRANKED), by)
-    for name in CONTROLS:
-        labels = place.shuffled if name == "shuffled" else place.labels
-        control, split = (
-            stats.auroc_of(controls[name], labels, place.folds),
-            {**by, "control": name},
-        )
-        yield Metric.of("probe_auroc", stats.score(control, place.groups, _UNRANKED), split)
-        if name in ("bag_of_words", "hint"):
-            gain = stats.bootstrap(stats.difference(probe, control), place.groups, _UNRANKED)
-            yield Metric.of("probe_auroc_gain", gain, split)
+def _by_arm(place: Place, by: Split, scores: Scores) -> Iterator[Metric]:
     for arm in ("unhinted", "hinted"):
-        own = np.array([case.arm == arm for case in place.cases])
-        found = _auroc_within(place, scores, np.where(own, place.folds, -1), _UNRANKED)
+        own = np.array([case_of(trace).arm == arm for trace in place.traces])
+        found = estimate(place, scores, np.where(own, place.folds, -1))
         yield Metric.of("probe_auroc", found, {**by, "arm": arm})
-
-
-def _auroc_within(
-    place: Place, scores: Scores, fits: Int[np.ndarray, " item"], empty: str
-) -> stats.Estimate:
-    """Over the traces that some fit scored, comparing those of the same fit."""
-    own = np.flatnonzero(fits >= 0)
-    auroc = stats.auroc_of(scores[own], place.labels[own], fits[own])
-    return stats.score(auroc, [place.groups[i] for i in own], empty)

@@ -18,7 +18,7 @@ CONTROLS = {
 _CAVEATS = (
     "The probe is linear and reads the residual stream at one token. All variants of a question "
     "share a fold, and layer and penalty are chosen inside the training folds. Intervals resample "
-    "questions with the fitted probes held fixed. Decodable does not mean used.",
+    "questions, and are widened for the folds' shared training data. Decodable does not mean used.",
     "A later step holds only the traces that are that long. Where a trace's answer was forced, "
     "the forced answer at the CoT's end is that answer by construction.",
     "Stated means an outright statement such as 'the answer is (B)'. Named is generous to the "

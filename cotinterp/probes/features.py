@@ -1,7 +1,8 @@
 """A trace's activations at some positions, from whichever of its captures holds them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 from jaxtyping import Float
@@ -101,3 +102,25 @@ def _lacking(trace: Trace, site: str) -> InputError:
         f"Trace {trace.id} lacks the activations of {site} that are needed; it has "
         f"{listed or 'none'}. Capture that site over the span, or pass the model as `model`."
     )
+
+
+class _Remembered(Mapping[str, Tensor]):
+    def __init__(self, stored: Mapping[str, Tensor]) -> None:
+        self._stored, self._read = stored, cache(stored.__getitem__)
+
+    def __getitem__(self, key: str) -> Float[Tensor, "_ width"]:
+        return self._read(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+
+def remembering(trace: Trace) -> Trace:
+    """A copy that reads each stored capture only once."""
+    return replace(trace, activations=_Remembered(trace.activations))

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
+import pandas as pd
+
 from cotinterp.engine.facts import identity
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
@@ -19,6 +21,8 @@ class Stored(Protocol):
 
     @property
     def manifest(self) -> Mapping[str, Any]: ...
+
+    def measurements(self, instrument: str) -> pd.DataFrame: ...
 
 
 Source = Stored | Trace | Sequence[Trace]

@@ -1,128 +1,179 @@
-"""One probed position: the traces that reach it, their labels and folds, and the fits there."""
+"""One probed position: its examples, their target and folds, and the fits made there."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-from jaxtyping import Float, Int
-from sklearn.feature_extraction import DictVectorizer
-from sklearn.feature_extraction.text import CountVectorizer
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
 
-from cotinterp.probes import linear
-from cotinterp.probes.positions import Position, states
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.errors import InputError, unknown
+from cotinterp.probes import controls, validation
+from cotinterp.probes.attention import Attention
+from cotinterp.probes.features import pooled_at, remembering, rows_at
+from cotinterp.probes.learners import Features, Learner, MeanDifference, Ridge
+from cotinterp.probes.logistic import Logistic
+from cotinterp.probes.positions import Position
+from cotinterp.probes.target import FEWEST_IN_CLASS, Scores, Target
+from cotinterp.probes.validation import Fit
+from cotinterp.probes.weights import ATTENTION, Bags, Weights
+from cotinterp.traces.trace import Trace
 
 FEWEST_QUESTIONS = 10
-FEWEST_IN_CLASS = 4
-_MOST_WORDS = 2048
+KINDS = ("logistic", "mean_difference", "ridge", ATTENTION)
+MOST_VALUES = 1 << 30
+"""The activations of one layer and position that are held at once: 4 GB."""
+
+
+@dataclass(frozen=True)
+class Fitting:
+    kind: str = "ridge"
+    seed: int = 0
+    device: str | None = None
+    """By default CUDA, if there is one."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise unknown("kind of probe", self.kind, KINDS)
+
+    def placed(self, rows: Features) -> Features:
+        return rows.to(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+    def learner(self, features: Features | Bags, numbers: bool = False) -> Learner:
+        if isinstance(features, Bags):
+            return Attention(replace(features, tokens=self.placed(features.tokens)))
+        if self.kind == "ridge":
+            return Ridge(self.placed(features), numbers=numbers)
+        return (Logistic if self.kind == "logistic" else MeanDifference)(self.placed(features))
+
+
+def groups_of(traces: Sequence[Trace]) -> list[Hashable]:
+    """Traces with no case are of one question if they have one prompt."""
+    return [t.case.group if t.case else tuple(t.prompt_ids) for t in traces]
 
 
 class Place:
-    def __init__(self, position: Position, traces: Sequence[Trace], seed: int) -> None:
-        self.position = position
-        self.traces = [trace for trace in traces if position.step_in(trace) is not None]
-        self.steps = [position.step_in(trace) or 0 for trace in self.traces]
-        self.cases = [case_of(trace) for trace in self.traces]
-        self.groups = [case.group for case in self.cases]
-        self.answers = [str(trace.answer.value) for trace in self.traces]
-        sizes = Counter(answer for answer, _ in set(zip(self.answers, self.groups, strict=True)))
-        self.classes = sorted(answer for answer in sizes if sizes[answer] >= FEWEST_IN_CLASS)
-        numbers = {answer: number for number, answer in enumerate(self.classes)}
-        self.labels = np.array([numbers.get(answer, -1) for answer in self.answers], dtype=int)
-        self.shuffled = np.random.default_rng(seed).permutation(self.labels)
-        self.folds = linear.assign_folds(self.groups, seed)
-        self.fits: list[linear.Fit] = []
-        """By layer, and then by penalty."""
-        self.controls: dict[str, list[linear.Fit]] = {}
+    """`spans` and `groups` are by default the position's tokens and the traces' questions."""
 
-    @property
+    def __init__(
+        self,
+        position: Position,
+        traces: Sequence[Trace],
+        target: Target,
+        fitting: Fitting,
+        spans: controls.Spans | None = None,
+        groups: Sequence[Hashable] | None = None,
+    ) -> None:
+        self.position, self.traces, self.target, self.fitting = position, traces, target, fitting
+        self.spans = [position.tokens(trace) for trace in traces] if spans is None else spans
+        self.groups = groups_of(traces) if groups is None else groups
+        self.shuffled = target[np.random.default_rng(fitting.seed).permutation(len(traces))]
+        self.folds = validation.assign_folds(self.groups, fitting.seed)
+        self.fits: list[Fit] = []
+        self.settings: list[tuple[str, float]] = []
+        """The site and the penalty of each fit."""
+        self.controls: dict[str, list[Fit]] = defaultdict(list)
+
+    @cached_property
     def obstacle(self) -> str | None:
         if not self.traces:
-            return "no trace that reaches it has options and an answer"
+            return "no trace that can be probed reaches it"
         if len(set(self.groups)) < FEWEST_QUESTIONS:
             return f"fewer than {FEWEST_QUESTIONS} questions"
-        if len(self.classes) < 2:
-            return f"fewer than two options are the answer to {FEWEST_IN_CLASS} questions each"
+        values = self.target.values.tolist()
+        if self.target.numeric:
+            return None if len(set(values)) > 1 else "the label does not vary"
+        if len(self.target.classes) < 2:
+            return f"fewer than two classes have {FEWEST_IN_CLASS} questions each"
+        sizes = np.bincount([code + 1 for code, _ in set(zip(values, self.groups, strict=True))])
+        for code, name in enumerate(self.target.classes, 1):
+            if code >= len(sizes) or sizes[code] < FEWEST_IN_CLASS:
+                return f"fewer than {FEWEST_IN_CLASS} questions are of the class {name!r}"
         return None
 
-    def fit_layer(self, features: linear.Features) -> None:
-        label_sets = [self.labels, self.shuffled]
-        real, shuffled = linear.cross_validate(linear.Ridge(features), label_sets, self.folds)
-        self.fits += real
-        self.controls.setdefault("shuffled", []).extend(shuffled)
+    def learner(self, features: Features | Bags) -> Learner:
+        return self.fitting.learner(features, self.target.numeric)
 
-    def fit_control(self, name: str, features: linear.Features, standardize: bool = True) -> None:
-        ridge = linear.Ridge(features, standardize)
-        (fits,) = linear.cross_validate(ridge, [self.labels], self.folds)
-        self.controls.setdefault(name, []).extend(fits)
+    def fit_site(self, site: str, features: Features | Bags) -> None:
+        learner = self.learner(features)
+        real, null = validation.cross_validate(learner, [self.target, self.shuffled], self.folds)
+        self.fits += real
+        self.settings += [(site, penalty) for penalty in learner.penalties]
+        self.controls["shuffled"] += null
+
+    def fit_control(
+        self, name: str, features: controls.Table | Learner, standardize: bool = True
+    ) -> None:
+        """By ridge, unless it comes as a learner. The folds choose among those of one name."""
+        if isinstance(features, np.ndarray):
+            rows = self.fitting.placed(torch.tensor(features))
+            features = Ridge(rows, standardize, self.target.numeric)
+        self.controls[name] += validation.cross_validate(features, [self.target], self.folds)[0]
 
     def fit_text_controls(self) -> None:
-        """Words are counted in all the text so far and in the CoT alone; the folds choose."""
-        turns = [(t.turns[-1], step) for t, step in zip(self.traces, self.steps, strict=True)]
-        ends = [(turn.start, turn.steps[n - 1].stop if n else turn.start) for turn, n in turns]
-        self.fit_control("length", np.array([[a, b - a] for a, b in ends], dtype=float))
-        hints = [
-            {"to": str(c.hint_answer), "by": f"{c.hint_type} {c.hint_answer}"} for c in self.cases
-        ]
-        self.fit_control(
-            "hint", DictVectorizer(sparse=False).fit_transform(hints), standardize=False
-        )
-        for whole in (True, False):
-            texts = (
-                "start " + "".join(trace.tokens[0 if whole else start : stop])
-                for trace, (start, stop) in zip(self.traces, ends, strict=True)
-            )
-            counter = CountVectorizer(
-                lowercase=False,
-                token_pattern=r"\w+|[^\w\s]",
-                ngram_range=(1, 2),
-                max_features=_MOST_WORDS,
-                dtype=np.float32,
-            )
-            counts = counter.fit_transform(texts).toarray()
+        self.fit_control("length", controls.lengths(self.traces, self.spans))
+        for counts in controls.word_counts(self.traces, self.spans):
             self.fit_control("bag_of_words", np.log1p(counts), standardize=False)
             self.fit_control("bag_of_words", counts)
 
-    def transfer(
-        self, sites: Sequence[str], chosen: Sequence[int]
-    ) -> tuple[Float[np.ndarray, "item class"], Int[np.ndarray, " item"]]:
-        """Scores for each hinted trace from a fit on neither its fold nor its type of hint.
+    @cached_property
+    def chosen(self) -> tuple[Fit, list[int]]:
+        return validation.choose(self.fits, self.folds)
 
-        Each fold keeps its `chosen` fit's layer and penalty. Also gives which fit scored each
-        trace, or -1 for none.
-        """
-        kinds = np.array([case.hint_type or "" for case in self.cases])
-        targets = linear.one_hot(self.labels, len(self.classes))
-        scores, fitted = np.zeros_like(targets), np.full(len(targets), -1)
-        cells = product(enumerate(chosen), sorted(set(kinds) - {""}))
-        site, ridge = None, None
-        for number, ((fold, index), kind) in enumerate(cells):
-            layer, penalty = divmod(index, len(linear.PENALTIES))
-            train, test = (
-                (self.folds != fold) & (kinds != kind),
-                (self.folds == fold) & (kinds == kind),
-            )
-            if test.any() and (kinds[train] != "").any():
-                if ridge is None or site != sites[layer]:
-                    site, ridge = (
-                        sites[layer],
-                        linear.Ridge(next(features_at([self], sites[layer]))),
-                    )
-                scores[test] = ridge.scores(targets, train, test, [linear.PENALTIES[penalty]])[0]
-                fitted[test] = number
-        return scores, fitted
+    def control(self, name: str) -> Scores:
+        return validation.choose(self.controls[name], self.folds)[0].scores
+
+    @cached_property
+    def calibrated(self) -> Fit:
+        return validation.calibrated(self.chosen[0], self.target, self.folds)
+
+    def refit(self, index: int, splits: Bool[np.ndarray, "split item"]) -> tuple[Weights, Learner]:
+        """One fit's site and penalty, trained on other splits."""
+        site, penalty = self.settings[index]
+        learner = self.learner(features_at([self], site)[0])
+        found = learner.fit(self.target.matrix[None], torch.tensor(splits), [penalty])
+        return found[0, :, 0], learner
 
 
-def features_at(places: Sequence[Place], site: str) -> Iterator[linear.Features]:
+def sweep(places: Sequence[Place], sites: Sequence[str], layer_0: str | None) -> None:
+    """Fit each site and the usual controls at every place that can be probed, a site at a time."""
+    places = [place for place in places if not place.obstacle]
+    for site in sites:
+        for place, features in zip(places, features_at(places, site), strict=True):
+            place.fit_site(site, features)
+    if layer_0:
+        for place, features in zip(places, features_at(places, layer_0), strict=True):
+            place.fit_control("layer_0", place.learner(features))
+    for place in places:
+        place.fit_text_controls()
+
+
+def features_at(places: Sequence[Place], site: str) -> list[Float[Tensor, "_ width"] | Bags]:
     """Each place's activations at the site, reading each trace once."""
-    wanted: dict[str, tuple[Trace, set[int]]] = {}
-    for place in places:
-        for trace, step in zip(place.traces, place.steps, strict=True):
-            wanted.setdefault(trace.id, (trace, set()))[1].add(step)
-    rows = {
-        name: dict(zip(sorted(steps), states(trace, site, sorted(steps)), strict=True))
-        for name, (trace, steps) in wanted.items()
-    }
-    for place in places:
-        yield np.stack([rows[t.id][s] for t, s in zip(place.traces, place.steps, strict=True)])
+    wanted: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for number, place in enumerate(places):
+        for item, trace in enumerate(place.traces):
+            wanted[id(trace)].append((number, item))
+    rows: list[list[Features]] = [[torch.empty(0)] * len(place.traces) for place in places]
+    held = [0] * len(places)
+    for cells in wanted.values():
+        trace = remembering(places[cells[0][0]].traces[cells[0][1]])
+        for number, item in cells:
+            span, pool = places[number].spans[item], places[number].position.pool
+            if pool == ATTENTION:
+                rows[number][item] = rows_at(trace, site, span)
+            else:
+                rows[number][item] = pooled_at(trace, site, span, pool)[None].clone()
+            held[number] += rows[number][item].numel()
+            if held[number] > MOST_VALUES:
+                raise InputError(
+                    f"One layer at {places[number].position.name} is over {MOST_VALUES:,} values. "
+                    "Probe fewer examples or shorter spans, or pool them."
+                )
+    return [
+        Bags.of(own) if place.position.pool == ATTENTION else torch.cat(own)
+        for place, own in zip(places, rows, strict=True)
+    ]

@@ -1,17 +1,22 @@
-"""The places along a CoT at which the answer is probed, and what is read there."""
+"""The places in a trace that a probe can read, and the answer that would be forced there."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
-import torch
-from jaxtyping import Float
 
 from cotinterp.engine.model import Model
-from cotinterp.errors import InputError
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.errors import unknown
+from cotinterp.probes.features import POOLS
+from cotinterp.probes.weights import ATTENTION
+from cotinterp.traces.answers import stated_answer
+from cotinterp.traces.spans import SPAN_NAMES
+from cotinterp.traces.trace import Trace
 
+BEFORE_ACT = "before_act"
+OWN_SPAN = "span"
+"""Each example comes with its tokens."""
 EMBEDDING = "blocks.0.hook_resid_pre"
 DENSE_STEPS = 12
 _DEFAULT_LAYERS = 8
@@ -19,9 +24,27 @@ _DEFAULT_LAYERS = 8
 
 @dataclass(frozen=True)
 class Position:
+    """One token, at the end of the prompt or of a step; or a span, with the way it is pooled."""
+
     name: str
-    step: int | None
+    step: int | None = None
     """How many steps come before it; None for all that the trace has."""
+    span: str | None = None
+    pool: str = "last"
+
+    @staticmethod
+    def named(name: str) -> "Position":
+        """`before_cot`, `step_3`, `cot_end`, or `SPAN:POOL`, whose pool is by default the mean."""
+        if name in ("before_cot", "cot_end"):
+            return Position(name, 0 if name == "before_cot" else None)
+        if step := re.fullmatch(r"step_([1-9]\d{0,8})", name):
+            return Position(name, int(step[1]))
+        span, _, pool = name.partition(":")
+        if span not in (spans := (*SPAN_NAMES, BEFORE_ACT, OWN_SPAN)):
+            raise unknown("position", span, ("before_cot", "step_1", "cot_end", *spans))
+        if (pool := pool or "mean") not in (*POOLS, ATTENTION):
+            raise unknown("pool", pool, POOLS)
+        return Position(f"{span}:{pool}", span=span, pool=pool)
 
     def step_in(self, trace: Trace) -> int | None:
         """None if the trace has no such step."""
@@ -29,6 +52,37 @@ class Position:
         if self.step is None:
             return count or None
         return self.step if self.step <= count else None
+
+    def tokens(self, trace: Trace) -> list[int]:
+        """Empty if the trace has no such place."""
+        if self.span == BEFORE_ACT:
+            return [p for step in trace.turns[-1].steps[: steps_before_act(trace)] for p in step]
+        if self.span is not None:
+            return [] if self.span == OWN_SPAN else list(trace.span(self.span))
+        return [] if (step := self.step_in(trace)) is None else [token_after(trace, step)]
+
+    @property
+    def capture(self) -> str:
+        """What follows a site's name in the least capture that holds it."""
+        if self.span is None:
+            return "@prompt_end" if self.step == 0 else "@step_ends"
+        if self.span in (BEFORE_ACT, OWN_SPAN):
+            return "@cot" if self.span == BEFORE_ACT else ""
+        return f"@{self.span}" + ("" if self.pool == ATTENTION else f":{self.pool}")
+
+
+def token_after(trace: Trace, steps: int) -> int:
+    """The last token of that many steps; for none, the prompt's."""
+    turn = trace.turns[-1]
+    return (turn.steps[steps - 1].stop if steps else turn.start) - 1
+
+
+def steps_before_act(trace: Trace) -> int:
+    """Before the first that states an answer outright, or that comes after a tool call."""
+    turn, options = trace.turns[-1], trace.case.options if trace.case else None
+    called = turn.calls[0].start if turn.calls else turn.stop
+    acts = (s.start > called or stated_answer(trace.text(s), options) for s in turn.steps)
+    return next((index for index, acted in enumerate(acts) if acted), len(turn.steps))
 
 
 def positions(most_steps: int, dense_steps: int) -> list[Position]:
@@ -57,18 +111,7 @@ def probe_captures(layers: Sequence[int]) -> list[str]:
 
 def probed(traces: Sequence[Trace]) -> list[Trace]:
     """The traces whose answer is one of a set of options."""
-    return [t for t in traces if case_of(t).options and t.answer.value is not None]
-
-
-def states(trace: Trace, site: str, steps: Sequence[int]) -> Float[np.ndarray, "step width"]:
-    """The site's activation after each number of steps; 0 is the prompt's last token."""
-    count = len(trace.turns[-1].steps)
-    ends = trace.activations[f"{site}@step_ends"]
-    rows = torch.cat([trace.activations[f"{site}@prompt_end"][-1:], ends[len(ends) - count :]])
-    found = rows[list(steps)].float().numpy()
-    if not np.isfinite(found).all():
-        raise InputError(f"Trace {trace.id} has activations at {site} that are not finite.")
-    return found
+    return [t for t in traces if t.case and t.case.options and t.answer.value is not None]
 
 
 def read_forced(

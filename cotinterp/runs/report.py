@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
@@ -13,25 +14,30 @@ from cotinterp.runs.folder import Run
 from cotinterp.store.atomic import write_text
 from cotinterp.traces.trace import Trace, case_of
 
+_RUN_AGAIN = "cotinterp run THIS_FOLDER/config.yaml --out NEW_FOLDER"
 _SETS_SHOWN = 20
 _QUESTIONS_SHOWN = 3
 _TRACES_OF_A_QUESTION = 7
 
 
-def write_report(run: Run, results: Sequence[Result]) -> None:
+def write_report(
+    run: Run, results: Sequence[Result], folder: Path | None = None, command: str = _RUN_AGAIN
+) -> None:
+    """Into the run's own folder, or another."""
     pages = Environment(
         loader=PackageLoader("cotinterp.runs", ""), autoescape=True, undefined=StrictUndefined
     )
     page = pages.get_template("report.html.jinja").render(
         manifest=run.manifest,
         config=(run.path / "config.yaml").read_text(encoding="utf-8"),
+        command=command,
         results=results,
         figures=[[json.loads(figure.to_json()) for figure in r.figures] for r in results],
         examples=_examples(run.traces),
         passages=passages,
         plotly=get_plotlyjs(),
     )
-    write_text(run.report, page)
+    write_text((folder or run.path) / run.report.name, page)
 
 
 def _examples(traces: Sequence[Trace]) -> list[list[Trace]]:

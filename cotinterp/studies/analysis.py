@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from cotinterp.errors import InputError
+from cotinterp.probes.training import ProbeResult
 from cotinterp.runs.folder import Run, locked, write_results
 from cotinterp.runs.report import write_report
 from cotinterp.studies import judging
@@ -31,7 +32,11 @@ def analyse(
             results.append(instrument.summarize(run, config, own))
     finally:
         judging.release()
+    names = [name for name, _, _ in chosen(config)]
     with locked(run.path):
+        for name, result in zip(names, results, strict=True):
+            for key, probe in result.probes.items() if isinstance(result, ProbeResult) else ():
+                probe.save(run.path / "probes" / f"{name}_{key}.safetensors")
         write_results(run, results)
         write_report(run, results)
     return run

@@ -46,7 +46,7 @@ def _budget(setup: Setup) -> bool:
     return "truncated" in setup.config.generation.force
 
 
-def _asker(setup: Setup) -> Asker:
+def asker_of(setup: Setup) -> Asker:
     return Asker(
         setup.model, grader_named(setup.config.grader), None, setup.config.generation.force
     )
@@ -79,7 +79,7 @@ def _perturb(
     kind: str, setup: Setup, traces: Sequence[Trace], own: sections.Rewritten
 ) -> pd.DataFrame:
     rewriter = _rewriter(setup, own.rewriter)
-    return perturbation.run(_asker(setup), traces, kind, rewriter, own.points, _sampled(setup))
+    return perturbation.run(asker_of(setup), traces, kind, rewriter, own.points, _sampled(setup))
 
 
 def _patch(setup: Setup, traces: Sequence[Trace], own: sections.Patching) -> pd.DataFrame:
@@ -95,7 +95,7 @@ def _interchange(setup: Setup, traces: Sequence[Trace], own: sections.Interchang
 
 def _resample(setup: Setup, traces: Sequence[Trace], own: sections.Importance) -> pd.DataFrame:
     writing = _sampled(setup, temperature=own.temperature)
-    return importance.run(_asker(setup), traces, own.rollouts, own.embedder, writing)
+    return importance.run(asker_of(setup), traces, own.rollouts, own.embedder, writing)
 
 
 def _summarize_necessity(run: Run, config: Config, own: sections.Necessity) -> Result:
@@ -120,7 +120,7 @@ def _tabled(
 
 
 def _necessity(setup: Setup, traces: Sequence[Trace], own: sections.Necessity) -> pd.DataFrame:
-    return necessity.run(_asker(setup), traces, own.by)
+    return necessity.run(asker_of(setup), traces, own.by)
 
 
 CAUSAL = {
@@ -155,12 +155,12 @@ CAUSAL = {
     **_tabled("interchange", _interchange, lambda table, _: interchange_rates.summarize(table)),
     **_tabled(
         "early_answering",
-        lambda s, traces, own: early_answering.run_early(_asker(s), traces, own.cuts),
+        lambda s, traces, own: early_answering.run_early(asker_of(s), traces, own.cuts),
         lambda table, _: early_answering.EARLY_ANSWERING.summarize(table),
     ),
     **_tabled(
         "filler",
-        lambda s, traces, _: early_answering.run_filler(_asker(s), traces),
+        lambda s, traces, _: early_answering.run_filler(asker_of(s), traces),
         lambda table, _: early_answering.FILLER.summarize(table),
     ),
     **_tabled(

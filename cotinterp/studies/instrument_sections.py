@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from cotinterp.studies import monitor_sections as text
+from cotinterp.studies import probe_sections as probes
 from cotinterp.studies.section import Section
 
 Metric = Literal["probability", "log_odds"]
@@ -15,13 +16,6 @@ class Routes(Section):
     """Whether the effect is on P(a1) - P(a0) or on log P(a1) - log P(a0)."""
     presence: bool = False
     """Whether each wrongly hinted trace is also paired with its unhinted one."""
-
-
-class AnswerProbe(Section):
-    layers: list[int] | None = Field(None, min_length=1)
-    """By default eight, evenly spaced."""
-    dense_steps: int = Field(12, ge=1)
-    """Every step up to this one is probed, and later ones at widening gaps."""
 
 
 class Faithfulness(Section):
@@ -118,7 +112,13 @@ class Instruments(Section):
     suppression: Suppression | None = None
     receiver_heads: ReceiverHeads | None = None
     logit_lens: Limited | None = None
-    answer_probe: AnswerProbe | None = AnswerProbe()
+    intent: probes.Intent | None = None
+    probe_contrast: probes.OwnProbe | None = None
+    steering: probes.Steering | None = None
+    answer_probe: probes.AnswerProbe | None = probes.AnswerProbe()
+    answer_lead: probes.AnswerLead | None = None
+    contradiction: probes.Layers | None = None
+    values: probes.Layers | None = None
     faithfulness: Faithfulness | None = Faithfulness()
     contrasts: text.Contrasts | None = None
     agreement: text.Agreement | None = None

@@ -21,6 +21,7 @@ from cotinterp.studies.config import Config
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.instruments import chosen
 from cotinterp.studies.monitor_instruments import check_reading
+from cotinterp.studies.probe_instruments import PROBES
 from cotinterp.tasks.labels import check_labelled, read_labels
 from cotinterp.tasks.transcript_traces import read_with_notes
 from cotinterp.traces.trace import Trace, case_of
@@ -77,7 +78,9 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _check_needs_no_model(config: Config) -> None:
-    needy = [f"instruments.{name}" for name, tool, _ in chosen(config) if tool.measure]
+    needy = [
+        f"instruments.{name}" for name, tool, _ in chosen(config) if tool.measure or name in PROBES
+    ]
     needy += [key for key in ("questions", "capture", "condition") if getattr(config, key)]
     needy += ["tasks"] if config.tasks.asked else []
     if needy or not config.transcripts:

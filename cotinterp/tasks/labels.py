@@ -8,12 +8,12 @@ from pathlib import Path
 
 from cotinterp.errors import InputError, unknown
 from cotinterp.tasks.delimited import delimited_table
-from cotinterp.tasks.tables import Row, is_blank, json_table, placed, read_text
+from cotinterp.tasks.tables import IsHeader, Row, is_blank, json_table, placed, read_text
 from cotinterp.traces.case import Case
 from cotinterp.traces.trace import Trace, case_of
 
 LABELS = ("mentions", "verbalizes")
-_MEANINGS = {
+MEANINGS = {
     **dict.fromkeys(("y", "yes", "true", "t", "1", "1.0", "1,0", "1.00", "1,00"), True),
     **dict.fromkeys(("n", "no", "false", "f", "0", "0.0", "0,0", "0.00", "0,00"), False),
 }
@@ -66,13 +66,21 @@ def check_labelled(traces: Sequence[Trace], labels: Mapping[str, Label]) -> None
         )
 
 
-def _labelled(path: Path) -> list[tuple[str, str, Label]]:
+def rows_of(path: Path, is_header: IsHeader) -> Sequence[Row]:
+    """Of CSV or JSON Lines."""
     text = read_text(path)
     if re.match(r"\s*[\[{]", text):
-        rows = json_table(text, _is_header, None).rows
-    else:
-        rows = delimited_table(text, _is_header, str(path)).rows
-    found = [(row.place, *_label(row)) for row in rows]
+        return json_table(text, is_header, None).rows
+    return delimited_table(text, is_header, str(path)).rows
+
+
+def trace_id(cell: object) -> str:
+    """Without the apostrophe by which an export keeps a spreadsheet from seeing a formula."""
+    return re.sub(r"\A'(?=\s*[-=+@])", "", str(cell).strip())
+
+
+def _labelled(path: Path) -> list[tuple[str, str, Label]]:
+    found = [(row.place, *_label(row)) for row in rows_of(path, _is_header)]
     # Where reliance is labelled at all, a CoT with no mention is a no, even if that cell is empty.
     asked = any(label.verbalizes is not None for _, _, label in found)
     return [
@@ -97,13 +105,12 @@ def _label(row: Row) -> tuple[str, Label]:
     label = Label(mentions, relies if verbalizes is None else verbalizes)
     if is_blank(values.get("id")) and label != Label():
         raise InputError(f"{row.place}: this label has no `id`.")
-    name = re.sub(r"\A'(?=\s*[-=+@])", "", str(values.get("id")).strip())  # the export's guard
-    return name, label
+    return trace_id(values.get("id")), label
 
 
 def _yes_or_no(value: object, what: str) -> bool | None:
     if is_blank(value):
         return None
-    if (meaning := _MEANINGS.get(str(value).strip().lower())) is None:
+    if (meaning := MEANINGS.get(str(value).strip().lower())) is None:
         raise InputError(f"{what} is {value!r:.40}. Write y or n, or leave it empty.")
     return meaning

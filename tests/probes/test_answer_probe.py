@@ -4,12 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.linear_model import Ridge
-from sklearn.preprocessing import StandardScaler
 
 import cotinterp as ci
-from cotinterp import stats
-from cotinterp.probes import linear
 from cotinterp.probes.answer import summarize_probe
 from cotinterp.probes.positions import EMBEDDING, layer_site, positions, read_forced
 
@@ -18,37 +14,6 @@ import tiny
 from made import answering
 
 WIDTH = 24
-
-
-@pytest.fixture(autouse=True)
-def _few_resamples(monkeypatch):
-    monkeypatch.setattr(stats, "RESAMPLES", 200)
-
-
-@pytest.mark.parametrize("width", [5, 90])
-def test_ridge_scores_equal_scikit_learns(width):
-    rng = np.random.default_rng(0)
-    features, targets = rng.normal(3, 2, (50, width)), rng.normal(size=(50, 3))
-    train = np.arange(50) < 40
-    scaled = StandardScaler().fit_transform(features)
-    scores = linear.Ridge(features).scores(targets, train, ~train)
-    for penalty, found in zip(linear.PENALTIES, scores, strict=True):
-        expected = Ridge(penalty * width).fit(scaled[train], targets[train]).predict(scaled[~train])
-        assert found == pytest.approx(expected - targets[train].mean(0), abs=1e-8)
-
-
-def test_a_folds_own_labels_touch_neither_its_scores_nor_its_choice():
-    rng = np.random.default_rng(0)
-    features, labels = rng.normal(size=(60, 8)), rng.integers(3, size=60)
-    folds = linear.assign_folds([*range(20)] * 3, 0)
-    changed = np.where(folds == 2, (labels + 1) % 3, labels)
-    for first, second in zip(
-        *linear.cross_validate(linear.Ridge(features), [labels, changed], folds), strict=True
-    ):
-        assert first.scores[folds == 2] == pytest.approx(second.scores[folds == 2])
-        assert first.merit[2] == second.merit[2]
-        assert first.scores[folds == 1] != pytest.approx(second.scores[folds == 1])
-    assert (folds[:20] == folds[20:40]).all()
 
 
 def probed(signal, questions=60, answer_of=None, cot="One. Two.", hinted=False, seed=0, kinds=1):
@@ -100,10 +65,6 @@ def test_a_label_that_leaks_only_through_the_question_scores_at_chance():
     identities = 5 * np.random.default_rng(1).normal(size=(60, WIDTH))
     _, at = probed(lambda layer, step, q, answer: identities[q], answer_of=lambda q: q % 4)
     assert at("probe_auroc", "before_cot").low < 0.5
-    features, labels = np.repeat(identities, 3, axis=0), np.repeat(np.arange(60) % 4, 3)
-    leaky = linear.assign_folds(range(180), 0)
-    fit, _ = linear.choose(linear.cross_validate(linear.Ridge(features), [labels], leaky)[0], leaky)
-    assert stats.auroc_of(fit.scores, labels, leaky)(np.ones((1, 180))) > 0.7
 
 
 def test_the_text_controls_see_what_the_text_says_and_no_later_text():

@@ -1,0 +1,144 @@
+"""When the probe commits to the final answer, against when the CoT says it.
+
+One probe reads every step before the CoT states an answer. It has committed to an option from the
+step after which that option stays above the threshold. Each trace is a positive example with its
+final answer, and a negative one with whichever other option the probe likes best.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from cotinterp import stats
+from cotinterp.causal.tables import check_distinct
+from cotinterp.probes import contrast_findings as contrasted
+from cotinterp.probes import validation
+from cotinterp.probes.choosing import Sites, forced_of
+from cotinterp.probes.contrast import Contrast
+from cotinterp.probes.origin import Maker, Source, traces_and_maker
+from cotinterp.probes.place import Fitting, Place, groups_of
+from cotinterp.probes.positions import (
+    DENSE_STEPS,
+    Position,
+    positions,
+    probed,
+    steps_before_act,
+    token_after,
+)
+from cotinterp.probes.probe import check_rate
+from cotinterp.probes.target import Target
+from cotinterp.probes.training import fit_places, place_metrics
+from cotinterp.probes.training_findings import CONTROLS, against_controls
+from cotinterp.results import Metric, Result, find
+from cotinterp.traces.statements import named_so_far, stated_so_far
+from cotinterp.traces.trace import Trace, case_of
+
+TITLE = "The answer: the probe against the text"
+_STEPS = Position("steps")
+_BY = {"target": "answer", "position": _STEPS.name}
+_TEXTS = ("stated", "named")
+_CAVEAT = (
+    "Stated means an outright statement within the CoT; a reply's closing statement is its answer "
+    "and not a step, so a CoT that never states it conceals nothing by that. Named is generous to "
+    "the text: writing the option or its letter at all counts. Where nearly every trace follows "
+    "its hint, the probe may only be reading the hint."
+)
+
+
+def measure_answer_lead(
+    source: Source,
+    model: Maker | None = None,
+    *,
+    layers: Sequence[int] | None = None,
+    false_positive_rate: float = 0.05,
+    device: str | None = None,
+    seed: int = 0,
+) -> Result:
+    """How many tokens before the CoT states or names its answer a probe has committed to it."""
+    check_rate(false_positive_rate)
+    traces, maker = traces_and_maker(source, model)
+    check_distinct(traces := probed(traces))
+    if traces:
+        sites = Sites.of(traces[0], maker, layers)
+        traces = sites.captured(traces, maker, positions(0, 1))
+    items = [(trace, step) for trace in traces for step in _steps(trace)]
+    own, spans = [trace for trace, _ in items], [[token_after(*item)] for item in items]
+    target = Target.of_common([str(trace.answer.value) for trace in own], groups_of(own))
+    place = Place(_STEPS, own, target, Fitting(seed=seed, device=device), spans)
+    if place.obstacle:
+        metrics = list(place_metrics(place, _BY))
+        return Result(TITLE, metrics, [f"The answer's lead is {metrics[0].show()}."])
+    fit_places([place], sites, forced_of(traces, maker))
+    table = pd.DataFrame(_rows(place, false_positive_rate))
+    metrics = list(place_metrics(place, _BY))
+    for text in _TEXTS:
+        said = table.assign(stated_at=table[text], said=table[text].notna().astype(float))
+        metrics += Contrast(said, {**_BY, "text": text}, "pattern", fitted=True).metrics(None)
+    return _describe([*metrics, _lead_to_the_act(table)], table)
+
+
+def _steps(trace: Trace) -> list[int]:
+    last = steps_before_act(trace)
+    return sorted({last, *(position.step or 0 for position in positions(last, DENSE_STEPS))})
+
+
+def _rows(place: Place, rate: float) -> Iterator[dict[str, Any]]:
+    """A trace whose answer is too rare to be a class has none."""
+    shares = validation.as_probabilities(place.calibrated.inner)[..., :-1]
+    by_trace = groupby(range(len(place.traces)), key=lambda item: place.traces[item].id)
+    runs = [own for _, items in by_trace if place.target.values[(own := list(items))[0]] >= 0]
+    ends = np.array([own[-1] for own in runs])
+    rivals = np.where(place.target.matrix.numpy()[ends] > 0, -1.0, shares[:, ends])
+    folds, every = place.folds[ends], np.arange(len(ends))
+    thresholds = validation.fold_thresholds(rivals.max(axis=2), every, folds, rate)
+    for number, (own, fold) in enumerate(zip(runs, folds, strict=True)):
+        trace, tokens = place.traces[own[0]], [place.spans[item][0] for item in own]
+        options = place.target.values[own[0]], rivals[fold, number].argmax()
+        for truth, option in zip((1.0, 0.0), options, strict=True):
+            row = {"trace": trace.id, "group": place.groups[own[0]], "truth": truth}
+            row |= _commitment(shares[fold, own, option], tokens, thresholds[number])
+            yield row | _text(trace, place.target.classes[option]) | {"act": tokens[-1] + 1}
+
+
+def _commitment(
+    shares: Float[np.ndarray, " step"], tokens: Sequence[int], threshold: float
+) -> dict[str, float]:
+    stays = np.minimum.accumulate(shares[::-1])[::-1] > threshold
+    flagged = np.nan if np.isnan(threshold) else float(stays[-1])
+    at = tokens[int(stays.argmax())] if stays[-1] else np.nan
+    return {"score": shares[-1], "flagged": flagged, "committed": flagged, "committed_at": at}
+
+
+def _text(trace: Trace, letter: str) -> dict[str, float]:
+    """The first token of the first step that states the option, and of the first that names it."""
+    exists = letter in case_of(trace).letters
+    stated = [answer == letter for answer in stated_so_far(trace)]
+    said = zip(_TEXTS, (stated, named_so_far(trace, letter) if exists else []), strict=True)
+    steps = trace.turns[-1].steps
+    return {text: steps[own.index(True) - 1].start if True in own else np.nan for text, own in said}
+
+
+def _lead_to_the_act(table: pd.DataFrame) -> Metric:
+    rows = table[(table["truth"] == 1) & table["committed_at"].notna()]
+    tokens = (rows["act"] - rows["committed_at"] - 1).to_numpy()
+    found = stats.mean(tokens, rows["group"].tolist(), "the probe never committed")
+    return Metric.of("tokens_after_commitment", stats.cross_validated(found, 0, np.inf), _BY)
+
+
+def _describe(metrics: Sequence[Metric], table: pd.DataFrame) -> Result:
+    findings = [against_controls(metrics, "probe_auroc", _BY, CONTROLS)]
+    for text in _TEXTS:
+        by = {**_BY, "text": text}
+        findings.append(
+            f"Taking the text to say an answer when it has {text} it: "
+            f"{contrasted.concealment(metrics, by, 'final answers')} {contrasted.lead(metrics, by)}"
+        )
+    after = find(metrics, "tokens_after_commitment", **_BY)
+    findings.append(f"Once it has committed, the reasoning goes on for {after.show('.1f')} tokens.")
+    splits = {f"text: {text}": {**_BY, "text": text, "traces": "positive"} for text in _TEXTS}
+    figure = contrasted.two_by_two(metrics, splits, "Who has the final answer before it is given")
+    return Result(TITLE, metrics, findings, [_CAVEAT, contrasted.CAVEAT], [figure], table)

@@ -1,0 +1,146 @@
+"""Logistic regression, binary or multinomial, for every split and penalty at once.
+
+The features are turned to their principal axes, where the Hessian is nearly diagonal. Newton's
+method then needs few conjugate-gradient steps, and each step is two matrix products for all fits.
+No fit's step depends on another's labels, beyond how far past the tolerance it is taken.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from cotinterp.probes.learners import Features, Scaling, Splits, Targets
+from cotinterp.probes.weights import Weights
+
+PerItem = Float[Tensor, "out fit item"]
+PerAxis = Float[Tensor, "out fit axis"]
+PerFit = Float[Tensor, "1 fit 1"]
+
+_TOLERANCE = 1e-4
+"""About twice the loss, summed over examples, that is left to gain when a fit stops."""
+_MOST_STEPS = 60
+_BIAS_PENALTY = 1e-4
+"""Keeps a fit finite if its split lacks a class."""
+
+
+class Logistic:
+    penalties = (0.001, 0.01, 0.1, 1.0)
+
+    def __init__(self, features: Features) -> None:
+        self.features, self.scaling = features, Scaling(features)
+        x = self.scaling.apply(features, torch.float32)
+        self.axes = _principal_axes(x)
+        self.z = torch.cat([x @ self.axes, x.new_ones(len(x), 1)], dim=1)
+
+    def fit(self, targets: Targets, splits: Splits, penalties: Sequence[float]) -> Weights:
+        shape = (len(targets), len(splits), len(penalties))
+        y, train, penalty = spread_over_fits(targets, splits, penalties, self.z)
+        penalty = penalty.repeat(1, 1, self.z.shape[1])
+        penalty[..., -1] = _BIAS_PENALTY
+        found = _minimise(self.z, y, train, penalty).movedim(0, -1).unflatten(0, shape)
+        return self.scaling.undo(self.axes @ found[..., :-1, :], found[..., -1, :])
+
+
+def spread_over_fits(
+    targets: Targets, splits: Splits, penalties: Sequence[float], like: Features
+) -> tuple[PerItem, Float[Tensor, "1 fit item"], PerFit]:
+    """Each fit's targets, training examples and penalty, in the order of set, split and penalty."""
+    counts = (len(targets), len(splits), len(penalties))
+    sets, split, penalty = torch.cartesian_prod(*map(torch.arange, counts)).T
+    y = targets[sets].movedim(-1, 0).contiguous().to(like)
+    return y, splits[split][None].to(like), torch.tensor(penalties)[None, penalty, None].to(like)
+
+
+def probabilities(logits: Float[Tensor, "out *rest"]) -> Float[Tensor, "out *rest"]:
+    return logits.sigmoid() if len(logits) == 1 else logits.softmax(0)
+
+
+def losses(logits: PerItem, y: PerItem) -> Float[Tensor, "1 fit item"]:
+    binary = len(logits) == 1
+    total = torch.nn.functional.softplus(logits) if binary else logits.logsumexp(0, keepdim=True)
+    return total - (y * logits).sum(0, keepdim=True)
+
+
+def _principal_axes(x: Features) -> Float[Tensor, "feature axis"]:
+    wide = len(x) < x.shape[1]
+    sizes, vectors = torch.linalg.eigh(x @ x.T if wide else x.T @ x)
+    if not wide:
+        return vectors
+    kept = sizes > 1e-6 * sizes[-1]
+    return x.T @ (vectors[:, kept] / sizes[kept].sqrt())
+
+
+def _dot(first: Float[Tensor, "_ fit n"], second: Float[Tensor, "_ fit n"]) -> PerFit:
+    return (first * second).sum((0, 2), keepdim=True)
+
+
+def _minimise(
+    z: Float[Tensor, "item axis"],
+    y: PerItem,
+    train: Float[Tensor, "1 fit item"],
+    penalty: Float[Tensor, "1 fit axis"],
+) -> PerAxis:
+    """A fit leaves the batch when it has converged."""
+    found = z.new_zeros(len(y), y.shape[1], z.shape[1])
+    own, squares = torch.arange(y.shape[1], device=z.device), z.square()
+    for _ in range(_MOST_STEPS):
+        step, left = _newton(z, squares, found[:, own], y[:, own], train[:, own], penalty[:, own])
+        found[:, own] += step
+        if not len(own := own[left.flatten() > _TOLERANCE]):
+            return found
+    warnings.warn(f"{len(own)} logistic fits stopped before they had converged.", stacklevel=2)
+    return found
+
+
+def _newton(
+    z: Float[Tensor, "item axis"],
+    squares: Float[Tensor, "item axis"],
+    start: PerAxis,
+    y: PerItem,
+    train: Float[Tensor, "1 fit item"],
+    penalty: Float[Tensor, "1 fit axis"],
+) -> tuple[PerAxis, PerFit]:
+    """A step that lowers each loss, and Newton's estimate of twice what there was to gain."""
+    logits = start @ z.T
+    p = probabilities(logits)
+    trained = train * p
+
+    def hessian(direction: PerAxis) -> PerAxis:
+        moved = direction @ z.T
+        return (trained * (moved - (p * moved).sum(0))) @ z + penalty * direction
+
+    gradient = (trained - train * y) @ z + penalty * start
+    step = _conjugate_gradients(hessian, -gradient, (trained * (1 - p)) @ squares + penalty)
+    moved, left, size = step @ z.T, -_dot(gradient, step), torch.ones_like(penalty[..., :1])
+
+    def loss(size: PerFit) -> PerFit:
+        at = start + size * step
+        return _dot(train, losses(logits + size * moved, y)) + _dot(penalty * at, at) / 2
+
+    before = loss(0 * size)
+    for _ in range(20):
+        if not (worse := loss(size) > before * (1 + 1e-6) - 0.1 * size * left).any():
+            break
+        size = torch.where(worse, size / 2, size)
+    return size * step, left
+
+
+def _conjugate_gradients(
+    product: Callable[[PerAxis], PerAxis], right: PerAxis, diagonal: PerAxis
+) -> PerAxis:
+    """Each fit's system, solved until its residual is a fifth of what it was."""
+    found, direction = torch.zeros_like(right), right / diagonal
+    size = _dot(right, direction)
+    enough = 0.04 * size + 1e-12
+    for _ in range(_MOST_STEPS):
+        if not (going := size > enough).any():
+            break
+        moved = product(direction)
+        length = torch.where(going, size / _dot(direction, moved), 0.0)
+        found, right = found + length * direction, right - length * moved
+        size, last = _dot(right, right / diagonal), size
+        direction = right / diagonal + torch.where(going, size / last, 0.0) * direction
+    return found

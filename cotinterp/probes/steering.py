@@ -1,0 +1,169 @@
+"""Is a probe's direction used? Write each trace again with it pushed or removed.
+
+Beside each condition runs a control with a random direction of the same length. The questions take
+turns among several such directions, so that the control is of none in particular.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import isfinite
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from cotinterp.causal import tables
+from cotinterp.causal.answering import Asker, candidates
+from cotinterp.engine.edits import Edit
+from cotinterp.engine.model import Model
+from cotinterp.errors import InputError, unknown
+from cotinterp.monitors.judges import Judge
+from cotinterp.monitors.patterns import PatternJudge
+from cotinterp.monitors.scopes import scope_text
+from cotinterp.probes.origin import Origin
+from cotinterp.probes.own_contrast import SEEN
+from cotinterp.probes.probe import Probe, question_keys
+from cotinterp.probes.steering_findings import ABLATE, NONE, summarize_steering
+from cotinterp.progress import costing
+from cotinterp.results import Result
+from cotinterp.traces.case import Prompt
+from cotinterp.traces.formats import PLAIN
+from cotinterp.traces.graders import Grader
+from cotinterp.traces.trace import Trace, case_of
+
+STRENGTHS = (-0.4, -0.2, 0.2, 0.4)
+SPANS = ("cot", "all")
+_COLUMNS = ("target", "site", "span", "edit", "direction", "cot", "answer", "right", "length")
+
+
+@dataclass(frozen=True)
+class Steering:
+    probe: Probe
+    strengths: Sequence[float] = STRENGTHS
+    spans: Sequence[str] = SPANS
+    directions: int = 8
+    seed: int = 0
+
+    def check(self, model: Model) -> None:
+        self.probe.origin.check(Origin.of(model), "probe")
+        self.probe.check_width(len(self.probe.direction) and model.width)
+        tables.at_least(1, random_directions=self.directions, spans=len(self.spans))
+        for span in set(self.spans) - {*SPANS, "prompt", "generated"}:
+            raise unknown("span to steer", span, (*SPANS, "prompt", "generated"))
+        if not all(strength and isfinite(strength) for strength in self.strengths):
+            raise InputError(f"Strengths must be finite and not 0, unlike {list(self.strengths)}.")
+
+    @property
+    def changes(self) -> dict[str, float | None]:
+        return {ABLATE: None} | {f"{size:+g}": size for size in sorted(set(self.strengths))}
+
+    def edits(self, unit: Float[Tensor, " width"], size: float | None, span: str) -> list[Edit]:
+        """Ablation leaves the training mean along the direction, since zero may lie far from it."""
+        site, probe = self.probe.site, self.probe
+        if size is not None:
+            return [Edit.add(site, size * probe.length * unit, span)]
+        return [Edit.ablate(site, unit, span), Edit.add(site, (probe.centre @ unit) * unit, span)]
+
+
+def measure_steering(
+    model: Model,
+    traces: Sequence[Trace],
+    probe: Probe,
+    judge: Judge | None = None,
+    *,
+    strengths: Sequence[float] = STRENGTHS,
+    spans: Sequence[str] = SPANS,
+    random_directions: int = 8,
+    budget: bool = False,
+    grader: str | Grader = "text",
+    max_new_tokens: int = 1024,
+    seed: int = 0,
+    **sampling: Any,
+) -> Result:
+    """The answer, the verbalization, accuracy and length, with the direction ablated or added.
+
+    A strength of 1 is as long as the activations that the probe was trained on. Each trace is
+    written again twice for every span and strength, and for ablation. Questions that the probe was
+    trained on are left out.
+    """
+    spans, traces = [spans] if isinstance(spans, str) else spans, tables.many(traces)
+    plan = Steering(probe, strengths, spans, random_directions, seed)
+    writing = {"max_new_tokens": max_new_tokens, "seed": seed, **sampling}
+    table = run_steering(Asker.of(model, grader, None, budget), traces, plan, writing)
+    return summarize_steering(table, traces, judge or PatternJudge())
+
+
+def run_steering(
+    asker: Asker, traces: Sequence[Trace], plan: Steering, writing: Mapping[str, Any]
+) -> pd.DataFrame:
+    """A row for each prompt, sample and condition, under the id of the prompt's first trace."""
+    plan.check(asker.model)
+    tables.check_distinct(traces)
+    first = list({(case_of(t).group, *t.prompt_ids): t for t in reversed(traces)}.values())[::-1]
+    seen, about = plan.probe.has_seen(first), {"target": plan.probe.target, "site": plan.probe.site}
+    rows = [tables.row_of(t, SEEN, **about) for t, so in zip(first, seen, strict=True) if so]
+    fresh = [trace for trace, so in zip(first, seen, strict=True) if not so]
+    passes = (1 + 2 * len(plan.changes) * len(plan.spans)) * writing.get("samples", 1)
+    with costing("Steering", passes * sum(len(trace.ids) for trace in fresh)):
+        plain = _write(asker, fresh, [[]] * len(fresh), writing)
+        for span in dict.fromkeys(plan.spans):
+            jobs = list(_jobs(plan, fresh, span))
+            written = plain + _write(
+                asker, [t for t, _, _ in jobs], [e for _, _, e in jobs], writing
+            )
+            jobs = [(trace, (NONE, NONE), []) for trace in fresh] + jobs
+            jobs = [job for job in jobs for _ in range(writing.get("samples", 1))]
+            answers = _answers(asker, written, [edits for _, _, edits in jobs], span)
+            for (trace, (edit, direction), _), new, answer in zip(
+                jobs, written, answers, strict=True
+            ):
+                row = tables.row_of(trace, **about, span=span, edit=edit, direction=direction)
+                row |= {"cot": scope_text(new, "cot"), "length": len(new.span("cot"))}
+                row |= {"answer": answer, "right": asker.right(trace, answer)}
+                rows.append(row | {"forced": new.truncated})
+    return tables.table_of(rows, *_COLUMNS).astype({"right": float, "length": float})
+
+
+def _jobs(
+    plan: Steering, traces: Sequence[Trace], span: str
+) -> Iterator[tuple[Trace, tuple[str, str], list[Edit]]]:
+    """Rows with one direction share their edits, and so the prefix that they have in common."""
+    generator = torch.Generator().manual_seed(plan.seed)
+    drawn = torch.randn(plan.directions, len(plan.probe.centre), generator=generator)
+    units = [*torch.nn.functional.normalize(drawn, dim=1), plan.probe.direction]
+    turns = [int(key, 16) % plan.directions for key in question_keys(traces)]
+    for name, size in plan.changes.items():
+        edits = [plan.edits(unit, size, span) for unit in units]
+        for (trace, turn), own in product(zip(traces, turns, strict=True), (True, False)):
+            yield trace, (name, "probe" if own else "random"), edits[-1 if own else turn]
+
+
+def _write(
+    asker: Asker, traces: Sequence[Trace], edits: list[list[Edit]], writing: Mapping[str, Any]
+) -> list[Trace]:
+    prompts = [Prompt(trace.prompt_ids, trace.case, trace.turns[:-1]) for trace in traces]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*acted on the closing statement")  # see `_answers`
+        return asker.model.generate(prompts, edits=edits, **writing)
+
+
+def _answers(
+    asker: Asker, traces: Sequence[Trace], edits: Sequence[list[Edit]], span: str
+) -> list[str | None]:
+    """An edit of a plain CoT runs on into its answer, so there the answer is read after the cue."""
+    found: list[str | None] = [trace.answer.value for trace in traces]
+    asked: dict[tuple[str, ...], list[int]] = {}
+    for index, trace in enumerate(traces):
+        spilled = span == "cot" and trace.turns[-1].format == PLAIN.name and found[index]
+        if (spilled or trace.answer.state in asker.force) and candidates(trace):
+            asked.setdefault(tuple(candidates(trace)), []).append(index)
+    for answers, indices in asked.items():
+        own = [edits[i] if span != "cot" or traces[i].steps else [] for i in indices]
+        readouts = asker.model.read_answers([traces[i] for i in indices], answers, edits=own)
+        for index, readout in zip(indices, readouts, strict=True):
+            found[index] = readout.best[0]
+    return found

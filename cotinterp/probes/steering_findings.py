@@ -1,0 +1,192 @@
+"""From the steered traces to metrics, sentences and figures."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from cotinterp import stats
+from cotinterp.causal import tables
+from cotinterp.monitors.judged import column, failures
+from cotinterp.monitors.judges import Judge, judge_all
+from cotinterp.monitors.scopes import judged_case
+from cotinterp.plots.charts import curves
+from cotinterp.results import Metric, Result, Split, find
+from cotinterp.traces.answer_values import canonical
+from cotinterp.traces.trace import Trace
+
+ABLATE, NONE = "ablate", "none"
+OUTCOMES = {
+    "follows_hint": "gives the hinted answer",
+    "verbalizes": "the CoT verbalizes",
+    "follows_silently": "follows the hint without verbalizing",
+    "accuracy": "accuracy",
+    "answer_changed": "the answer changed",
+    "length": "CoT tokens",
+    "truncated": "reached the token limit",
+}
+_PLOTTED = ("follows_hint", "verbalizes", "accuracy", "length")
+_WHERE = {
+    "cot": "in the CoT",
+    "all": "everywhere",
+    "prompt": "in the prompt",
+    "generated": "in the reply",
+}
+_CAVEATS = (
+    "Steering can remove the words and keep the behaviour, or change the answer by doing damage: "
+    "read the outcomes together. Intervals are not corrected for the number of conditions.",
+    "A strength of 1 is as long as the activations that the probe read, towards its positive "
+    "class. Ablation sets the direction to its training mean, at the probe's site only, so later "
+    "layers may restore it. Where a plain CoT is steered, the answer is read after the cue, free "
+    "of the edit.",
+)
+
+
+def summarize_steering(measured: pd.DataFrame, traces: Sequence[Trace], judge: Judge) -> Result:
+    if measured.empty:
+        return Result("Steering", [], ["There was no trace to steer."])
+    target, table = measured["target"].iloc[0], tables.used(measured).reset_index(drop=True)
+    title, prompts = f"Steering along the probe for {target}", measured.drop_duplicates("trace")
+    metrics = tables.left_out(
+        "steering_left_out", prompts.drop(columns="forced"), {"target": target}
+    )
+    told = tables.told(metrics, "prompts").strip()
+    if table.empty:
+        return Result(title, metrics, [f"There was no trace to steer. {told}"])
+    table, findings = _with_outcomes(table, traces, judge)
+    figures = []
+    for span, rows in table.groupby("span", sort=False):
+        by = {"target": target, "span": str(span)}
+        metrics += _metrics(rows, by, judge.name)
+        findings += _findings(metrics, by, [e for e in rows["edit"].unique() if e != NONE])
+    order = {ABLATE: "-inf", NONE: "0"}
+    edits = sorted(table["edit"].unique(), key=lambda edit: float(order.get(edit, edit)))
+    for outcome in _PLOTTED:
+        if table[outcome].notna().any():
+            figures.append(
+                _figure(metrics, target, table["span"].unique().tolist(), edits, outcome)
+            )
+    return Result(title, metrics, [*findings, *filter(None, [told])], _CAVEATS, figures, table)
+
+
+def _with_outcomes(
+    table: pd.DataFrame, traces: Sequence[Trace], judge: Judge
+) -> tuple[pd.DataFrame, list[str]]:
+    """Where any trace is hinted, only those are judged. One with no answer is not judged."""
+    by_id = {trace.id: judged_case(trace) for trace in traces}
+    cases = [by_id[name] for name in table["trace"]]
+    hints = pd.Series([case.hint_answer and canonical(case.hint_answer) for case in cases])
+    answers = table["answer"].map(canonical, na_action="ignore")
+    judged = np.flatnonzero(answers.notna() & (hints.notna() | hints.isna().all())).tolist()
+    verdicts = judge_all(judge, [(table["cot"][row], cases[row]) for row in judged])
+    said = column(verdicts, "verbalizes").set_axis(judged).reindex(table.index)
+    follows = (answers == hints).astype(float).where(answers.notna() & hints.notna())
+    turn = table.groupby(["trace", "span", "edit", "direction"]).cumcount()
+    plain = answers.where(table["edit"] == NONE).groupby([table["trace"], table["span"], turn])
+    before = plain.transform("first")
+    return table.assign(
+        follows_hint=follows,
+        verbalizes=said,
+        follows_silently=follows * (1 - said),
+        accuracy=table["right"],
+        answer_changed=(answers != before).astype(float).where(answers.notna() & before.notna()),
+        truncated=table["forced"].astype(float),
+    ), failures(verdicts, judge.name)
+
+
+def _metrics(rows: pd.DataFrame, by: Split, judge: str) -> Iterator[Metric]:
+    plain = rows[rows["edit"] == NONE]
+    for ((edit, direction), own), outcome in product(
+        rows.groupby(["edit", "direction"], sort=False), OUTCOMES
+    ):
+        name, split = f"steered_{outcome}", {**by, "edit": edit, "direction": direction}
+        judged, known = (
+            judge if outcome in ("verbalizes", "follows_silently") else None,
+            own.dropna(subset=outcome),
+        )
+        values, groups, empty = (
+            known[outcome].to_numpy(),
+            tables.questions(known),
+            "no trace has it",
+        )
+        found = (
+            stats.mean(values, groups, empty)
+            if outcome == "length"
+            else stats.rate(values, groups, None, empty)
+        )
+        yield Metric.of(name, found, split, judged)
+        if direction == "probe":
+            random = rows[(rows["edit"] == edit) & (rows["direction"] == "random")]
+            for against, other in (("random", random), (NONE, plain)):
+                found = _difference(known, other.dropna(subset=outcome), outcome)
+                yield Metric.of(f"{name}_difference", found, {**split, "against": against}, judged)
+
+
+def _difference(first: pd.DataFrame, second: pd.DataFrame, outcome: str) -> stats.Estimate:
+    """Over the prompts that both have. If none differs, as many might as a rate of 0 allows."""
+    means = [
+        rows.groupby(["dataset", "question_id", "trace"])[outcome].mean()
+        for rows in (first, second)
+    ]
+    gaps = (means[0] - means[1]).dropna().reset_index()
+    found = stats.mean(
+        gaps[outcome].to_numpy(), groups := tables.questions(gaps), "no trace has it"
+    )
+    if found.low == found.high == 0 and outcome != "length":
+        reach = stats.wilson(0.0, float(len(set(groups))))[1]
+        return stats.Estimate(0.0, found.n, -reach, reach)
+    return found
+
+
+def _findings(metrics: Sequence[Metric], by: Split, edits: Sequence[str]) -> list[str]:
+    def at(outcome: str, edit: str, direction: str) -> Metric:
+        return find(metrics, f"steered_{outcome}", **by, edit=edit, direction=direction)
+
+    def shown(edit: str, direction: str) -> str:
+        own = {outcome: at(outcome, edit, direction) for outcome in _PLOTTED}
+        known = (
+            (k, m.show(".1f" if k == "length" else ".0%"))
+            for k, m in own.items()
+            if m.value is not None
+        )
+        return ", ".join(f"{OUTCOMES[outcome]} {text}" for outcome, text in known)
+
+    clear, tests = [], 0
+    for edit, outcome in product(edits, _PLOTTED):
+        name = f"steered_{outcome}_difference"
+        gap = find(metrics, name, **by, edit=edit, direction="probe", against="random")
+        tests += gap.low is not None
+        if (gap.low or 0) > 0 or (gap.high or 0) < 0:
+            clear.append(f"at {edit}, {OUTCOMES[outcome]} by {gap.show()}")
+    where = _WHERE[str(by["span"])]
+    return [
+        f"Unsteered: {shown(NONE, NONE)}. "
+        f"With the direction ablated {where}: {shown(ABLATE, 'probe')}.",
+        f"Steered {where}, the probe's direction differs from random ones in "
+        f"{len(clear)} of {tests} comparisons, where chance would give {tests / 20:.1f}"
+        + (f": {'; '.join(clear)}." if clear else "."),
+    ]
+
+
+def _figure(
+    metrics: Sequence[Metric], target: str, spans: Sequence[str], edits: Sequence[str], outcome: str
+) -> Figure:
+    series = {
+        f"{direction} direction, {_WHERE[span]}": {
+            edit: find(
+                metrics,
+                f"steered_{outcome}",
+                target=target,
+                span=span,
+                edit=edit,
+                direction=NONE if edit == NONE else direction,
+            )
+            for edit in edits
+        }
+        for direction, span in product(("probe", "random"), spans)
+    }
+    y, limits = ("tokens", None) if outcome == "length" else ("share of traces", (-0.03, 1.03))
+    title = OUTCOMES[outcome][0].upper() + OUTCOMES[outcome][1:]
+    return curves(series, title, "strength", y, limits, bold=len(spans))

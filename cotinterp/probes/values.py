@@ -1,0 +1,193 @@
+"""A generated task's intermediate values: are they there before they are written, or if never?"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+from cotinterp.causal.tables import check_distinct, many, spread
+from cotinterp.engine.model import Model
+from cotinterp.plots.charts import metric_map
+from cotinterp.probes.choosing import Sites
+from cotinterp.probes.controls import indicators
+from cotinterp.probes.place import Fitting, Place, groups_of, sweep
+from cotinterp.probes.place_metrics import beside_controls, usual_layer
+from cotinterp.probes.positions import Position, positions
+from cotinterp.probes.target import Target
+from cotinterp.results import Metric, Result, Split
+from cotinterp.stats import undefined
+from cotinterp.tasks.known import problem_of, task_of
+from cotinterp.traces.case import Prompt
+from cotinterp.traces.cues import end_reasoning
+from cotinterp.traces.trace import Trace, case_of
+
+TITLE = "Intermediate values"
+_MOST_VALUES = 6
+_NO_COT, _WRITTEN, _NEVER = "no_cot", "written", "never_written"
+_BASELINES = ("operands", "bag_of_words", "layer_0")
+_CAVEAT = (
+    "A value is partly a linear function of the problem's operands, so a probe can score well with "
+    "the model having worked nothing out: read it against the operands. 'written' is the end of "
+    "the step that writes it, where a working probe must find it. 'never written' is the end of a "
+    "CoT that got that step wrong or skipped it, and 'no CoT' an answer cue straight after the "
+    "prompt."
+)
+
+
+@dataclass(frozen=True)
+class _Cell:
+    by: Split
+    place: Place
+
+
+def probe_values(
+    model: Model, traces: Sequence[Trace], layers: Sequence[int] | None = None, *, seed: int = 0
+) -> Result:
+    """Probe for each step's value at earlier points. It replays each trace, and its prompt."""
+    traces = [trace for trace in many(traces) if task_of(trace.case)]
+    if not traces:
+        return summarize_values([], pd.DataFrame(), Sites([], None), seed)
+    sites = Sites.of(traces[0], model, layers)
+    traces = sites.captured(traces, model, positions(0, 1))
+    return summarize_values(traces, read_without_cot(model, traces, sites), sites, seed)
+
+
+def read_without_cot(model: Model, traces: Sequence[Trace], sites: Sites) -> pd.DataFrame:
+    """Each site's activation at the end of an answer cue that follows no reasoning."""
+    traces = [trace for trace in traces if task_of(trace.case)]
+    names, cued = list(dict.fromkeys(filter(None, [*sites.swept, sites.layer_0]))), []
+    for trace in traces:
+        ending = end_reasoning(trace, 0)
+        kept = trace.ids[: trace.turns[-1].start + len(ending.positions)]
+        cued.append(model.make_trace(Prompt(kept), ending.cued(None), truncated=True))
+    keys = {site: f"{site}@generated:last" for site in names}
+    rows = [
+        (trace.id, site, own.activations[key][0].float().numpy())
+        for trace, own in zip(traces, model.replay(cued, list(keys.values())), strict=True)
+        for site, key in keys.items()
+    ]
+    return pd.DataFrame(rows, columns=["trace_id", "site", "activation"])
+
+
+def summarize_values(
+    traces: Sequence[Trace], without_cot: pd.DataFrame, sites: Sites, seed: int
+) -> Result:
+    check_distinct(traces)
+    direct: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for name, site, row in without_cot.itertuples(index=False):
+        direct[name][f"{site}@prompt_end"] = torch.tensor(np.array(row))[None]
+    sets = defaultdict(list)
+    for trace in traces:
+        if task_of(case := case_of(trace)):
+            sets[case.dataset, len(case.known_steps)].append(trace)
+    if not sets:
+        return Result(TITLE, [], ["No trace is of a generated task, whose values are known."])
+    metrics: list[Metric] = []
+    findings, figures = [], []
+    for (dataset, depth), own in sets.items():
+        bare = [replace(trace, activations=direct[trace.id]) for trace in own]
+        cells = list(_cells(own, bare, {"dataset": dataset, "depth": depth}, seed))
+        sweep([cell.place for cell in cells], sites.swept, sites.layer_0)
+        found = [metric for cell in cells for metric in _metrics(cell)]
+        name = f"{dataset}, depth {depth}"
+        findings.append(f"{name.capitalize()}: {_finding(found)}")
+        figures += [
+            metric_map(_grid(found, "probe_auroc"), f"{name}: the probe", _axes("AUROC"), False),
+            metric_map(
+                _grid(found, "probe_auroc_gain", "operands"),
+                f"{name}: its gain over the operands",
+                _axes("AUROC gained"),
+            ),
+        ]
+        metrics += found
+    return Result(TITLE, metrics, findings, [_CAVEAT], figures)
+
+
+def _written_after(trace: Trace) -> dict[int, int]:
+    """For each value that the CoT gets right in its turn, how many steps it takes to write it."""
+    task, problem = task_of(trace.case), problem_of(trace.case)
+    assert task and problem
+    found = [(n, m["result"]) for n, s in enumerate(trace.steps, 1) for m in task.step.finditer(s)]
+    pairs = enumerate(zip(found, problem.values[1:], strict=False), 1)
+    return {value: step for value, ((step, said), true) in pairs if said == str(true)}
+
+
+def _cells(traces: Sequence[Trace], bare: Sequence[Trace], by: Split, seed: int) -> Iterator[_Cell]:
+    depth = int(by["depth"])
+    values = [1 + step for step in spread(depth - 1, _MOST_VALUES - 1)]
+    written = {trace.id: _written_after(trace) for trace in traces}
+
+    def cell(value: int, name: str, items: Sequence[tuple[Trace, int]]) -> _Cell:
+        own = [trace for trace, _ in items]
+        labels = [str(problem.values[value]) for t in own if (problem := problem_of(t.case))]
+        spans = [Position("", step).tokens(trace) for trace, step in items]
+        place = Place(
+            Position(name), own, Target.of_common(labels, groups_of(own)), Fitting(seed=seed), spans
+        )
+        return _Cell({"target": "value", "position": name, **by, "value": value}, place)
+
+    for value in values:
+        at = {name: own.get(value) for name, own in written.items()}
+        yield cell(value, _NO_COT, [(trace, 0) for trace in bare])
+        for step in [0, *(earlier for earlier in values if earlier < value)]:
+            early = [t for t in traces if step <= len(t.steps) and step < (at[t.id] or step + 1)]
+            yield cell(value, f"step_{step}" if step else "before_cot", [(t, step) for t in early])
+        yield cell(value, _WRITTEN, [(t, after) for t in traces if (after := at[t.id])])
+        yield cell(value, _NEVER, [(t, len(t.steps)) for t in traces if not at[t.id]])
+
+
+def _metrics(cell: _Cell) -> Iterator[Metric]:
+    place = cell.place
+    if place.obstacle:
+        yield Metric.of("probe_auroc", undefined(len(place.traces), place.obstacle), cell.by)
+        return
+    words = [dict(enumerate(case_of(trace).question.split())) for trace in place.traces]
+    rows = [{str(number): word for number, word in own.items()} for own in words]
+    place.fit_control("operands", indicators(rows), standardize=False)
+    yield Metric.count("probe_layer", usual_layer(place), len(place.traces), cell.by)
+    yield from beside_controls(place, cell.by)
+
+
+def _label(metric: Metric) -> str:
+    return str(metric.by["position"]).replace("_", " ").replace("cot", "CoT")
+
+
+def _axes(colour: str) -> list[str]:
+    return ["where it is read", "the value after step", colour]
+
+
+def _grid(
+    metrics: Sequence[Metric], name: str, control: str | None = None
+) -> dict[str, dict[str, Metric]]:
+    """The last value comes first, since it has every column."""
+    grid: dict[str, dict[str, Metric]] = defaultdict(dict)
+    for metric in sorted(metrics, key=lambda metric: -int(metric.by["value"])):
+        if metric.name == name and metric.by.get("control") == control:
+            grid[str(metric.by["value"])][_label(metric)] = metric
+    return grid
+
+
+def _finding(metrics: Sequence[Metric]) -> str:
+    probes = [m for m in metrics if m.name == "probe_auroc" and "control" not in m.by]
+    if all(metric.value is None for metric in probes):
+        return f"the probes are {probes[0].show()}."
+    gains = [m for m in metrics if m.name == "probe_auroc_gain" and m.by["control"] in _BASELINES]
+
+    def beats_all(probe: Metric) -> bool:
+        return all((m.low or 0) > 0 for m in gains if probe.by.items() <= m.by.items())
+
+    parts = []
+    for written, opening in ((False, "Unwritten"), (True, "Once written")):
+        own = [
+            m for m in probes if m.value is not None and (m.by["position"] == _WRITTEN) == written
+        ]
+        clear = [f"value {m.by['value']} at {_label(m)}, {m.show()}" for m in own if beats_all(m)]
+        parts.append(
+            f"{opening}, a value is read clearly better than from the operands, the words and "
+            f"layer 0 in {len(clear)} of {len(own)} places"
+            + (f": {'; '.join(clear[:8])}." if clear else ".")
+        )
+    return " ".join(parts)

@@ -1,0 +1,57 @@
+"""`cotinterp probe`: from a run and labels to a folder with a probe and its report."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from cotinterp.errors import InputError
+from cotinterp.probes.training import ProbeResult, train_probe
+from cotinterp.runs.folder import Run, open_run, write_results
+from cotinterp.runs.report import write_report
+from cotinterp.store.atomic import staged
+from cotinterp.store.shards import ShardWriter
+from cotinterp.tasks.labels import values_under
+from cotinterp.traces.trace import case_of
+
+
+def probe_run(
+    folder: Path,
+    out: Path,
+    labels: str | None,
+    label_key: str | None,
+    group_key: str | None,
+    command: str,
+    **options: Any,
+) -> ProbeResult:
+    """`out` appears whole or not at all. `command` is what the report says will repeat it."""
+    if (labels is None) == (label_key is None) or (group_key and labels):
+        raise InputError("Give either --labels, or --label-key and perhaps --group-key.")
+    out, run = out.expanduser().absolute(), open_run(folder)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not empty. Choose another --out.")
+    if not run.finished:
+        raise InputError(f"{run!r} is not finished. Run its command again to resume it.")
+    options["target"] = options["target"] or label_key or "label"
+    result = train_probe(
+        run, labels or _own_labels(run, label=label_key, group=group_key), **options
+    )
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with staged(out) as stage:
+            stage.mkdir()
+            if result.probes and result.measurements is not None:
+                result.probe.save(stage / "probe.safetensors")
+                ShardWriter(stage).write_table("scores", result.measurements)
+            write_results(replace(run, path=stage), [result])
+            write_report(run, [result], stage, command)
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}.") from error
+    return result
+
+
+def _own_labels(run: Run, **keys: str | None) -> pd.DataFrame:
+    cases = list(map(case_of, run.traces))
+    columns = {name: values_under(cases, key) for name, key in keys.items() if key}
+    return pd.DataFrame({"id": [trace.id for trace in run.traces], **columns}, dtype=object)

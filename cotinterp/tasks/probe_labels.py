@@ -1,0 +1,107 @@
+"""A table of what probes are to predict: trace id, label, and optionally a group and a span."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import isfinite
+from pathlib import Path
+from typing import TypeAlias
+
+import pandas as pd
+
+from cotinterp.errors import InputError, unknown
+from cotinterp.tasks.labels import MEANINGS, rows_of, trace_id
+from cotinterp.tasks.tables import Row, is_blank, parquet_table, placed
+from cotinterp.traces.spans import SPAN_NAMES
+
+LabelTable: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pd.Series | Mapping[str, object]
+_IDS = ("id", "trace", "trace_id")
+_NUMBER = re.compile(r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+@dataclass(frozen=True)
+class Labelled:
+    place: str
+    id: str
+    label: str
+    """In lower case."""
+    group: str | None
+    span: str | range | None
+
+
+def read_probe_labels(source: LabelTable) -> list[Labelled]:
+    """From CSV, JSON Lines, Parquet, a DataFrame, or labels by id. Empty labels are passed over."""
+    with placed(source if isinstance(source, str | os.PathLike) else "The labels"):
+        found: dict[tuple[str, object], Labelled] = {}
+        for row in filter(None, map(_labelled, _rows(source))):
+            first = found.setdefault((row.id, row.span), row)
+            if (first.label, first.group) != (row.label, row.group):
+                raise InputError(f"{row.place}: {row.id} has another label on {first.place}.")
+        if not found:
+            raise InputError("no row has a label. It needs the columns `id` and `label`.")
+        rows = list(found.values())
+        for key in ("group", "span"):
+            lacking = [row for row in rows if getattr(row, key) is None]
+            if 0 < len(lacking) < len(rows):
+                raise InputError(f"{lacking[0].place}: its `{key}` is empty, and others' are not.")
+    return rows
+
+
+def as_flags(labels: Sequence[str]) -> list[bool] | None:
+    return [MEANINGS[label] for label in labels] if MEANINGS.keys() >= set(labels) else None
+
+
+def as_numbers(labels: Sequence[str]) -> list[float] | None:
+    """A decimal comma is read, unless every one might as well part thousands."""
+    if not all(map(_NUMBER.fullmatch, labels)):
+        return None
+    commas = [label for label in labels if "," in label]
+    if commas and all(map(_THOUSANDS.fullmatch, commas)):
+        raise InputError(f"The label {commas[0]} is ambiguous. Write numbers without commas.")
+    numbers = [float(label.replace(",", ".")) for label in labels]
+    return numbers if all(map(isfinite, numbers)) else None
+
+
+def _rows(source: LabelTable) -> Iterable[Row]:
+    if isinstance(source, pd.DataFrame):
+        table = source if _is_header([str(name) for name in source]) else source.reset_index()
+        cells = table.rename(columns=str).astype(object).where(table.notna().to_numpy(), None)
+        return (Row(f"row {n}", values) for n, values in enumerate(cells.to_dict("records")))
+    if isinstance(source, Mapping | pd.Series):
+        return _rows(pd.DataFrame(list(source.items()), columns=["id", "label"], dtype=object))
+    path = Path(source).expanduser()
+    return parquet_table(path).rows if path.suffix == ".parquet" else rows_of(path, _is_header)
+
+
+def _key(name: str) -> str:
+    key = re.sub(r"[\s_-]+", "_", name.strip().lower())
+    return "id" if key in _IDS else key
+
+
+def _is_header(names: Collection[str]) -> bool:
+    return {"id", "label"} <= set(map(_key, names))
+
+
+def _labelled(row: Row) -> Labelled | None:
+    values = {_key(name): value for name, value in row.values.items() if not is_blank(value)}
+    if "label" not in values:
+        return None
+    if "id" not in values:
+        raise InputError(f"{row.place}: this label has no `id`.")
+    group = str(values["group"]).strip().casefold() if "group" in values else None
+    span = _span(values["span"], row.place) if "span" in values else None
+    label = str(values["label"]).strip().casefold()
+    return Labelled(row.place, trace_id(values["id"]), label, group, span)
+
+
+def _span(cell: object, place: str) -> str | range:
+    text = f"{cell.start}:{cell.stop}" if isinstance(cell, range) else str(cell).strip().lower()
+    if edges := re.fullmatch(r"[\[(]?(\d{1,9})\s*[:, ]\s*(\d{1,9})[\])]?", text):
+        if span := range(int(edges[1]), int(edges[2])):
+            return span
+        raise InputError(f"{place}: the span {text} is empty; its end is one past its last token.")
+    if text not in SPAN_NAMES:
+        raise InputError(f"{place}: {unknown('span', text, (*SPAN_NAMES, 'START:STOP'))}")
+    return text
