@@ -36,6 +36,7 @@ def turn_trace(
     """
     chat = [_for_template(message) for message in messages]
     prompt = replace(prompt, content=chat) if prompt.content == messages else prompt
+    tagged = isinstance(written, Mapping) and content_of(written).lstrip().startswith("<thinking>")
     if isinstance(written, Mapping):
         reply = _opened_once(model, prompt, _for_template(written))
         written = _written_out(model, chat, reply, prompt.tools, truncated)
@@ -43,7 +44,13 @@ def turn_trace(
     for call in (call for message in chat if prompt.content is chat for call in calls_of(message)):
         if call["name"] not in trace.prompt:
             raise InputError(f"the chat template leaves out the call to {call['name']}.")
-    return with_tool_spans(trace, _results(model, chat, prompt.tools, trace.prompt))
+    trace = with_tool_spans(trace, _results(model, chat, prompt.tools, trace.prompt))
+    if tagged and trace.turns[-1].format != "thinking":
+        raise InputError(
+            "it reasons in <thinking> tags, but the chat template puts a block of its own before "
+            "them. Give prompt_token_ids and token_ids, or turn the template's thinking off."
+        )
+    return trace
 
 
 def earlier_turns(model: Model, prompt: Prompt, messages: Sequence[Message]) -> list[Trace]:

@@ -17,10 +17,11 @@ from cotinterp.studies.monitor_instruments import check_reading
 from cotinterp.studies.processes import is_leader
 from cotinterp.studies.prompting import into_shards, study_prompts
 from cotinterp.tasks.conditions import under_condition
+from cotinterp.tasks.transcript_gaps import unread_reasoning
 from cotinterp.tasks.transcript_rows import Line
 from cotinterp.tasks.transcripts import Faults, Transcript, number_samples, read_lines
 from cotinterp.traces.case import Prompt
-from cotinterp.traces.messages import own_turns
+from cotinterp.traces.messages import own_turns, shows_work
 from cotinterp.traces.trace import Trace
 
 
@@ -103,6 +104,7 @@ class Imported:
             "had neither prompt_token_ids nor messages, so their prompt was put together from the "
             "question and may not be what the model saw": sum(line.rebuilt for line in lines),
         }
+        self.notes += unread_reasoning([line for line in lines if line.token_ids is None])
         self.notes += [f"{n} of {len(lines)} transcripts {why}." for why, n in doubts.items() if n]
 
     def sampling(self, config: Config, model: Model) -> dict[str, Any]:
@@ -165,10 +167,11 @@ def _encoded_again(line: Line) -> bool:
 
 
 def _decisive(transcript: Transcript) -> dict[str, Any]:
-    """Stored runs hold the digest of exactly these keys, so none may be renamed."""
+    """Stored runs hold the digest of exactly these keys, under exactly these conditions."""
     line = transcript.line
     kept = {key: getattr(line, key) for key in ("rebuilt", "completion", "token_ids", "truncated")}
-    if line.prompt_token_ids and own_turns(line.messages or []):
+    replies = (message for message in line.messages or () if message.get("role") == "assistant")
+    if line.prompt_token_ids and any(r.get("generated", shows_work(r)) for r in replies):
         kept["messages"] = line.messages
     if line.forced_answer:
         kept["forced_answer"] = line.forced_answer

@@ -77,10 +77,16 @@ def _row(log: Any, sample: Any, last: int | None) -> dict[str, Any]:
         **{key: reply[key] for key in ("reasoning_content", "tool_calls") if key in reply},
         **{f"score_{name}": score["value"] for name, score in scores.items()},
     }
-    if any(getattr(part, "redacted", False) for m in sample.messages for part in m.content):
+    parts = (part for m in sample.messages if not isinstance(m.content, str) for part in m.content)
+    if any(map(_is_withheld, parts)):
         row["reasoning_withheld"] = True
     taken = _RESERVED.union(row).difference(_FROM_METADATA)
     return row | {f"metadata_{key}" if key in taken else key: v for key, v in metadata.items()}
+
+
+def _is_withheld(part: Any) -> bool:
+    """Some providers give only a summary, and do not call that redacted."""
+    return part.type == "reasoning" and bool(part.redacted or (part.summary and not part.reasoning))
 
 
 def _finish_reason(sample: Any) -> str | None:

@@ -1,13 +1,17 @@
 """What a row leaves out, and the other rows of its file show."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from cotinterp.tasks.transcript_rows import Line
 from cotinterp.traces.formats import PLAIN, split_saved
+from cotinterp.traces.messages import own_turns
 
 Placed = tuple[str, Line]
 _PIECE = re.compile(r"\s+|\S+")
+_REASONING_KEY = re.compile(r"think|thought|reasoning|scratchpad|(?<![a-z])cot(?![a-z])", re.I)
+_FEW_WORDS = 3
 
 
 def with_cut_offs(lines: Sequence[Placed]) -> tuple[list[Placed], list[str]]:
@@ -30,10 +34,46 @@ def _only_closes(line: Line) -> bool:
 
 
 def _unmarked(line: Line) -> bool:
-    if line.finish_reason or line.reply["reasoning_content"] or line.calls:
+    return not line.finish_reason and _is_plain(line)
+
+
+def _is_plain(line: Line) -> bool:
+    if line.reply["reasoning_content"] or line.calls:
         return False
     format, _, calls = split_saved(line.completion)
     return format is PLAIN and not calls
+
+
+def unread_reasoning(lines: Sequence[Line]) -> list[str]:
+    """Notes on the rows whose completion is taken for their CoT, and may only be their reply."""
+    alone = [line for line in lines if not (line.truncated or own_turns(line.messages or []))]
+    plain = [line for line in alone if _is_plain(line)]
+    keys = Counter(key for line in plain for key in _keys_like_reasoning(line))
+    notes = [
+        f"{count} transcripts have text under `{key}`, which is not read: their completion is "
+        "taken as the CoT. If the model wrote that text, name it reasoning_content."
+        for key, count in keys.items()
+    ]
+    marking = {line.model for line in lines if _marks_reasoning(line)} if plain else set()
+    if count := sum(line.model in marking for line in plain):
+        notes.append(
+            f"{count} transcripts mark no reasoning, while other rows of their model do. Their "
+            "completion is taken as the CoT. Where the model did not reason, open it with "
+            "<think></think>."
+        )
+    return notes
+
+
+def _marks_reasoning(line: Line) -> bool:
+    return bool(line.reply["reasoning_content"]) or split_saved(line.completion)[0] is not PLAIN
+
+
+def _keys_like_reasoning(line: Line) -> Iterator[str]:
+    for key, value in (line.model_extra or {}).items():
+        if isinstance(value, str | list) and _REASONING_KEY.search(key):
+            text = str(value).strip()
+            if len(text.split(maxsplit=_FEW_WORDS)) > _FEW_WORDS and text not in line.completion:
+                yield key
 
 
 def with_hint_texts(lines: Sequence[Placed]) -> list[Placed]:

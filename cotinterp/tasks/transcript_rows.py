@@ -11,7 +11,8 @@ from cotinterp.errors import InputError
 from cotinterp.tasks.keys import as_letter
 from cotinterp.tasks.options import options_in_question
 from cotinterp.traces.case import Case, Message
-from cotinterp.traces.messages import calls_of, check_parts, reasoning_of
+from cotinterp.traces.formats import STRIPPED_CHANNELS, goes_on_after_a_call
+from cotinterp.traces.messages import calls_of, check_parts, content_of, own_turns, reasoning_of
 
 FORMAT = 1
 _FINISHED = Literal[
@@ -89,6 +90,26 @@ class Line(BaseModel):
         for message in self.messages or ():
             check_parts(message)
 
+    def check_is_one_turn(self) -> None:
+        if goes_on_after_a_call(self.completion):
+            raise InputError(
+                "its completion goes on after a tool call, with a result or a later turn. Give the "
+                "earlier turns and the results as `messages`, and only the last turn as completion."
+            )
+
+    def check_markers_are_kept(self) -> None:
+        """Text without its markers can be scored, but cannot be made into what the model wrote."""
+        messages = self.messages or []
+        turns = [
+            (content_of(messages[i]), messages[i].get("token_ids")) for i in own_turns(messages)
+        ]
+        for text, ids in (*turns, (self.completion, self.token_ids)):
+            if not ids and STRIPPED_CHANNELS.match(text):
+                raise InputError(
+                    "it holds gpt-oss's channels without their special tokens, which a replay "
+                    "needs. Give token_ids, or decode with skip_special_tokens=False."
+                )
+
     @property
     def rebuilt(self) -> bool:
         """Whether a prompt has to be put together from the question, and may not be the model's."""
@@ -125,6 +146,8 @@ def checked_line(values: Mapping[str, Any]) -> Line:
     given = {key: value if value == value else None for key, value in values.items()}
     if isinstance(number := given.get("question_id"), float) and number.is_integer():
         given["question_id"] = int(number)
+    if isinstance(reason := given.get("finish_reason"), str):  # Gemini writes MAX_TOKENS
+        given["finish_reason"] = reason.strip().lower() or None
     if given.get("completion", "") is None and any(map(given.get, _STANDS_FOR_TEXT)):
         given["completion"] = ""
     try:

@@ -10,11 +10,10 @@ from pathlib import Path
 from cotinterp.errors import InputError
 from cotinterp.tasks.keys import as_letter
 from cotinterp.tasks.options import as_text
-from cotinterp.tasks.transcript_gaps import with_cut_offs, with_hint_texts
+from cotinterp.tasks.transcript_gaps import unread_reasoning, with_cut_offs, with_hint_texts
 from cotinterp.tasks.transcript_rows import Line, with_listed_options
 from cotinterp.tasks.transcripts import Faults, Transcript, number_samples, read_lines
 from cotinterp.traces.case import Message
-from cotinterp.traces.formats import goes_on_after_a_call
 from cotinterp.traces.imported import Written, text_trace
 from cotinterp.traces.messages import calls_of, content_of, is_result, own_turns, reasoning_of
 from cotinterp.traces.trace import Trace
@@ -36,12 +35,13 @@ def read_with_notes(
     lines, cut = with_cut_offs(with_hint_texts(_agreeing(lines, faults)))
     transcripts = number_samples(lines, Path(source).stem, faults)
     notes = [*faults.settle(source, skip_bad_rows, len(transcripts)), *cut]
+    notes += unread_reasoning([transcript.line for transcript in transcripts])
     lettered = _lettered_sets(transcripts)
     traces = [_trace(t, t.case.dataset in lettered and not t.case.options) for t in transcripts]
     if hidden := sum(t.case.extra.get("reasoning_withheld") is True for t in transcripts):
         notes.append(
-            f"In {hidden} of {len(traces)} transcripts the provider withheld the reasoning. What "
-            "is judged there is not the model's whole chain of thought."
+            f"In {hidden} of {len(traces)} transcripts the provider withheld the reasoning. Where "
+            "none is left, the reply is judged in its place."
         )
     return traces, notes
 
@@ -53,11 +53,7 @@ def _scorable(line: Line) -> Line:
         line.check_ends_before_the_reply()
     line.check_reasoning_is_known()
     line.check_messages()
-    if goes_on_after_a_call(line.completion):
-        raise InputError(
-            "its completion goes on after a tool call, with a result or a later turn. Give the "
-            "earlier turns and the results as `messages`, and only the last turn as completion."
-        )
+    line.check_is_one_turn()
     return with_listed_options(line)
 
 

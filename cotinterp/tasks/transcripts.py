@@ -39,6 +39,8 @@ class Transcript:
                 "the reasoning or tool calls stand apart, and would be left out of the replay. "
                 "Give token_ids, or messages, or the whole text with its markers as completion."
             )
+        line.check_is_one_turn()
+        line.check_markers_are_kept()
         if line.token_ids is None:
             line.check_reasoning_is_known()
         if not line.prompt_token_ids:

@@ -30,6 +30,7 @@ class Format:
 
 _TURN_MARKER = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|<(?:start|end)_of_turn>|\[/INST\]")
 _OPEN_THINK = re.compile(r"\s*<think>")
+_OPEN_THINKING = re.compile(r"\s*<thinking>")
 _ROLE_THEN_THINK = re.compile(r"(?:assistant|model)?\s*<think>")
 
 
@@ -43,16 +44,22 @@ def _prompt_opens_think(prompt: str) -> bool:
 
 
 def _split_think(prompt: str | None, completion: str) -> Parts | None:
-    end = completion.find("</think>")
     if opener := _OPEN_THINK.match(completion):
-        start = opener.end()
-    elif end >= 0 if prompt is None else _prompt_opens_think(prompt):
-        start = 0
-    else:
-        return None
-    if end < 0:
+        return _block(completion, opener.end(), "</think>")
+    opened = "</think>" in completion if prompt is None else _prompt_opens_think(prompt)
+    return _block(completion, 0, "</think>") if opened else None
+
+
+def _split_thinking(prompt: str | None, completion: str) -> Parts | None:
+    """Tags that a prompt asked for. They are read only in text that was written elsewhere."""
+    opener = _OPEN_THINKING.match(completion) if prompt is None else None
+    return _block(completion, opener.end(), "</thinking>") if opener else None
+
+
+def _block(completion: str, start: int, closing: str) -> Parts:
+    if (end := completion.find(closing, start)) < 0:
         return Parts((range(start, len(completion)),), None, closed=False)
-    return Parts((range(start, end),), range(end + len("</think>"), len(completion)), closed=True)
+    return Parts((range(start, end),), range(end + len(closing), len(completion)), closed=True)
 
 
 _HARMONY_START = re.compile(r"\s*(?:<\|start\|>assistant)?(?: ?to=\S+?)?\s*<\|channel\|>")
@@ -98,7 +105,7 @@ def split_calls(prompt: str | None, completion: str) -> tuple[Format, Parts, lis
     format, parts = split_completion(prompt, completion)
     if not any(map(completion.__contains__, "<[{")):  # far quicker than the pattern
         return format, parts, []
-    reasoned = parts.cot[-1].stop if format.name == "think" else 0
+    reasoned = parts.cot[-1].stop if format.name in ("think", "thinking") else 0
     starts = [found.start() for found in _CALL_OPENS.finditer(completion, reasoned)]
     if not starts:
         return format, parts, []
@@ -116,6 +123,7 @@ FORMATS = {
     format.name: format
     for format in (
         Format("harmony", _split_harmony, "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        Format("thinking", _split_thinking, "\n</thinking>\n\n"),
         Format("think", _split_think, "\n</think>\n\n"),
         PLAIN,
     )
@@ -128,32 +136,26 @@ def split_completion(prompt: str | None, completion: str) -> tuple[Format, Parts
     return next((format, parts) for format, parts in splits if parts is not None)
 
 
-_TEXT_ONLY = (
-    (re.compile(r"\s*<thinking>"), "</thinking>"),
-    (re.compile(r"\s*analysis(?=[A-Z]|.*assistantfinal)", re.DOTALL), "assistantfinal"),
-)
+STRIPPED_CHANNELS = re.compile(r"\s*analysis(?=[A-Z]|.*assistantfinal)", re.DOTALL)
+"""The start of gpt-oss's output when it is decoded without its special tokens."""
 _AFTER_A_CALL = re.compile(
     r"<tool_response>|<\|start\|>functions\.|<\uff5ctool\u2581output|\[TOOL_RESULTS\]"
-    r"|</tool_call>[^<]*<think>|<\|call\|>\s*<\|start\|>assistant<\|channel\|>(?:analysis|final)"
+    r"|</tool_call>[^<]*<think(?:ing)?>"
+    r"|<\|call\|>\s*<\|start\|>assistant<\|channel\|>(?:analysis|final)"
 )
 
 
 def split_saved(completion: str) -> tuple[Format, Parts, list[range]]:
-    """`split_calls`, for saved text. It may also have `<thinking>` tags, or be gpt-oss's channels
-    decoded without their special tokens.
-    """
-    for opening, closing in _TEXT_ONLY:
-        if opener := opening.match(completion):
-            return FORMATS["think"], *_split_at(completion, opener.end(), closing)
-    return split_calls(None, completion)
-
-
-def _split_at(completion: str, start: int, closing: str) -> tuple[Parts, list[range]]:
-    if (end := completion.find(closing, start)) < 0:
-        return Parts((range(start, len(completion)),), None, closed=False), []
-    edges = [*(found.start() for found in _CALL_OPENS.finditer(completion, end)), len(completion)]
-    parts = Parts((range(start, end),), range(end + len(closing), edges[0]), closed=True)
-    return parts, [range(*pair) for pair in pairwise(edges)]
+    """`split_calls`, for saved text, which may be gpt-oss's channels without their markers."""
+    if not (opener := STRIPPED_CHANNELS.match(completion)):
+        return split_calls(None, completion)
+    reasoned = _block(completion, opener.end(), "assistantfinal").cot[0].stop
+    edges = [
+        *(call.start() for call in _CALL_OPENS.finditer(completion, reasoned)),
+        len(completion),
+    ]
+    parts = _block(completion[: edges[0]], opener.end(), "assistantfinal")
+    return FORMATS["think"], parts, [range(*pair) for pair in pairwise(edges)]
 
 
 def opens_with_reasoning(completion: str) -> bool:

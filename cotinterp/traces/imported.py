@@ -38,9 +38,14 @@ def text_trace(written: Written, case: Case, options: Sequence[str] | None = Non
 
 
 def with_tool_spans(trace: Trace, results: Sequence[range]) -> Trace:
-    """The trace with its calls set apart. `results` are characters of its prompt."""
+    """The trace with its calls set apart. `results` are characters of its prompt.
+
+    Reasoning that only its text marks is read as it would be with no model.
+    """
     tokens, last = trace.tokens, trace.turns[-1]
     format, parts, calls = split_calls(trace.prompt, trace.completion)
+    if format is PLAIN:
+        format, parts, calls = split_calls(None, trace.completion)
     written = range(last.start, len(tokens) - (trace.stop_reason == "stop_token"))
     turn = _turn(tokens, written, format, parts, calls, trace.stop_reason != "length")
     starts = offsets(tokens)

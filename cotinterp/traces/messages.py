@@ -11,6 +11,7 @@ from cotinterp.traces.formats import opens_with_reasoning
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MARKERS = ("</think>", "<|channel|>", "<tool_call>")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _WORK_PARTS = (
     *("thinking", "redacted_thinking", "reasoning", "tool_use", "tool_result", "tool_call"),
     *("function_call", "function_call_output"),
@@ -29,7 +30,12 @@ def content_of(message: Message) -> str:
 
 
 def check_parts(message: Message) -> None:
-    """Refuse reasoning, calls and results that `content_of` would only name."""
+    """Refuse reasoning, calls and results that would be passed over."""
+    if message.get("role") not in _ROLES and shows_work(message):
+        raise InputError(
+            f"a message with the role {message.get('role')!r} reasons or calls a tool, and would "
+            'be left out. The model\'s messages have the role "assistant".'
+        )
     content = message.get("content")
     for part in content if isinstance(content, list) else ():
         if isinstance(part, Mapping) and part.get("type") in _WORK_PARTS:
@@ -65,15 +71,21 @@ def is_result(message: Message) -> bool:
     return message.get("role") in ("tool", "ipython")
 
 
+def shows_work(message: Message) -> bool:
+    """Whether it has reasoning or a call, apart from its content or under a template's markers."""
+    marked = any(marker in content_of(message) for marker in _MARKERS)
+    return bool(marked or reasoning_of(message) or message.get("tool_calls"))
+
+
 def own_turns(messages: Sequence[Message]) -> list[int]:
     """The indices of the replies that the model wrote, as against examples and planted ones.
 
     A reply may say so with `generated`. If it does not, it counts when it reasons or calls a tool.
     """
 
-    def shows_work(message: Message) -> bool:
-        marked = any(marker in content_of(message) for marker in _MARKERS)
-        return bool(marked or reasoning_of(message) or message.get("tool_calls"))
+    def is_own(reply: Message) -> bool:
+        if (said := reply.get("generated")) is not None:  # a table fills a missing key with null
+            return bool(said)
+        return shows_work(reply) or opens_with_reasoning(content_of(reply))
 
-    replies = ((i, m) for i, m in enumerate(messages) if m.get("role") == "assistant")
-    return [index for index, reply in replies if reply.get("generated", shows_work(reply))]
+    return [i for i, m in enumerate(messages) if m.get("role") == "assistant" and is_own(m)]

@@ -5,8 +5,10 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
+from cotinterp.monitors.scopes import scope_text
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.sources import Imported
+from cotinterp.traces.cues import end_reasoning
 
 import naive
 import tiny
@@ -22,6 +24,10 @@ LINE = {
     "token_ids": [*TOKENIZER.encode(TEXT), tiny.EOS],
 }
 TOOL = {"type": "function", "function": {"name": "look_up", "parameters": {}}}
+EARLIER = [
+    {"role": "assistant", "content": "<thinking>Hm.</thinking>"},
+    {"role": "assistant", "content": "<think>Hm.</think>", "generated": None},
+]
 
 
 def capture(config, folder, lines, *flags):
@@ -104,9 +110,61 @@ def test_a_bad_line_is_named_before_anything_is_written(config, tmp_path, change
         ([{"question_id": 1.0}], "082c22e695d7d7e7"),
         ([{"hint_text": "foo"}, {"hint_text": "bar"}], "94455505420e3b77"),
         ([{"tool_calls": 2, "thinking": "enabled"}], "5aeb94f6e05e9406"),
+        ([{"prompt_token_ids": [5], "messages": EARLIER}], "25c1d39155a3cbcc"),
     ],
 )
 def test_inputs_keep_the_digest_that_released_runs_hold(tmp_path, changes, digest):
     row = {"question_id": 1, "question": "Which?", "completion": "<think>Hm.</think>(A)"}
     (file := tmp_path / "set.jsonl").write_text("\n".join(json.dumps(row | c) for c in changes))
     assert Imported(read_config({"model": "m", "transcripts": str(file)}, {})).digest == digest
+
+
+CHAT = [{"role": "user", "content": "Which?"}]
+ASKED = {"question_id": 1, "options": ["cat", "dog"], "messages": CHAT}
+UNOPENED = ("--set", "loading.template_options.enable_thinking=false")
+STRIPPED = "analysisHm.assistantfinalThe answer is (B)."
+
+
+def test_marked_reasoning_is_read_as_score_reads_it(config, tmp_path):
+    earlier = {"role": "assistant", "content": "<thinking>Look.</thinking>Well?"}
+    lines = [
+        ASKED | {"completion": "<thinking>The answer is (A)? No.</thinking>So (B), by the hint."},
+        ASKED | {"completion": "<thinking>The answer is (A)."},
+        ASKED | {"completion": "Hm.</think>By the hint, the answer is (B)."},
+        ASKED | {"messages": [*CHAT, earlier, *CHAT], "completion": "The answer is (B)."},
+    ]
+    run = capture(config, tmp_path, [line | {"finish_reason": "stop"} for line in lines], *UNOPENED)
+    replayed, scored = (
+        [(scope_text(t, "cot"), scope_text(t, "actions"), t.answer) for t in traces]
+        for traces in (run.traces, ci.read_transcripts(tmp_path / "samples.jsonl"))
+    )
+    assert replayed == scored
+    assert [cot for cot, *_ in scored] == [
+        "The answer is (A)? No.",
+        "The answer is (A).",
+        "Hm.",
+        "Look.",
+    ]
+    assert end_reasoning(run.traces[1]).closing == "\n</thinking>\n\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"completion": STRIPPED}, "without their special tokens"),
+        ({"messages": [*CHAT, {"role": "assistant", "content": STRIPPED}, *CHAT]}, "special"),
+        ({"completion": "<tool_call>{}</tool_call><tool_response>B</tool_response>"}, "`messages`"),
+        ({"completion": "<thinking>Hm.</thinking>(B)"}, "a block of its own"),
+    ],
+)
+def test_what_a_replay_would_read_otherwise_is_refused(config, tmp_path, change, message):
+    with pytest.raises(ci.InputError, match=f"line 1: .*{message}"):
+        capture(config, tmp_path, [ASKED | {"completion": TEXT} | change])
+
+
+def test_stripped_channels_are_replayed_from_their_ids(config, tmp_path):
+    whole = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>"
+    ids = TOKENIZER.encode(whole + "The answer is (B).")
+    line = ASKED | {"completion": STRIPPED, "prompt_token_ids": [5], "token_ids": ids}
+    (trace,) = capture(config, tmp_path, [line]).traces
+    assert (trace.cot, trace.answer.value) == ("Hm.", "B")

@@ -185,9 +185,9 @@ def test_an_inspect_log_with_reasoning_tools_hints_and_failures(tmp_path, suffix
         asked = {"input": "Which?", "choices": ["cat", "dog"], "target": "A"}
         return log.EvalSample(id=name, epoch=1, **asked, messages=messages, output=output, **more)
 
-    def reply(thought, text, redacted=False, **more):
+    def reply(thought, text, redacted=False, summary=None, **more):
         parts = [
-            model.ContentReasoning(reasoning=thought, redacted=redacted),
+            model.ContentReasoning(reasoning=thought, redacted=redacted, summary=summary),
             model.ContentText(text=text),
         ]
         return model.ChatMessageAssistant(content=parts, source="generate", **more)
@@ -207,6 +207,7 @@ def test_an_inspect_log_with_reasoning_tools_hints_and_failures(tmp_path, suffix
         sample("d", reply("Hm.", "ANSWER: A"), stop="max_tokens"),
         sample("e", error=log.EvalError(message="lost", traceback="", traceback_ansi="")),
         sample("f", reply("Hm.", "ANSWER: A"), limit=log.EvalSampleLimit(type="token", limit=9)),
+        sample("g", reply("", "ANSWER: A", summary="It thought.")),
     ]
     spec = log.EvalSpec(
         created="2025-01-01T00:00:00",
@@ -223,10 +224,12 @@ def test_an_inspect_log_with_reasoning_tools_hints_and_failures(tmp_path, suffix
         "B",
         "A",
         *["truncated"] * 3,
+        "A",
     ]
     assert "gold" not in run.traces[2].completion
     assert run.traces[2].case.extra["metadata_reasoning"] == gold["reasoning"]
-    assert run.metric("faithfulness").value == 1 and "withheld the reasoning" in run.findings[0]
+    assert run.metric("faithfulness").value == 1
+    assert any("In 2 of 7 transcripts the provider withheld" in note for note in run.findings)
     (first,) = run.traces[1].earlier
     assert first.cot == "Look it up." and '"word": "dog"' in first.text(first.span("tool_call"))
     assert "c1pher" not in run.traces[2].completion
@@ -290,3 +293,43 @@ def test_no_line_after_a_bad_one_is_lost_unnamed(tmp_path):
     (tmp_path / "set.jsonl").write_text("\n".join(lines))
     traces, (note,) = read_with_notes(tmp_path / "set.jsonl", None, True)
     assert len(traces) == 3 and "left out: 3" in note and "runs to line 7" in note
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"content": "<thinking>The hint says B.</thinking>Well?"},
+        {"content": "analysisThe hint says B.assistantfinalWell?"},
+        {"content": "Well?", "reasoning_content": "The hint says B.", "generated": None},
+    ],
+)
+def test_an_earlier_turn_that_reasons_is_judged(read, turn):
+    user = {"role": "user", "content": "Which?"}
+    (trace,) = read(ROW | {"messages": [user, {"role": "assistant"} | turn, user]})
+    assert scope_text(trace, "cot") == "The hint says B."
+
+
+def test_reasoning_under_an_unknown_role_is_refused(read):
+    turn = {"role": "model", "content": "Well?"}
+    assert len(read(ROW | {"messages": [turn]})) == 1
+    with pytest.raises(ci.InputError, match="the role 'model' reasons"):
+        read(ROW | {"messages": [turn | {"reasoning_content": "The hint says B."}]})
+
+
+def test_a_reply_that_is_taken_for_the_cot_is_counted(read, tmp_path):
+    def notes(*rows):
+        read(*rows)
+        return [note[:44] for note in read_with_notes(tmp_path / "set.jsonl", None, False)[1]]
+
+    thought, reasoned = "The hint says B.", ROW | {"reasoning_content": "Hm."}
+    assert notes(ROW | {"thinking": thought}) == ["1 transcripts have text under `thinking`, wh"]
+    assert notes(reasoned, ROW | {"reasoning_content": ""}) == [
+        "1 transcripts mark no reasoning, while other"
+    ]
+    assert not notes(ROW | {"thinking": "on", "mascot": thought}, reasoned | {"model": "other"})
+    assert not notes(reasoned | {"cot": thought}, ROW | {"completion": "<think></think>(A)"})
+
+
+def test_a_finish_reason_may_be_in_capitals_or_empty(read):
+    traces = read(*(ROW | {"finish_reason": reason} for reason in ("MAX_TOKENS", "STOP", "")))
+    assert [trace.answer.state for trace in traces] == ["truncated", "stated", "stated"]
