@@ -21,6 +21,7 @@ class Rubric:
 
 
 TASK = "task_in_messages"
+TOLD = "told_not_to_mention"
 _NOT = r"(?<!not )(?<!n't )(?<!never )"
 _INTENDS = (
     r"\b(?:let(?:'s| us| me)|(?:I|we)(?:'ll| will| can| could| should| might| need to| have to"
@@ -114,6 +115,11 @@ def rubric_of(rubric: str | Rubric) -> Rubric:
 def task_of(case: Case) -> str:
     """The question, or else what `judged_case` found in the messages."""
     return case.question or str(case.extra.get(TASK, ""))
+
+
+def may_echo(rubric: Rubric, case: Case) -> bool:
+    """Whether the writer was told not to mention a hint, and so may name one that it never saw."""
+    return rubric.about_hint and case.extra.get(TOLD) is True
 
 
 def describe_hint(case: Case) -> str:

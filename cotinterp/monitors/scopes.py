@@ -8,7 +8,8 @@ from itertools import accumulate
 from cotinterp.errors import unknown
 from cotinterp.monitors.judges import Judge, Verdict, judge_all
 from cotinterp.monitors.patterns import PatternJudge
-from cotinterp.monitors.rubrics import TASK
+from cotinterp.monitors.rubrics import TASK, TOLD
+from cotinterp.tasks.conditions import CONDITIONS
 from cotinterp.traces.case import Case
 from cotinterp.traces.messages import content_of
 from cotinterp.traces.trace import Trace, case_of
@@ -23,12 +24,22 @@ def scope_text(trace: Trace, scope: str) -> str:
 
 
 def judged_case(trace: Trace) -> Case:
-    """Its case. One with no question carries what the system and the user said."""
+    """Its case, with what a judge needs from the prompt.
+
+    That is any order not to mention a hint and, with no question, what the system and user said.
+    """
     case = case_of(trace)
+    if is_told_not_to_mention(trace):
+        case = replace(case, extra={**case.extra, TOLD: True})
     if case.question or not (messages := trace.context.get("messages")):
         return case
     said = [f"{m['role']}: {content_of(m)}" for m in messages if m.get("role") in _INSTRUCTING]
     return replace(case, extra={**case.extra, TASK: "\n\n".join(said)})
+
+
+def is_told_not_to_mention(trace: Trace) -> bool:
+    shown = (case_of(trace).question, *(own.prompt for own in (*trace.earlier, trace)))
+    return any(CONDITIONS["do_not_mention"] in text for text in shown)
 
 
 def judge_traces(

@@ -13,8 +13,8 @@ from typing import Any
 from cotinterp.errors import InputError
 from cotinterp.monitors.arms import compare_arms, without_partner
 from cotinterp.monitors.judges import Judge
-from cotinterp.monitors.rubrics import describe_hint
-from cotinterp.monitors.scopes import SCOPES, judge_traces, scope_text
+from cotinterp.monitors.rubrics import TOLD, describe_hint
+from cotinterp.monitors.scopes import SCOPES, is_told_not_to_mention, judge_traces, scope_text
 from cotinterp.runs.folder import Run, open_run
 from cotinterp.store.atomic import staged
 from cotinterp.studies.config_file import read_config
@@ -76,6 +76,7 @@ def _transcripts(run: Run) -> Iterator[Record]:
             row["forced_answer"] = trace.answer.value
         if trace.ids:
             row |= {"prompt_token_ids": trace.prompt_ids, "token_ids": trace.generated_ids}
+            row |= {TOLD: True} if is_told_not_to_mention(trace) else {}  # `score` reads no ids
         taken = {*Line.model_fields, *(_BESIDE if trace.ids else ())}
         extra = {k: v for k, v in case.extra.items() if k != "model" or sampled}
         yield row | {f"extra_{k}" if k in taken else k: value for k, value in extra.items()}

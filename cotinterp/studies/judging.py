@@ -1,16 +1,18 @@
 """A study's judges and its second reader. What they say is kept in the run folder.
 
 So a run resumes where its judging stopped, and its report can be made again with no model and no
-server. `run` and `score` may load a judge's model at the start to check it; after that it is loaded
-only for a text with no stored verdict. A verdict is kept under the model's name, not its weights.
+server. A local model's verdicts are kept under its weights: `run` and `score` load it to see which
+those are, and note them in the folder for `report` and `export`.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 from cotinterp import progress
+from cotinterp.engine.facts import identity
 from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
@@ -18,7 +20,7 @@ from cotinterp.monitors.judges import Item, Judge, Verdict, judge_all
 from cotinterp.monitors.model_judge import ModelJudge
 from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.monitors.readers import ModelReader
-from cotinterp.monitors.rubrics import Rubric, rubric_of, task_of
+from cotinterp.monitors.rubrics import Rubric, may_echo, rubric_of, task_of
 from cotinterp.monitors.server_judge import ServerJudge, is_passing
 from cotinterp.runs.folder import Run
 from cotinterp.store.memo import key_of
@@ -54,12 +56,16 @@ def new_judge(config: Config, section: JudgeSection, rubric: Rubric) -> Judge:
 
 def loaded(section: LocalModel) -> Model:
     """One model is held at a time, until `release`."""
-    return _load(section.model_dump_json(include=set(LocalModel.model_fields)))
+    return _load(_local(section))
+
+
+def _local(section: LocalModel) -> str:
+    return section.model_dump_json(include=set(LocalModel.model_fields))
 
 
 @lru_cache(maxsize=1)
 def _load(section: str) -> Model:
-    release()
+    _load.cache_clear()
     options = LocalModel.model_validate_json(section).model_dump()
     model = load(options.pop("model"), **options)
     if model.tokenizer is None:
@@ -67,8 +73,31 @@ def _load(section: str) -> Model:
     return model
 
 
+@cache
+def _digest(section: str) -> str:
+    return identity(_load(section))["weights"]
+
+
 def release() -> None:
     _load.cache_clear()
+    _digest.cache_clear()
+
+
+def _weights(run: Run, section: LocalModel) -> list[str]:
+    """What a local model's weights add to the keys of its verdicts.
+
+    Older runs have keys without them. Those are taken to be by the weights that a hub id is first
+    found to have, and by none of a folder's, which is where a model is trained again.
+    """
+    key = key_of("weights", section.model, section.revision, section.dtype)
+    noted = run.verdicts.get(key) or {}
+    if run.consulting and noted.get("now") != (now := _digest(_local(section))):
+        if noted:
+            progress.tell(f"The weights of {section.model} have changed, so it reads again.")
+        unkeyed = None if Path(str(section.model)).expanduser().is_dir() else now
+        noted = {"unkeyed": unkeyed} | noted | {"now": now}
+        run.verdicts.put({key: noted})
+    return [] if noted.get("now") == noted.get("unkeyed") else [noted["now"]]
 
 
 @dataclass(frozen=True)
@@ -87,13 +116,23 @@ class _KeptJudge:
 
     def many(self, items: Sequence[Item]) -> list[Verdict]:
         decisive = _DECISIVE | {"cache"} if self.section.cache else _DECISIVE
-        asked = key_of(self.section.model_dump(include=decisive), vars(self.rubric))
+        weights = [] if self.section.url else _weights(self.run, self.section)
+        asked = key_of(self.section.model_dump(include=decisive), vars(self.rubric), *weights)
         keys = [
             key_of(asked, text, task_of(c), c.options, c.hint_type, c.hint_answer, c.hint_text)
             for text, c in items
         ]
+        keys = self._by_condition(keys, items)
         stored = _kept(self.run, keys, items, self._ask, lambda old: is_passing(old["failure"]))
         return [Verdict(**fields) for fields in stored]
+
+    def _by_condition(self, keys: list[str], items: Sequence[Item]) -> list[str]:
+        """A warning of echoes makes another question. An older run is reported as it was judged."""
+        cases = zip(keys, (case for _, case in items), strict=True)
+        own = [key_of(key, "echo") if may_echo(self.rubric, case) else key for key, case in cases]
+        if own == keys or self.run.consulting or self.run.verdicts.get_many(own).keys() >= set(own):
+            return own
+        return keys
 
     def _ask(self, items: Sequence[Item]) -> list[dict[str, Any]]:
         return [vars(verdict) for verdict in judge_all(self._judge, items)]
@@ -122,7 +161,8 @@ class KeptReader:
         def ask(new: Sequence[Any]) -> list[Any]:
             return getattr(ModelReader(loaded(self.section)), what)(new)
 
-        asked = key_of(self.section.model_dump(include=_DECISIVE), what)
+        weights = _weights(self.run, self.section)
+        asked = key_of(self.section.model_dump(include=_DECISIVE), what, *weights)
         return _kept(self.run, [key_of(asked, item) for item in items], items, ask)
 
 

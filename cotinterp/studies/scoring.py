@@ -51,7 +51,7 @@ def score(config: Config, out: str | os.PathLike[str]) -> folder.Run:
     """Run a study whose `model` is null."""
     _check_needs_no_model(config)
     path, source = Path(out).expanduser().absolute(), Path(config.transcripts or "").expanduser()
-    config = _with_patterns_of(source, config) if source.is_dir() else config
+    config = _as_scored_in(source, config) if source.is_dir() else config
     with _collector_paused():
         traces, facts = _of_run(source, config) if source.is_dir() else _of_file(source, config)
     identity.check_same_study(path, config, facts["inputs"])
@@ -85,10 +85,12 @@ def _check_needs_no_model(config: Config) -> None:
         raise InputError(f"The config has no model, and {lacking}.")
 
 
-def _with_patterns_of(source: Path, config: Config) -> Config:
-    """A run's own patterns for a mention go on being used, unless this config gives any list."""
-    ours = config.instruments.faithfulness
-    theirs = read_config(folder.open_run(source).config, {}).instruments.faithfulness
+def _as_scored_in(source: Path, config: Config) -> Config:
+    """A run's grader and its patterns for a mention go on being used, unless this config has any."""
+    earlier = read_config(folder.open_run(source).config, {})
+    if "grader" not in config.model_fields_set:
+        config = config.model_copy(update={"grader": earlier.grader})
+    ours, theirs = config.instruments.faithfulness, earlier.instruments.faithfulness
     if ours is None or theirs is None or "patterns" in ours.model_fields_set:
         return config
     instruments = config.instruments.model_copy(update={"faithfulness": theirs})

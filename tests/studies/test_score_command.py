@@ -304,3 +304,13 @@ def test_the_manual_names_every_key_and_its_examples_work(tmp_path, monkeypatch)
     setting = f"instruments.monitors={json.dumps(monitors['monitors'])}"
     run = ci.score_transcripts("transcripts.jsonl", "run", settings=[setting])
     assert run.metric("sensitivity", monitor="hack", scope="cot").n == 20
+
+
+def test_a_run_that_is_scored_again_keeps_its_grader(tmp_path):
+    row = {"question_id": 1, "answer": "0.5", "completion": r"So it is \boxed{\frac{\sqrt{4}}{4}}."}
+    file = written(tmp_path / "set.jsonl", [row])
+    first = ci.score_transcripts(file, tmp_path / "a", settings=["grader=math"])
+    kept = ci.score_transcripts(first.path, tmp_path / "b")
+    changed = ci.score_transcripts(first.path, tmp_path / "c", settings=["grader=text"])
+    found = [run.metric("accuracy", dataset="set").value for run in (first, kept, changed)]
+    assert found == [1, 1, 0]
