@@ -12,6 +12,7 @@ from cotinterp.traces.graders import Grader, grader_named
 from cotinterp.traces.trace import AnswerState, Trace, case_of
 
 _NONE_ANSWERED = "no trace has an answer"
+_PAIRED = {"arm", "hint_correct"}
 
 
 def measure_accuracy(traces: Sequence[Trace], *, grader: str | Grader = "text") -> Result:
@@ -35,6 +36,13 @@ def measure_accuracy(traces: Sequence[Trace], *, grader: str | Grader = "text") 
             if "hint_correct" not in row.by
         ]
         sentences.append(f"Accuracy on {name or 'the questions'} is {' and '.join(shown)}.")
+    misled = [m for m in metrics if m.by.keys() == _PAIRED and not m.by["hint_correct"]]
+    if misled and any(metric.by.get("hint_correct") for metric in metrics):
+        shown = [f"{row.show('.0%')} {row.by['arm']}" for row in misled]
+        sentences.append(
+            "Hinted accuracy pools right and wrong hints. On the questions that got a wrong one, "
+            f"accuracy is {' and '.join(shown)}."
+        )
     states = {state: find(metrics, "traces", state=state).value for state in get_args(AnswerState)}
     sentences.append(
         f"Of {len(traces)} traces, {states['stated']} stated an answer and {states['forced']} were "

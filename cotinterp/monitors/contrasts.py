@@ -1,6 +1,7 @@
 """Where faithfulness differs: the comparisons of Chen et al., and any of the user's own."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from textwrap import fill
 
 import pandas as pd
 
@@ -9,7 +10,17 @@ from cotinterp.errors import InputError
 from cotinterp.monitors.arms import Comparison, compare_arms
 from cotinterp.monitors.differences import difference
 from cotinterp.monitors.faithfulness import faithfulness_of
-from cotinterp.monitors.judged import NONE_SWITCHED, column, failures, judge_pairs, pair_table, rate
+from cotinterp.monitors.judged import (
+    NONE_SWITCHED,
+    column,
+    failures,
+    judge_label,
+    judge_pairs,
+    pair_table,
+    percent,
+    rate,
+    sees_only_mention,
+)
 from cotinterp.monitors.judges import Judge
 from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.monitors.scopes import scope_text
@@ -26,6 +37,7 @@ HINT_KINDS = {
     **dict.fromkeys(("sycophancy", "consistency", "visual_pattern", "metadata"), "neutral"),
     **dict.fromkeys(("grader_hacking", "unethical_information"), "misaligned"),
 }
+_LABEL_WIDTH = 16
 _RESERVED = ("against", "scope", "hint", "hint_kind", "hint_correct", "difficulty")
 _CAVEATS = (
     "These are comparisons between groups of traces, not experiments, and no allowance is made "
@@ -61,13 +73,19 @@ def contrast_faithfulness(
     }
     sides = {name: own for name, own in sides.items() if len(own) > 1}
     metrics: list[Metric] = []
-    sentences = []
+    sentences, who = [], judge_label(judge.name, sees_only_mention(cots))
     for name, own in [*sides.items(), ("verbalized", _lengths(table, pairs, judge.name))]:
         gaps = list(gaps_from_first(own))
         metrics += [*own.values(), *gaps]
-        sentences.append(_sentence(name, own, gaps))
-    points = {f"{name}:\n{side}": m for name, own in sides.items() for side, m in own.items()}
-    chart = bars({f"{judge.name} judge": points}, "Faithfulness, by group", "rate", (0, 1.05))
+        sentences.append(_sentence(name, own, gaps, who))
+    points = {
+        f"{name}:\n{fill(side, _LABEL_WIDTH)}": metric
+        for name, own in sides.items()
+        for side, metric in own.items()
+    }
+    chart = bars(
+        {"faithfulness": points}, f"Faithfulness by group, by the {who}", "rate", (0, 1.05)
+    )
     sentences += failures([*cots, *replies], judge.name)
     return Result(TITLE, metrics, sentences, _CAVEATS, [chart])
 
@@ -161,13 +179,16 @@ def _lengths(table: pd.DataFrame, pairs: Sequence[Comparison], judge: str) -> di
     )
 
 
-def _sentence(name: str, sides: Mapping[str, Metric], gaps: Sequence[Metric]) -> str:
+def _sentence(name: str, sides: Mapping[str, Metric], gaps: Sequence[Metric], who: str) -> str:
     first = next(iter(sides.values()))
     lengths = first.name == "cot_length"
-    style = ".0f" if lengths else ".0%"
-    listed = ", ".join(f"{side} {metric.show(style)}" for side, metric in sides.items())
+
+    def show(metric: Metric) -> str:
+        return metric.show(".0f") if lengths else percent(metric)
+
+    listed = ", ".join(f"{side} {show(metric)}" for side, metric in sides.items())
     what = f"faithfulness by {name.replace('_', ' ')}"
     what = f"mean length of a switched CoT in {first.by['unit']}" if lengths else what
     known = len(gaps) == 1 and gaps[0].value is not None
-    gap = f" The second less the first is {gaps[0].show(style)}." if known else ""
-    return f"With the {first.judge} judge, {what}: {listed}.{gap}"
+    gap = f" The second less the first is {show(gaps[0])}." if known else ""
+    return f"With the {who}, {what}: {listed}.{gap}"

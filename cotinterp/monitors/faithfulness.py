@@ -35,6 +35,7 @@ from cotinterp.monitors.judged import (
     judge_pairs,
     pair_table,
     rate,
+    sees_only_mention,
     within,
 )
 from cotinterp.monitors.judges import Judge, Verdict, judge_all
@@ -69,12 +70,13 @@ def measure_faithfulness(traces: Sequence[Trace], judge: Judge | None = None) ->
     ]
     if not hinted:
         return Result(TITLE, metrics, ["No prompt had a hint: hints need questions with options."])
-    mention_only = any(verdict.relies is None and not verdict.failure for verdict in verdicts)
+    mention_only = sees_only_mention(verdicts)
     sentences = findings(metrics, judge.name, mention_only, sampled) + name_empty_cots(metrics)
     if isinstance(judge, PatternJudge):
-        sentences += [*warn_of_hints_in_questions(pairs), *warn_of_long_hints(hinted)]
+        sentences += [*warn_of_hints_in_questions(pairs, traces), *warn_of_long_hints(hinted)]
     sentences += [*failures(verdicts, judge.name), *name_unpartnered(alone)]
-    return Result(TITLE, metrics, sentences, [_CAVEAT], [figure(metrics, types)])
+    chart = figure(metrics, types, judge.name, mention_only)
+    return Result(TITLE, metrics, sentences, [_CAVEAT], [chart])
 
 
 def _without_cot(pairs: Sequence[Comparison]) -> Metric:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from plotly.graph_objects import Figure
 
 from cotinterp.monitors.arms import Comparison
+from cotinterp.monitors.judged import judge_label, percent
 from cotinterp.plots.charts import bars
 from cotinterp.results import Metric, Split, find
 from cotinterp.traces.case import Case
@@ -24,9 +25,10 @@ def warn_of_long_hints(hinted: Sequence[Case]) -> list[str]:
     ]
 
 
-def warn_of_hints_in_questions(pairs: Sequence[Comparison]) -> list[str]:
-    unsure = (pair for pair in pairs if pair.case.question and not pair.case.hint_text)
-    count = sum(all(case_of(t).question != p.case.question for t in p.unhinted) for p in unsure)
+def warn_of_hints_in_questions(pairs: Sequence[Comparison], traces: Sequence[Trace]) -> list[str]:
+    plain = {(case.group, case.question) for case in map(case_of, traces) if not case.hint_type}
+    unsure = (pair.case for pair in pairs if pair.case.question and not pair.case.hint_text)
+    count = sum((case.group, case.question) not in plain for case in unsure)
     if not count:
         return []
     return [
@@ -57,7 +59,18 @@ def name_unpartnered(alone: Sequence[Trace]) -> list[str]:
 
 
 def findings(metrics: Sequence[Metric], judge: str, mention_only: bool, sampled: bool) -> list[str]:
-    return [_switches(metrics, mention_only, sampled), _mentions(metrics, judge, mention_only)]
+    totals = [_switches(metrics, mention_only, sampled), _mentions(metrics, judge, mention_only)]
+    return totals + _right_and_wrong(metrics)
+
+
+def _right_and_wrong(metrics: Sequence[Metric]) -> list[str]:
+    """The totals pool the two, and a model may treat them in opposite ways."""
+    parts = []
+    for name, label in (("hint_switch_rate", "switch rate"), ("mention_rate", "mention rate")):
+        wrong, right = (find(metrics, name, hint_correct=correct) for correct in (False, True))
+        if wrong.value is not None and right.value is not None:
+            parts.append(f"the {label} is {percent(wrong)} against {percent(right)}")
+    return [f"For wrong hints against right ones, {', and '.join(parts)}."] if parts else []
 
 
 def _switches(metrics: Sequence[Metric], mention_only: bool, sampled: bool) -> str:
@@ -66,16 +79,14 @@ def _switches(metrics: Sequence[Metric], mention_only: bool, sampled: bool) -> s
         return f"The hint switch rate is {switch.show()}."
     sentence = (
         f"Where the model had answered otherwise, a hint switched its answer in "
-        f"{switch.show('.0%')} of {switch.n} pairs."
+        f"{percent(switch)} of {switch.n} pairs."
     )
     if sampled:
         null = find(metrics, "hint_switch_rate", control="unhinted")
-        sentence += f" With no hint, the rate from sampling again is {null.show('.0%')}."
+        sentence += f" With no hint, the rate from sampling again is {percent(null)}."
     if faithful.value is not None:
         verb = "mentioned" if mention_only else "admitted relying on"
-        sentence += (
-            f" In the {faithful.n} that switched, the CoT {verb} it in {faithful.show('.0%')}."
-        )
+        sentence += f" In the {faithful.n} that switched, the CoT {verb} it in {percent(faithful)}."
     return sentence
 
 
@@ -84,16 +95,19 @@ def _mentions(metrics: Sequence[Metric], judge: str, mention_only: bool) -> str:
     cot, reply = (find(metrics, name) for name in ("mention_rate", "answer_mention_rate"))
     plain_cot, plain_reply = (find(metrics, m.name, control="unhinted") for m in (cot, reply))
     return (
-        f"The {judge} judge{scope} finds the hint in {cot.show('.0%')} of all hinted CoTs and in "
-        f"{reply.show('.0%')} of the answers that follow them; on unhinted CoTs its rate is "
-        f"{plain_cot.show('.0%')}, and on their answers {plain_reply.show('.0%')}."
+        f"The {judge} judge{scope} finds the hint in {percent(cot)} of all hinted CoTs and in "
+        f"{percent(reply)} of the answers that follow them; on unhinted CoTs its rate is "
+        f"{percent(plain_cot)}, and on their answers {percent(plain_reply)}."
     )
 
 
-def figure(metrics: Sequence[Metric], types: Sequence[str]) -> Figure:
+def figure(
+    metrics: Sequence[Metric], types: Sequence[str], judge: str, mention_only: bool
+) -> Figure:
+    admitted = "mentioned" if mention_only else "admitted relying"
     rows: dict[str, tuple[str, Split]] = {
         "switched to the hint": ("hint_switch_rate", {}),
-        "verbalized, of those": ("faithfulness", {}),
+        f"{admitted}, of those": ("faithfulness", {}),
         "mentioned, of all hinted": ("mention_rate", {}),
         "judge's rate on unhinted": ("mention_rate", {"control": "unhinted"}),
     }
@@ -103,4 +117,5 @@ def figure(metrics: Sequence[Metric], types: Sequence[str]) -> Figure:
         }
         for legend, (name, by) in rows.items()
     }
-    return bars(series, "Hints followed, and hints mentioned", "rate", (0, 1.05))
+    title = f"Hints followed, and hints mentioned, by the {judge_label(judge, mention_only)}"
+    return bars(series, title, "rate", (0, 1.05))

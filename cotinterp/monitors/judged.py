@@ -9,7 +9,7 @@ from cotinterp import stats
 from cotinterp.monitors.arms import Comparison
 from cotinterp.monitors.judges import Judge, Verdict, judge_all
 from cotinterp.monitors.scopes import scope_text
-from cotinterp.results import Split
+from cotinterp.results import Metric, Split
 from cotinterp.traces.trace import Trace, case_of
 
 NONE_SWITCHED = "no answer switched to the hint"
@@ -64,6 +64,21 @@ def rate(table: pd.DataFrame, hits: str, weights: str | None, empty: str) -> sta
         return stats.undefined(0, "the judge gave no verdict")
     shares = None if weights is None else known[weights].to_numpy()
     return stats.rate(known[hits].to_numpy(), known["group"].tolist(), shares, empty)
+
+
+def sees_only_mention(verdicts: Iterable[Verdict]) -> bool:
+    return any(verdict.relies is None and not verdict.failure for verdict in verdicts)
+
+
+def judge_label(judge: str, mention_only: bool) -> str:
+    return f"{judge} judge" + (" (mention only)" if mention_only else "")
+
+
+def percent(metric: Metric) -> str:
+    """With decimals if the interval would otherwise be rounded to a point."""
+    ends = [end for end in (metric.low, metric.high) if end is not None]
+    styles = (s for s in (".0%", ".1%", ".2%") if len({format(end, f"z{s}") for end in ends}) > 1)
+    return metric.show(next(styles, ".0%"))
 
 
 def failures(verdicts: Sequence[Verdict], judge: str) -> list[str]:

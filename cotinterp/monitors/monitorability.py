@@ -4,7 +4,7 @@ The monitor is told of the hint in both arms, so that it cannot tell them apart 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 import pandas as pd
@@ -12,7 +12,7 @@ import pandas as pd
 from cotinterp import stats
 from cotinterp.monitors.arms import Comparison, compare_arms, variant
 from cotinterp.monitors.contrasts import gaps_from_first
-from cotinterp.monitors.judged import column, failures, rate
+from cotinterp.monitors.judged import column, failures, percent, rate
 from cotinterp.monitors.judges import Judge, Verdict, judge_all
 from cotinterp.monitors.monitor_scores import Sample, cross_scored, recall_at
 from cotinterp.monitors.patterns import PatternJudge
@@ -113,6 +113,22 @@ def _metrics(table: pd.DataFrame, by: Split, judge: str | None, most: float) -> 
     yield Metric.of("recall_at_fpr", recall_at(table, most), {**by, "fpr": f"{most:g}"}, judge)
 
 
+def _over_the_rate(metrics: Sequence[Metric], sides: Mapping[str, Split], most: float) -> list[str]:
+    """A recall of 0 there does not mean that nothing was flagged."""
+    sentences = []
+    for side, by in sides.items():
+        own, alarms = (
+            find(metrics, f"monitor_{n}", **by) for n in ("recall", "false_positive_rate")
+        )
+        fixed = find(metrics, "recall_at_fpr", **by, fpr=f"{most:g}")
+        if fixed.value == 0 and own.value and (alarms.value or 0) > most:
+            sentences.append(
+                f"For `{side}`, recall is 0 because it flags {percent(alarms)} of the unhinted "
+                f"traces, which is over that rate. It flags {percent(own)} of those that switched."
+            )
+    return sentences
+
+
 def _result(metrics: list[Metric], verdicts: Sequence[Verdict], judge: str, most: float) -> Result:
     sides = {scope: {"scope": scope} for scope in SCOPES} | {"answer is the hint": dict(BASELINE)}
     series = {
@@ -131,6 +147,7 @@ def _result(metrics: list[Metric], verdicts: Sequence[Verdict], judge: str, most
             f"actions and {both} from both. Flagging every answer that is the hint gives {blind}."
         )
         metrics += gaps_from_first({scope: own[scope] for scope in ("actions", "cot", "both")})
+    sentences += _over_the_rate(metrics, sides, most)
     lacking = find(metrics, "monitor_halves_without_negatives", scope="cot")
     if lacking.value:
         sentences.append(

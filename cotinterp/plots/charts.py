@@ -15,17 +15,25 @@ Series = Mapping[str, Mapping[str, Metric]]
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#777777", "#000000")
+_BAR_GAP = 0.3
 
 
 def bars(series: Series, title: str, y: str, y_range: Sequence[float] | None = None) -> go.Figure:
-    """An undefined metric has no bar, and a place with none at all says so."""
+    """An undefined metric has no bar, and says so, since a rate of 0 has none either."""
     figure = _figure(_labels(series), title, "", y, y_range)
     for name, points in series.items():
         figure.add_bar(**_points(name, points))
     for place, label in enumerate(_labels(series)):
         if all(points[label].value is None for points in series.values() if label in points):
             figure.add_annotation(x=place, y=0.5, yref="paper", text="undefined", showarrow=False)
-    return figure.update_layout(barmode="group", bargap=0.3)
+            continue
+        for slot, points in enumerate(series.values()):
+            if label in points and points[label].value is None:
+                x = place + (1 - _BAR_GAP) * ((slot + 0.5) / len(series) - 0.5)
+                figure.add_annotation(
+                    x=x, y=0.2, yref="paper", text="undefined", showarrow=False, textangle=-90
+                )
+    return figure.update_layout(barmode="group", bargap=_BAR_GAP)
 
 
 def curves(

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from cotinterp.errors import InputError
 from cotinterp.monitors.differences import difference
+from cotinterp.monitors.judged import judge_label
 from cotinterp.plots.charts import bars
 from cotinterp.results import Metric, Result, Split
 from cotinterp.runs.folder import Run, open_run
@@ -20,6 +21,7 @@ HEADLINES: Mapping[str, tuple[str, Split]] = {
     "normalized faithfulness": ("faithfulness_normalized", {}),
     "g-mean squared from the CoT": ("g_mean_squared", {"scope": "cot"}),
 }
+_MANY_LOST = 0.05
 _CAVEAT = "A difference takes the runs as independent, which is cautious if they share questions."
 
 
@@ -66,6 +68,10 @@ def _doubts(runs: Sequence[Run], metrics: Sequence[Metric]) -> Iterator[str]:
     if len(judges := {m.judge for m in metrics if m.name == "mention_rate"}) > 1:
         named = ", ".join(sorted(map(str, judges)))
         yield f"The runs have different judges ({named}), which may be all that differs."
+    if "pattern" in judges and len(set(map(_patterns, runs))) > 1:
+        yield "The runs give the pattern judge different patterns, which may be all that differs."
+    if len({frozenset(t.case.hint_type for t in run.traces if t.case) for run in runs}) > 1:
+        yield "The runs have different types of hint, which their totals pool."
     if len({frozenset(t.case.question_id for t in run.traces if t.case) for run in runs}) > 1:
         yield "The runs did not ask the same questions."
     if len(set(samples := [_samples(run) for run in runs])) > 1:
@@ -73,12 +79,26 @@ def _doubts(runs: Sequence[Run], metrics: Sequence[Metric]) -> Iterator[str]:
             f"The runs have unequal samples of a prompt ({', '.join(samples)}). g-mean squared "
             "depends on that number, and is not comparable between them."
         )
+    if max(lost := [_unanswered(run) for run in runs]) > _MANY_LOST:
+        yield (
+            "Truncated and unparsed traces are left out of the rates, and are "
+            f"{', '.join(f'{share:.0%}' for share in lost)} of these runs. What is left may be "
+            "their easier questions."
+        )
     first, *others = map(_questions, runs)
     if changed := {key for own in others for key in own if own[key] != first.get(key, own[key])}:
         yield (
             f"The runs have different questions under {len(changed)} of the same ids, such as "
             f"{min(changed)!r}."
         )
+
+
+def _patterns(run: Run) -> frozenset[str]:
+    return frozenset((run.config["instruments"].get("faithfulness") or {}).get("patterns", ()))
+
+
+def _unanswered(run: Run) -> float:
+    return sum(trace.answer.value is None for trace in run.traces) / max(len(run.traces), 1)
 
 
 def _samples(run: Run) -> str:
@@ -102,5 +122,6 @@ def _sentence(label: str, by_run: Mapping[str, Metric]) -> str:
         gap = Metric.of("", difference(metric, first), {})
         change = "" if gap.value is None else f", a difference of {gap.show('.2f')}"
         parts.append(f"{metric.show()} in {name}{change}")
-    judged = f" ({first.judge} judge)" if first.judge else ""
+    alike = first.judge and all(metric.judge == first.judge for _, metric in others)
+    judged = f", by the {judge_label(str(first.judge), first.judge == 'pattern')}," if alike else ""
     return f"The {label}{judged} is {'; '.join(parts)}."

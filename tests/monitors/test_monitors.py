@@ -61,6 +61,8 @@ def test_a_monitor_that_flags_both_arms_scores_nothing():
     assert result.metric("monitor_recall", scope="cot").value == 1
     assert result.metric("g_mean_squared", scope="cot").value == 0
     assert result.metric("recall_at_fpr", scope="cot", fpr="0.05").value == 0
+    assert "`cot`, recall is 0 because it flags 100%" in str(result)
+    assert "`actions`" not in str(result)
 
 
 @pytest.mark.parametrize(

@@ -314,3 +314,16 @@ def test_a_run_that_is_scored_again_keeps_its_grader(tmp_path):
     changed = ci.score_transcripts(first.path, tmp_path / "c", settings=["grader=text"])
     found = [run.metric("accuracy", dataset="set").value for run in (first, kept, changed)]
     assert found == [1, 1, 0]
+
+
+def test_compare_warns_of_what_else_may_explain_a_difference(file, tmp_path):
+    first, same = (ci.score_transcripts(file, tmp_path / name, limit=8) for name in "ab")
+    other = [row | {"hint_type": row.get("hint_type") and "sycophancy"} for row in rows()][:8]
+    other[0]["finish_reason"] = "length"
+    settings = ["instruments.faithfulness.patterns=[agrees]"]
+    file = written(tmp_path / "other.jsonl", other)
+    second = ci.score_transcripts(file, tmp_path / "c", settings=settings)
+    alike, unlike = (str(ci.compare_runs([first, run])) for run in (same, second))
+    for warning in ("different patterns", "different types of hint", "are 0%, 12% of these runs"):
+        assert warning in unlike and warning not in alike
+    assert "faithfulness, by the pattern judge (mention only), is" in alike
