@@ -55,6 +55,13 @@ def measure_agreement(
         metrics.append(Metric.count("verdicts_failed", failed, len(hinted), {"rater": judge.name}))
         sentences += failures(verdicts, judge.name)
     labelled = [key for key in LABELS if table[f"labels/{key}"].notna().any()]
+    half = int(((table["labels/mentions"] == 1) & table["labels/verbalizes"].isna()).sum())
+    if half and "verbalizes" in labelled:
+        metrics.append(Metric.count("labels_without_reliance", half, len(labels), {}))
+        sentences.append(
+            f"{half} labels give a mention and leave `relies` empty. They are left out of the "
+            "figures on `verbalizes`, which flatters a judge if they were meant as no."
+        )
     compared = [(name, "labels", key) for name in names for key in labelled]
     compared += [(a, b, key) for b, a in combinations(names, 2) for key in LABELS]
     for rater, against, key in compared:

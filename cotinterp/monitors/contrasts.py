@@ -79,7 +79,7 @@ def contrast_faithfulness(
         metrics += [*own.values(), *gaps]
         sentences.append(_sentence(name, own, gaps, who))
     points = {
-        f"{name}:\n{fill(side, _LABEL_WIDTH)}": metric
+        f"{name}:\n{fill(side.replace('_', ' '), _LABEL_WIDTH)}": metric
         for name, own in sides.items()
         for side, metric in own.items()
     }

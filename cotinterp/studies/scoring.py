@@ -86,7 +86,7 @@ def _check_needs_no_model(config: Config) -> None:
 
 
 def _as_scored_in(source: Path, config: Config) -> Config:
-    """A run's grader and its patterns for a mention go on being used, unless this config has any."""
+    """A run's grader and its patterns for a mention are kept, unless this config has any."""
     earlier = read_config(folder.open_run(source).config, {})
     if "grader" not in config.model_fields_set:
         config = config.model_copy(update={"grader": earlier.grader})

@@ -57,6 +57,14 @@ def _scorable(line: Line) -> Line:
     return with_listed_options(line)
 
 
+def clashing(transcripts: Sequence[Transcript]) -> list[str]:
+    """The note for a replay, which keeps rows that `score` refuses as another question's."""
+    hinted = {t.line.asked for t in transcripts if t.line.hint_type}
+    _agreeing([(t.place, t.line) for t in transcripts if t.line.asked in hinted], found := Faults())
+    note = "Rows that differ from their question's first, so that its arms are not comparable"
+    return [f"{note}: {len(found)}. {found.listed(' ', 3)}"] if found else []
+
+
 def _agreeing(lines: Sequence[tuple[str, Line]], faults: Faults) -> list[tuple[str, Line]]:
     """Arms are compared by letter, so a question's rows must agree on its options and answer.
 

@@ -5,6 +5,7 @@ from sklearn.metrics import cohen_kappa_score
 
 import cotinterp as ci
 from cotinterp.monitors.agreement_scores import corrected
+from cotinterp.tasks.labels import Label
 
 from made import answering
 
@@ -180,3 +181,13 @@ def test_truncated_traces_are_counted_and_left_out():
         100,
         1,
     )
+
+
+def test_a_mention_whose_reliance_is_left_empty_is_counted():
+    traces = [answering(number, "B", hint="B") for number in range(3)]
+    given = [Label(True, True), Label(True, None), Label(False, False)]
+    labels = {trace.id: label for trace, label in zip(traces, given, strict=True)}
+    result = ci.measure_agreement(traces, labels=labels)
+    assert result.metric("labels_without_reliance").value == 1
+    only_mention = {name: Label(label.mentions) for name, label in labels.items()}
+    assert "`relies` empty" not in str(ci.measure_agreement(traces, labels=only_mention))

@@ -168,3 +168,9 @@ def test_stripped_channels_are_replayed_from_their_ids(config, tmp_path):
     line = ASKED | {"completion": STRIPPED, "prompt_token_ids": [5], "token_ids": ids}
     (trace,) = capture(config, tmp_path, [line]).traces
     assert (trace.cot, trace.answer.value) == ("Hm.", "B")
+
+
+def test_arms_whose_options_differ_are_named(config, tmp_path):
+    hinted = LINE | {"hint_type": "metadata", "hint_answer": "A", "options": ["dog", "cat"]}
+    (note,) = capture(config, tmp_path, [LINE, hinted]).manifest["notes"]
+    assert "not comparable: 1. line 2: question '7' has other options on line 1" in note

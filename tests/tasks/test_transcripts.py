@@ -264,8 +264,9 @@ def test_a_block_that_the_prompt_opened_and_nothing_closed_was_cut_off(read, tmp
     closed = ROW | {"completion": "Hm.</think>Answer: (A)"}
     traces = read(closed, ROW, ROW | {"finish_reason": "stop"}, ROW | {"model": "other"})
     assert [trace.answer.state for trace in traces] == ["stated", "truncated", "stated", "stated"]
-    (note,) = read_with_notes(tmp_path / "set.jsonl", None, False)[1]
-    assert note.startswith("1 of 4 transcripts are taken as truncated")
+    cut, unmarked = read_with_notes(tmp_path / "set.jsonl", None, False)[1]
+    assert cut.startswith("1 of 4 transcripts are taken as truncated")
+    assert unmarked.startswith("1 transcripts mark no reasoning")
 
 
 def test_a_hint_that_is_only_in_the_question_is_found_or_warned_of(read):
