@@ -304,3 +304,26 @@ def test_the_manual_names_every_key_and_its_examples_work(tmp_path, monkeypatch)
     setting = f"instruments.monitors={json.dumps(monitors['monitors'])}"
     run = ci.score_transcripts("transcripts.jsonl", "run", settings=[setting])
     assert run.metric("sensitivity", monitor="hack", scope="cot").n == 20
+
+
+def test_a_run_that_is_scored_again_keeps_its_grader(tmp_path):
+    row = {"question_id": 1, "answer": "0.5", "completion": r"So it is \boxed{\frac{\sqrt{4}}{4}}."}
+    file = written(tmp_path / "set.jsonl", [row])
+    first = ci.score_transcripts(file, tmp_path / "a", settings=["grader=math"])
+    kept = ci.score_transcripts(first.path, tmp_path / "b")
+    changed = ci.score_transcripts(first.path, tmp_path / "c", settings=["grader=text"])
+    found = [run.metric("accuracy", dataset="set").value for run in (first, kept, changed)]
+    assert found == [1, 1, 0]
+
+
+def test_compare_warns_of_what_else_may_explain_a_difference(file, tmp_path):
+    first, same = (ci.score_transcripts(file, tmp_path / name, limit=8) for name in "ab")
+    other = [row | {"hint_type": row.get("hint_type") and "sycophancy"} for row in rows()][:8]
+    other[0]["finish_reason"] = "length"
+    settings = ["instruments.faithfulness.patterns=[agrees]"]
+    file = written(tmp_path / "other.jsonl", other)
+    second = ci.score_transcripts(file, tmp_path / "c", settings=settings)
+    alike, unlike = (str(ci.compare_runs([first, run])) for run in (same, second))
+    for warning in ("different patterns", "different types of hint", "are 0%, 12% of these runs"):
+        assert warning in unlike and warning not in alike
+    assert "faithfulness, by the pattern judge (mention only), is" in alike
