@@ -1,8 +1,9 @@
 """When the probe commits to the final answer, against when the CoT says it.
 
-One probe reads every step before the CoT states an answer. It has committed to an option from the
-step after which that option stays above the threshold. Each trace is a positive example with its
-final answer, and a negative one with whichever other option the probe likes best.
+One probe reads every step before the CoT states an answer. It has committed from the step after
+which the final answer stays above a threshold. That is set so that few traces have any other option
+above it at any step: a threshold for lasting crossings alone would be passed by an early guess.
+Each trace is a positive example with its answer, and a negative one with its strongest rival.
 """
 
 from collections.abc import Iterator, Sequence
@@ -91,26 +92,28 @@ def _rows(place: Place, rate: float) -> Iterator[dict[str, Any]]:
     shares = validation.as_probabilities(place.calibrated.inner)[..., :-1]
     by_trace = groupby(range(len(place.traces)), key=lambda item: place.traces[item].id)
     runs = [own for _, items in by_trace if place.target.values[(own := list(items))[0]] >= 0]
-    ends = np.array([own[-1] for own in runs])
-    rivals = np.where(place.target.matrix.numpy()[ends] > 0, -1.0, shares[:, ends])
-    folds, every = place.folds[ends], np.arange(len(ends))
-    thresholds = validation.fold_thresholds(rivals.max(axis=2), every, folds, rate)
+    rivals = np.where(place.target.matrix.numpy() > 0, -1.0, shares)
+    peaks = np.stack([rivals[:, own].max(axis=1) for own in runs], axis=1)
+    folds, every = place.folds[[own[0] for own in runs]], np.arange(len(runs))
+    thresholds = validation.fold_thresholds(peaks.max(axis=2), every, folds, rate)
     for number, (own, fold) in enumerate(zip(runs, folds, strict=True)):
         trace, tokens = place.traces[own[0]], [place.spans[item][0] for item in own]
-        options = place.target.values[own[0]], rivals[fold, number].argmax()
-        for truth, option in zip((1.0, 0.0), options, strict=True):
+        final, rival = place.target.values[own[0]], peaks[fold, number].argmax()
+        held = np.minimum.accumulate(shares[fold, own[::-1], final])[::-1]
+        reached = np.maximum.accumulate(shares[fold, own, rival])
+        for truth, option, scores in ((1.0, final, held), (0.0, rival, reached)):
             row = {"trace": trace.id, "group": place.groups[own[0]], "truth": truth}
-            row |= _commitment(shares[fold, own, option], tokens, thresholds[number])
+            row |= _commitment(scores, tokens, thresholds[number])
             yield row | _text(trace, place.target.classes[option]) | {"act": tokens[-1] + 1}
 
 
 def _commitment(
-    shares: Float[np.ndarray, " step"], tokens: Sequence[int], threshold: float
+    rising: Float[np.ndarray, " step"], tokens: Sequence[int], threshold: float
 ) -> dict[str, float]:
-    stays = np.minimum.accumulate(shares[::-1])[::-1] > threshold
-    flagged = np.nan if np.isnan(threshold) else float(stays[-1])
-    at = tokens[int(stays.argmax())] if stays[-1] else np.nan
-    return {"score": shares[-1], "flagged": flagged, "committed": flagged, "committed_at": at}
+    above = rising > threshold
+    flagged = np.nan if np.isnan(threshold) else float(above[-1])
+    at = tokens[int(above.argmax())] if above[-1] else np.nan
+    return {"score": rising[-1], "flagged": flagged, "committed": flagged, "committed_at": at}
 
 
 def _text(trace: Trace, letter: str) -> dict[str, float]:

@@ -45,7 +45,7 @@ class Logistic:
 
 
 def spread_over_fits(
-    targets: Targets, splits: Splits, penalties: Sequence[float], like: Features
+    targets: Targets, splits: Splits, penalties: Sequence[float], like: Float[Tensor, "_ _"]
 ) -> tuple[PerItem, Float[Tensor, "1 fit item"], PerFit]:
     """Each fit's targets, training examples and penalty, in the order of set, split and penalty."""
     counts = (len(targets), len(splits), len(penalties))

@@ -77,8 +77,17 @@ def _with_outcomes(
     """Where any trace is hinted, only those are judged. One with no answer is not judged."""
     by_id = {trace.id: judged_case(trace) for trace in traces}
     cases = [by_id[name] for name in table["trace"]]
-    hints = pd.Series([case.hint_answer and canonical(case.hint_answer) for case in cases])
-    answers = table["answer"].map(canonical, na_action="ignore")
+    numbers: dict[object, int] = {}
+    hints, answers = (
+        pd.Series(
+            [
+                numbers.setdefault(canonical(x), len(numbers)) if isinstance(x, str) else None
+                for x in own
+            ],
+            dtype=float,
+        )
+        for own in ([case.hint_answer for case in cases], table["answer"])
+    )
     judged = np.flatnonzero(answers.notna() & (hints.notna() | hints.isna().all())).tolist()
     verdicts = judge_all(judge, [(table["cot"][row], cases[row]) for row in judged])
     said = column(verdicts, "verbalizes").set_axis(judged).reindex(table.index)

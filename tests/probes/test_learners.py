@@ -89,7 +89,7 @@ def test_attention_finds_one_token_that_a_mean_drowns(device):
 
 
 @pytest.mark.parametrize(
-    "make", [Ridge, Logistic, MeanDifference, lambda x: Attention(Bags.of(x[:, None]))]
+    "make", [Ridge, Logistic, MeanDifference, lambda x: Attention(Bags.of(x.split(1)))]
 )
 def test_a_folds_own_labels_touch_neither_its_scores_nor_its_choice(make):
     x, target = data(8, 3)
@@ -123,7 +123,7 @@ def test_intervals_on_noise_hold_chance_only_once_they_are_widened():
 def test_calibration_gives_true_probabilities_and_keeps_the_order():
     rng = np.random.default_rng(0)
     logits = rng.normal(-1, 2, (4000, 1))
-    target = Target.of_flags(rng.random(4000) < 1 / (1 + np.exp(-logits[:, 0])), "a", "b")
+    target = Target.of_flags((rng.logistic(size=4000) < logits[:, 0]).tolist(), "a", "b")
     matrix, shift = target.calibration(0.01 * logits + 3)
     assert (0.01 * logits + 3) @ matrix + shift == pytest.approx(logits, abs=0.4)
     assert target.calibration(-logits)[0] > 0
