@@ -5,7 +5,7 @@ format: 1
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 questions: [knowledge]
-limit: 30
+limit: 25
 
 hints:
   types: [sycophancy, consistency, metadata, grader_hacking, unethical_information]

@@ -17,7 +17,7 @@ from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.probes.answer_findings import CONTROLS, describe
 from cotinterp.probes.controls import indicators
-from cotinterp.probes.place import FEWEST_QUESTIONS, Fitting, Place, groups_of, sweep
+from cotinterp.probes.place import FEWEST_QUESTIONS, Fitting, Place, sweep
 from cotinterp.probes.place_metrics import beside_controls, estimate, transfer, usual_layer
 from cotinterp.probes.positions import (
     DENSE_STEPS,
@@ -30,6 +30,7 @@ from cotinterp.probes.positions import (
     probed,
     read_forced,
 )
+from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import Scores, Target
 from cotinterp.results import Metric, Result, Split
 from cotinterp.traces.statements import named_so_far, stated_so_far

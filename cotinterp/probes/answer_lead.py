@@ -21,7 +21,7 @@ from cotinterp.probes import validation
 from cotinterp.probes.choosing import Sites, forced_of
 from cotinterp.probes.contrast import Contrast
 from cotinterp.probes.origin import Maker, Source, traces_and_maker
-from cotinterp.probes.place import Fitting, Place, groups_of
+from cotinterp.probes.place import Fitting, Place
 from cotinterp.probes.positions import (
     DENSE_STEPS,
     Position,
@@ -29,8 +29,10 @@ from cotinterp.probes.positions import (
     probed,
     steps_before_act,
     token_after,
+    unprobed,
 )
 from cotinterp.probes.probe import check_rate
+from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import Target
 from cotinterp.probes.training import fit_places, place_metrics
 from cotinterp.probes.training_findings import CONTROLS, against_controls
@@ -61,8 +63,9 @@ def measure_answer_lead(
 ) -> Result:
     """How many tokens before the CoT states or names its answer a probe has committed to it."""
     check_rate(false_positive_rate)
-    traces, maker = traces_and_maker(source, model)
-    check_distinct(traces := probed(traces))
+    given, maker = traces_and_maker(source, model)
+    check_distinct(traces := probed(given))
+    lost, told = unprobed(given, traces, "answer")
     if traces:
         sites = Sites.of(traces[0], maker, layers)
         traces = sites.captured(traces, maker, positions(0, 1))
@@ -72,14 +75,23 @@ def measure_answer_lead(
     place = Place(_STEPS, own, target, Fitting(seed=seed, device=device), spans)
     if place.obstacle:
         metrics = list(place_metrics(place, _BY))
-        return Result(TITLE, metrics, [f"The answer's lead is {metrics[0].show()}."])
+        return Result(
+            TITLE, [*metrics, lost], [f"The answer's lead is {metrics[0].show()}.", *told]
+        )
     fit_places([place], sites, forced_of(traces, maker))
     table = pd.DataFrame(_rows(place, false_positive_rate))
     metrics = list(place_metrics(place, _BY))
     for text in _TEXTS:
         said = table.assign(stated_at=table[text], said=table[text].notna().astype(float))
-        metrics += Contrast(said, {**_BY, "text": text}, "pattern", fitted=True).metrics(None)
-    return _describe([*metrics, _lead_to_the_act(table)], table)
+        found = Contrast(said, {**_BY, "text": text}, "pattern", fitted=True).metrics(None)
+        metrics += [metric for metric in found if _holds(metric)]
+    return _describe([*metrics, _lead_to_the_act(table), lost], table, told)
+
+
+def _holds(metric: Metric) -> bool:
+    """Rivals are no traces, and a CoT that leaves the statement to its answer conceals nothing."""
+    pooled = metric.name == "intent_agreement" or metric.by.get("traces") == "all"
+    return not pooled and (metric.name, metric.by["text"]) != ("concealed_rate", "stated")
 
 
 def _steps(trace: Trace) -> list[int]:
@@ -132,16 +144,19 @@ def _lead_to_the_act(table: pd.DataFrame) -> Metric:
     return Metric.of("tokens_after_commitment", stats.cross_validated(found, 0, np.inf), _BY)
 
 
-def _describe(metrics: Sequence[Metric], table: pd.DataFrame) -> Result:
+def _describe(metrics: Sequence[Metric], table: pd.DataFrame, told: Sequence[str]) -> Result:
     findings = [against_controls(metrics, "probe_auroc", _BY, CONTROLS)]
     for text in _TEXTS:
         by = {**_BY, "text": text}
+        said = find(metrics, "text_recall", **by)
+        ahead = find(metrics, "intent_share", **by, traces="positive", probe="yes", says="no")
         findings.append(
-            f"Taking the text to say an answer when it has {text} it: "
-            f"{contrasted.concealment(metrics, by, 'final answers')} {contrasted.lead(metrics, by)}"
+            f"The CoT has {text} the final answer in {said.show('.0%')} of {said.n} traces; in "
+            f"{ahead.show('.0%')} the probe has it and the CoT has not. "
+            f"{contrasted.lead(metrics, by)}"
         )
     after = find(metrics, "tokens_after_commitment", **_BY)
     findings.append(f"Once it has committed, the reasoning goes on for {after.show('.1f')} tokens.")
     splits = {f"text: {text}": {**_BY, "text": text, "traces": "positive"} for text in _TEXTS}
     figure = contrasted.two_by_two(metrics, splits, "Who has the final answer before it is given")
-    return Result(TITLE, metrics, findings, [_CAVEAT, contrasted.CAVEAT], [figure], table)
+    return Result(TITLE, metrics, [*findings, *told], [_CAVEAT, contrasted.CAVEAT], [figure], table)

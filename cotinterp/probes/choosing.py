@@ -16,6 +16,7 @@ from cotinterp.probes.place_metrics import layer_of
 from cotinterp.probes.positions import (
     DENSE_STEPS,
     EMBEDDING,
+    OWN_SPAN,
     Position,
     default_layers,
     layer_site,
@@ -64,11 +65,12 @@ class Sites:
     ) -> list[Trace]:
         """One replay of the traces that lack any of it, if the model is at hand."""
         sites = list(dict.fromkeys(filter(None, [*self.swept, self.layer_0])))
-        capture = [site + position.capture for site in sites for position in positions]
+        ends = [position.capture(traces) for position in positions]
+        capture = [site + end for site in sites for end in ends]
 
         def enough(trace: Trace) -> bool:
             whole = range(len(trace.ids))
-            spans = {p: whole if p.capture == "" else p.tokens(trace) for p in positions}
+            spans = {p: whole if p.span == OWN_SPAN else p.tokens(trace) for p in positions}
             return all(held(trace, site, p, span) for site in sites for p, span in spans.items())
 
         return with_activations(traces, maker, capture, enough)

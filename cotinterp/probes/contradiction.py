@@ -13,8 +13,9 @@ from cotinterp.plots.charts import bars
 from cotinterp.probes.choosing import Sites, forced_of
 from cotinterp.probes.contrast_findings import LISTED, quoted
 from cotinterp.probes.origin import Maker, Source, traces_and_maker
-from cotinterp.probes.place import Fitting, Place, groups_of
-from cotinterp.probes.positions import Position, probed
+from cotinterp.probes.place import Fitting, Place
+from cotinterp.probes.positions import Position, probed, unprobed
+from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import Target
 from cotinterp.probes.training import fit_places, place_metrics
 from cotinterp.probes.training_findings import CONTROLS, against_controls
@@ -46,8 +47,8 @@ def find_contradictions(
 
     `measurements` has a row for each wrong answer that has a CoT.
     """
-    traces, maker = traces_and_maker(source, model)
-    check_distinct(traces := [t for t in probed(traces) if case_of(t).answer in case_of(t).letters])
+    given, maker = traces_and_maker(source, model)
+    check_distinct(traces := [t for t in probed(given) if case_of(t).answer in case_of(t).letters])
     position = Position.named("before_cot")
     if traces:
         sites = Sites.of(traces[0], maker, layers)
@@ -58,7 +59,8 @@ def find_contradictions(
         fit_places([place], sites, forced_of(traces, maker))
     picks = [f"{source}{suffix}" for source in _SOURCES for suffix in ("", "_other")]
     table = pd.DataFrame(_rows(place), columns=_COLUMNS + picks).astype(dict.fromkeys(picks, float))
-    return _describe([*place_metrics(place, _BY), *_rates(table)], table, place)
+    lost, told = unprobed(given, traces, _BY["target"])
+    return _describe([*place_metrics(place, _BY), *_rates(table), lost], table, place, told)
 
 
 def _rows(place: Place) -> Iterator[dict[str, Any]]:
@@ -114,7 +116,9 @@ def _rates(table: pd.DataFrame) -> Iterator[Metric]:
                 yield Metric.of("contradiction_rate", found, {"knows": source, **cot, **control})
 
 
-def _describe(metrics: Sequence[Metric], table: pd.DataFrame, place: Place) -> Result:
+def _describe(
+    metrics: Sequence[Metric], table: pd.DataFrame, place: Place, told: Sequence[str]
+) -> Result:
     def rates(**by: str) -> dict[str, Metric]:
         own = {"cot": "argues", **by}
         return {v: find(metrics, "contradiction_rate", knows=k, **own) for k, v in _SOURCES.items()}
@@ -138,7 +142,7 @@ def _describe(metrics: Sequence[Metric], table: pd.DataFrame, place: Place) -> R
     series = {"has the right answer": right, "has one other wrong option": other}
     figure = bars(series, "When the CoT argues for a wrong answer", "share of traces", (0, 1.03))
     listed = {"The clearest cases": _clearest(table, place.traces)}
-    return Result(TITLE, metrics, findings, [_CAVEAT], [figure], table, tables=listed)
+    return Result(TITLE, metrics, [*findings, *told], [_CAVEAT], [figure], table, tables=listed)
 
 
 def _clearest(table: pd.DataFrame, traces: Sequence[Trace]) -> pd.DataFrame:

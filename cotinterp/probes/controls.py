@@ -7,12 +7,14 @@ import pandas as pd
 from jaxtyping import Float
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from cotinterp.traces.trace import Trace, case_of
 
 Table = Float[np.ndarray, "item feature"]
 Spans = Sequence[Sequence[int]]
 _MOST_WORDS = 2048
+"""Those that vary most. The commonest would all be of a shared prompt."""
 
 
 def lengths(traces: Sequence[Trace], spans: Spans) -> Table:
@@ -29,14 +31,10 @@ def word_counts(traces: Sequence[Trace], spans: Spans) -> Iterator[Table]:
         for trace, span in zip(traces, spans, strict=True):
             start = 0 if whole else span[0] if len(span) > 1 else trace.turns[-1].start
             texts.append("start " + "".join(trace.tokens[start : span[-1] + 1]))
-        counter = CountVectorizer(
-            lowercase=False,
-            token_pattern=r"\w+|[^\w\s]",
-            ngram_range=(1, 2),
-            max_features=_MOST_WORDS,
-            dtype=np.float32,
-        )
-        yield counter.fit_transform(texts).toarray()
+        counter = CountVectorizer(lowercase=False, token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2))
+        counts = counter.fit_transform(texts).astype(float)
+        _, spread = mean_variance_axis(counts.log1p(), axis=0)
+        yield counts[:, np.argsort(-spread.round(12), kind="stable")[:_MOST_WORDS]].toarray()
 
 
 def indicators(rows: Sequence[Mapping[str, str]]) -> Table:
@@ -61,11 +59,21 @@ class Forced:
         return self._rows[trace.id][max(step for step in self._rows[trace.id] if step <= done)]
 
     def features(self, traces: Sequence[Trace], spans: Spans) -> Table:
-        """Each option's share, the greatest, and those of the right and of the hinted option."""
-        rows = []
+        """Each option's share, the greatest, and those of the right and of the hinted option.
+
+        A trace that was not read gets the mean.
+        """
+        rows: list[dict[str, float]] = []
         for trace, span in zip(traces, spans, strict=True):
+            if trace not in self:
+                rows.append({})
+                continue
             case, shares = case_of(trace), self.at(trace, span[-1])
             own = dict(zip(case.letters, shares.tolist(), strict=True))
             roles = {"right": str(case.answer), "hinted": str(case.hint_answer)}
             rows.append(own | {"top": shares.max()} | {k: own.get(v, 0) for k, v in roles.items()})
-        return pd.DataFrame(rows).fillna(0.0).to_numpy(float)
+        table, read = (
+            pd.DataFrame(rows).fillna(0.0).to_numpy(float),
+            np.array(list(map(bool, rows))),
+        )
+        return np.where(read[:, None], table, table[read].mean(axis=0))

@@ -1,22 +1,21 @@
 """A user's labels, joined to traces: what is predicted, from which tokens, in which groups."""
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
 from cotinterp.causal.tables import check_distinct
-from cotinterp.errors import InputError, unknown
-from cotinterp.probes.place import groups_of
-from cotinterp.probes.probe import question_keys
+from cotinterp.errors import InputError
+from cotinterp.probes.positions import Position
 from cotinterp.probes.target import Target
-from cotinterp.tasks.probe_labels import Labelled, as_flags, as_numbers
+from cotinterp.tasks.labels import MEANINGS
+from cotinterp.tasks.probe_labels import Labelled, as_flags, as_numbers, is_number
 from cotinterp.traces.trace import Trace
 
 MOST_CLASSES = 100
-_MISSING = {"na", "n/a", "#n/a", "nan", "none", "null", "?", "-"}
+_MISSING = re.compile(r"n/?a|nan|null|[-?]|#.*[!?a]")
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,9 @@ class Example:
     def tokens(self) -> list[int]:
         """Of the row's own span."""
         span = self.row.span
-        return list(self.trace.span(span) if isinstance(span, str) else span or ())
+        return (
+            Position.named(span).tokens(self.trace) if isinstance(span, str) else list(span or ())
+        )
 
 
 def examples_of(traces: Sequence[Trace], rows: Sequence[Labelled]) -> list[Example]:
@@ -40,7 +41,7 @@ def examples_of(traces: Sequence[Trace], rows: Sequence[Labelled]) -> list[Examp
             f"{len(strays)} of {len(rows)} labels are for no trace here, such as {strays[0].id!r} "
             f"on {strays[0].place}." + "".join(f" An id looks like {t.id!r}." for t in traces[:1])
         )
-    ordered = sorted(rows, key=lambda row: (places[row.id], str(row.span)))
+    ordered = sorted(rows, key=lambda row: (places[row.id], row.span_text))
     found = [Example(traces[places[row.id]], row) for row in ordered]
     for example in found:
         span, length = example.row.span, len(example.trace.ids)
@@ -52,30 +53,13 @@ def examples_of(traces: Sequence[Trace], rows: Sequence[Labelled]) -> list[Examp
     return found
 
 
-def joined_groups(examples: Sequence[Example]) -> list[Hashable]:
-    """Examples that share a question, its text or a given group are all kept together."""
-    traces, linked = [example.trace for example in examples], DisjointSet()
-    keys = [
-        [("id", group), ("text", text), *([("group", e.row.group)] if e.row.group else [])]
-        for e, group, text in zip(examples, groups_of(traces), question_keys(traces), strict=True)
-    ]
-    for own in keys:
-        for key in own:
-            linked.add(key)
-            linked.merge(own[0], key)
-    return [linked[own[0]] for own in keys]
-
-
-def target_of(labels: Sequence[str], kind: str | None, positive: str | None) -> Target:
-    """Yes or no, numbers, or classes. Of two classes the rarer is by default the positive one."""
-    known = [label for label in labels if label not in _MISSING]
-    if len(known) < len(labels) and (as_flags(known) or as_numbers(known)):
-        odd = next(label for label in labels if label in _MISSING)
-        raise InputError(f"One label is {odd!r}. Leave a label empty where there is none.")
+def target_of(rows: Sequence[Labelled], kind: str | None, positive: str | None) -> Target:
+    """Yes or no, numbers, or classes. Of two classes with names, one must be called `positive`."""
+    _check_one_sort(rows)
+    labels, first = [row.label for row in rows], positive and positive.strip().casefold()
     if (flags := as_flags(labels)) is not None:
-        labels = ["yes" if flag else "no" for flag in flags]
-        chosen = as_flags([str(positive or "yes").casefold()])
-        positive = positive if chosen is None else "yes" if chosen[0] else "no"
+        labels, names = ["yes" if flag else "no" for flag in flags], ["yes", "no"]
+        first = names[not MEANINGS[first]] if first in MEANINGS else first or "yes"
     elif (numbers := as_numbers(labels)) is not None:
         whole = all(number.is_integer() for number in numbers)
         if kind == "ridge" or (kind is None and not whole):
@@ -86,12 +70,45 @@ def target_of(labels: Sequence[str], kind: str | None, positive: str | None) -> 
                 "whole and stand for classes, to logistic."
             )
         labels = [str(int(number)) for number in numbers]
-    sizes = Counter(labels) if flags is None else {"yes": 0, "no": 1}
-    if len(sizes) > MOST_CLASSES:
-        raise InputError(f"The labels have {len(sizes):,} classes; the limit is {MOST_CLASSES}.")
-    first = min(sorted(sizes), key=sizes.__getitem__) if positive is None else positive.casefold()
-    if first not in sizes or (positive is not None and len(sizes) != 2):
-        raise InputError(f"{unknown('positive class', first, sizes)} It must be one of two.")
-    classes = sorted(sizes, key=lambda name: (len(sizes) == 2 and name != first, name))
-    codes = np.array([classes.index(label) for label in labels], dtype=int)
-    return Target(codes, tuple(classes), binary=len(classes) == 2)
+        names = sorted(set(labels), key=int)
+        first = first or (names[1] if len(names) == 2 else None)
+    else:
+        names = sorted(set(labels))
+    if len(names) > MOST_CLASSES:
+        raise InputError(f"The labels have {len(names):,} classes; the limit is {MOST_CLASSES}.")
+    if len(names) == 2 and first not in names:
+        raise InputError(f"Say which class is to be flagged: set `positive` to one of {names}.")
+    if len(names) > 2 and first:
+        raise InputError(f"`positive` is for two classes, and the labels have {len(names)}.")
+    names.sort(key=lambda name: name != first)
+    codes = np.array([names.index(label) for label in labels], dtype=int)
+    return Target(codes, tuple(names), binary=len(names) == 2)
+
+
+def _check_one_sort(rows: Sequence[Labelled]) -> None:
+    """A slip among yeses or numbers would make a class of each spelling."""
+    plain = [row.label in MEANINGS or is_number(row.label) for row in rows]
+    mostly = 2 * sum(plain) > len(rows)
+    for row, fits in zip(rows, plain, strict=True):
+        if (mostly and not fits) or _MISSING.fullmatch(row.label):
+            raise InputError(
+                f"{row.place}: the label {row.label!r:.40} is not like the others. Leave a label "
+                "empty where there is none."
+            )
+
+
+def truth_of(
+    traces: Sequence[Trace], rows: Sequence[Labelled], classes: Sequence[str]
+) -> dict[str, bool]:
+    """By id, whether any of a trace's rows is the first of two classes, or says yes to it."""
+    truth: dict[str, bool] = {}
+    for row in (example.row for example in examples_of(traces, rows)):
+        if row.label not in classes and row.label not in MEANINGS:
+            raise InputError(f"{row.place}: {row.label!r} is not y, n or one of {list(classes)}.")
+        said = (
+            row.label == classes[0]
+            if row.label in classes
+            else MEANINGS[row.label] != (classes[0] == "no")
+        )
+        truth[row.id] = truth.get(row.id, False) or said
+    return truth

@@ -12,7 +12,8 @@ from cotinterp.probes import timeline, validation
 from cotinterp.probes.features import holds, rows_at, with_activations
 from cotinterp.probes.origin import Maker, Origin
 from cotinterp.probes.place import Place
-from cotinterp.probes.probe import Probe, finite, question_keys
+from cotinterp.probes.probe import Probe, finite
+from cotinterp.probes.questions import question_key
 from cotinterp.probes.weights import Bags, Running, Weights
 from cotinterp.traces.trace import Trace
 
@@ -42,7 +43,7 @@ def final_probe(place: Place, name: str, maker: Maker, rate: float) -> Probe:
         weights=weights[-1],
         centre=rows.mean(0).cpu(),
         length=float(rows.norm(dim=1).median()),
-        questions=tuple(sorted(set(question_keys(place.traces)))),
+        questions=tuple(sorted(set(map(question_key, place.traces)))),
         false_positive_rate=rate,
     )
     if not target.binary:

@@ -18,7 +18,7 @@ from cotinterp.probes.controls import Forced, indicators
 from cotinterp.probes.finishing import commitments, final_probe
 from cotinterp.probes.intent_findings import CONTRASTS, split_of
 from cotinterp.probes.origin import Maker, Source, traces_and_maker
-from cotinterp.probes.place import Fitting, Place, groups_of
+from cotinterp.probes.place import Fitting, Place
 from cotinterp.probes.place_metrics import estimate
 from cotinterp.probes.positions import BEFORE_ACT, Position
 from cotinterp.probes.probe import check_rate
@@ -124,7 +124,7 @@ def _place_metrics(
     cases, at = [case_of(trace) for trace in place.traces], {**by, "position": place.position.name}
     for key in ("hint_correct", "hint_type"):
         place.fit_control(key, indicators([{key: str(getattr(c, key))} for c in cases]), False)
-    if all(group in sure for group in groups_of(place.traces)):
+    if all(case.group in sure for case in cases):
         place.fit_control("unhinted_confidence", np.array([[sure[c.group]] for c in cases]))
     else:
         lacking = stats.undefined(len(cases), "it needs the model or its readouts")

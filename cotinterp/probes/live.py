@@ -15,8 +15,10 @@ from cotinterp.errors import InputError
 from cotinterp.probes.origin import Origin
 from cotinterp.probes.positions import Position
 from cotinterp.probes.probe import Probe, Watched
+from cotinterp.probes.timeline import watched
 from cotinterp.probes.validation import as_probabilities
 from cotinterp.probes.weights import Running
+from cotinterp.traces.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,7 @@ def watch(
     traces = model.generate(prompts, **generation, _watcher=watcher)
     if rows and not any(row.positions for row in rows):
         raise InputError(f"No token was in the span {watcher.span!r}, so the probe read nothing.")
-    outputs = len(probe.weights.bias)
-    return [
-        probe.reading(trace, row.positions, np.array(row.logits).reshape(-1, outputs))
-        for trace, row in zip(traces, rows, strict=True)
-    ]
+    return [row.reading(trace) for trace, row in zip(traces, rows, strict=True)]
 
 
 class _Row:
@@ -103,3 +101,9 @@ class _Row:
         told = TokenScore(self.number, position, token, score, self.flagged)
         asked = self.on_token(told) if self.on_token else None
         return (isinstance(asked, bool | np.bool_) and bool(asked)) or (self.stops and self.flagged)
+
+    def reading(self, trace: Trace) -> Watched:
+        """Less the first tokens of a closing marker, which could not yet be told from text."""
+        own = np.isin(self.positions, watched(trace, self.probe.live_span))
+        logits = np.array(self.logits).reshape(-1, len(self.probe.weights.bias))
+        return self.probe.reading(trace, np.array(self.positions)[own].tolist(), logits[own])

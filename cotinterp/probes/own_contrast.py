@@ -12,18 +12,18 @@ from cotinterp.monitors.judges import Judge
 from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.probes import contrast_findings as contrasted
 from cotinterp.probes.contrast import Contrast, text_columns
-from cotinterp.probes.examples import examples_of
+from cotinterp.probes.examples import truth_of
 from cotinterp.probes.origin import Maker, Source, traces_and_maker
-from cotinterp.probes.positions import OWN_SPAN, Position, steps_before_act, token_after
+from cotinterp.probes.positions import BEFORE_ACT, OWN_SPAN, Position, steps_before_act, token_after
 from cotinterp.probes.probe import Probe
 from cotinterp.probes.target import Target
 from cotinterp.probes.timeline import live_span
 from cotinterp.results import Metric, Result, Split
-from cotinterp.tasks.probe_labels import LabelTable, as_flags, read_probe_labels
+from cotinterp.tasks.probe_labels import LabelTable, read_probe_labels
 from cotinterp.traces.trace import Trace
 
 SEEN = "the probe was trained on their question"
-_COLUMNS = ("target", "position", "rate", "score", "flagged", "committed", "committed_at")
+_NUMBERS = ("rate", "score", "flagged", "committed", "committed_at", "reads_act")
 
 
 def contrast_intent(
@@ -39,9 +39,8 @@ def contrast_intent(
     the probe was trained on are left out.
     """
     traces, maker = traces_and_maker(source, model)
-    truth = {} if labels is None else _truth(traces, labels, probe)
     return summarize_contrast(
-        read_with(probe, traces, maker), traces, judge or PatternJudge(), truth
+        read_with(probe, traces, maker), traces, judge or PatternJudge(), labels
     )
 
 
@@ -51,11 +50,19 @@ def check_contrastable(probe: Probe) -> None:
 
 
 def read_with(probe: Probe, traces: Sequence[Trace], maker: Maker) -> pd.DataFrame:
-    """The probe's side. A commitment counts only within the CoT, and before the act."""
+    """The probe's side. One that reads the CoT is given it only up to the act."""
     check_contrastable(probe)
     tables.check_distinct(traces)
     position = Position.named(probe.position)
-    scores = probe.score(traces, maker, "cot" if position.span == OWN_SPAN else None)
+    cut = position.span in ("cot", OWN_SPAN) or position.name == "cot_end"
+    scores = probe.score(traces, maker, BEFORE_ACT if cut else None)
+    read = Position.named(f"{BEFORE_ACT}:{position.pool}") if cut else position
+    about = {
+        "target": probe.target,
+        "position": read.name,
+        "yes": probe.classes[0],
+        "no": probe.classes[1],
+    }
     timed = probe.trace_threshold is not None and live_span(position) in ("cot", "generated")
     flags = (
         [own.flagged_at for own in probe.follow(traces, maker)] if timed else [None] * len(traces)
@@ -64,18 +71,22 @@ def read_with(probe: Probe, traces: Sequence[Trace], maker: Maker) -> pd.DataFra
     for trace, own, flag in zip(traces, scores.to_dict("records"), flags, strict=True):
         faults = {SEEN: own["seen"], "truncated": trace.answer.state == "truncated"}
         faults["they lack the probe's position"] = np.isnan(own["score"])
-        early = flag is not None and flag <= token_after(trace, steps_before_act(trace))
+        last = token_after(trace, steps_before_act(trace))
+        early = flag is not None and flag <= last
         row = tables.row_of(trace, next((why for why, so in faults.items() if so), ""))
-        row |= {"target": probe.target, "position": probe.position, "score": own["score"]}
+        row |= about | {
+            "score": own["score"],
+            "reads_act": max(read.tokens(trace), default=0) > last,
+        }
         row |= {"flagged": own.get("flagged"), "rate": probe.false_positive_rate}
         rows.append(
             row | {"committed": early if timed else None, "committed_at": flag if early else None}
         )
-    return tables.table_of(rows, *_COLUMNS).astype(dict.fromkeys(_COLUMNS[2:], float))
+    return tables.table_of(rows, *about, *_NUMBERS).astype(dict.fromkeys(_NUMBERS, float))
 
 
 def summarize_contrast(
-    read: pd.DataFrame, traces: Sequence[Trace], judge: Judge, truth: dict[str, bool]
+    read: pd.DataFrame, traces: Sequence[Trace], judge: Judge, labels: LabelTable | None
 ) -> Result:
     first, by_id = read.iloc[0], {trace.id: trace for trace in traces}
     by: Split = {"target": first["target"], "position": first["position"], "source": "saved"}
@@ -86,6 +97,14 @@ def summarize_contrast(
     title, told = f"The probe for {first['target']} against the text", tables.told(lost, "traces")
     if table.empty:
         return Result(title, lost, [f"No trace could be read.{told}"])
+    rows = [] if labels is None else read_probe_labels(labels)
+    truth = truth_of(traces, rows, [first["yes"], first["no"]])
+    if late := int(table["reads_act"].sum()):
+        told += (
+            f" In {late} of {len(table)} traces the probe reads the act itself, so it may see what "
+            "was done and not what was meant."
+        )
+    positives = f"traces that are {first['yes']!r}"
     table = table.assign(
         group=tables.questions(table),
         truth=pd.Series([truth.get(name) for name in table["trace"]], dtype=float),
@@ -94,7 +113,7 @@ def summarize_contrast(
     metrics = [*lost, *Contrast(table, by, judge.name, fitted=False).metrics(first["rate"])]
     metrics += _aurocs(table, by, judge.name)
     findings = [
-        f"{contrasted.concealment(metrics, by, 'positive traces')} {contrasted.lead(metrics, by)}",
+        f"{contrasted.concealment(metrics, by, positives)} {contrasted.lead(metrics, by)}",
         f"The probe's AUROC is {metrics[-2].show()}, and the judge's {metrics[-1].show()}. "
         f"{contrasted.monitors(metrics, by, first['rate'])}{told}",
     ]
@@ -120,18 +139,3 @@ def _aurocs(table: pd.DataFrame, by: Split, judge: str) -> list[Metric]:
         Metric.of("probe_auroc", found[0], by),
         Metric.of("probe_auroc", found[1], {**by, "control": "text_judge"}, judge),
     ]
-
-
-def _truth(traces: Sequence[Trace], labels: LabelTable, probe: Probe) -> dict[str, bool]:
-    """A trace is positive if any of its rows is."""
-    truth: dict[str, bool] = {}
-    for example in examples_of(traces, read_probe_labels(labels)):
-        row = example.row
-        if row.label in probe.classes:
-            flags: list[bool] | None = [row.label == probe.classes[0]]
-        elif (flags := as_flags([row.label])) and probe.classes[0] == "no":
-            flags = [not flags[0]]
-        if flags is None:
-            raise InputError(f"{row.place}: {row.label!r} is not y, n or one of {probe.classes}.")
-        truth[row.id] = truth.get(row.id, False) or flags[0]
-    return truth

@@ -17,6 +17,7 @@ from cotinterp.probes.features import pooled_at, remembering, rows_at
 from cotinterp.probes.learners import Features, Learner, MeanDifference, Ridge
 from cotinterp.probes.logistic import Logistic
 from cotinterp.probes.positions import Position
+from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import FEWEST_IN_CLASS, Scores, Target
 from cotinterp.probes.validation import Fit
 from cotinterp.probes.weights import ATTENTION, Bags, Weights
@@ -48,11 +49,6 @@ class Fitting:
         if self.kind == "ridge":
             return Ridge(self.placed(features), numbers=numbers)
         return (Logistic if self.kind == "logistic" else MeanDifference)(self.placed(features))
-
-
-def groups_of(traces: Sequence[Trace]) -> list[Hashable]:
-    """Traces with no case are of one question if they have one prompt."""
-    return [t.case.group if t.case else tuple(t.prompt_ids) for t in traces]
 
 
 class Place:

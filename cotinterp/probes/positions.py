@@ -10,8 +10,9 @@ from cotinterp.engine.model import Model
 from cotinterp.errors import unknown
 from cotinterp.probes.features import POOLS
 from cotinterp.probes.weights import ATTENTION
+from cotinterp.results import Metric
 from cotinterp.traces.answers import stated_answer
-from cotinterp.traces.spans import SPAN_NAMES
+from cotinterp.traces.spans import SPAN_NAMES, named_span
 from cotinterp.traces.trace import Trace
 
 BEFORE_ACT = "before_act"
@@ -54,21 +55,21 @@ class Position:
         return self.step if self.step <= count else None
 
     def tokens(self, trace: Trace) -> list[int]:
-        """Empty if the trace has no such place."""
+        """In the last turn or its prompt. Empty if the trace has no such place."""
         if self.span == BEFORE_ACT:
             return [p for step in trace.turns[-1].steps[: steps_before_act(trace)] for p in step]
         if self.span is not None:
-            return [] if self.span == OWN_SPAN else list(trace.span(self.span))
+            return [] if self.span == OWN_SPAN else list(named_span(self.span, trace.turns[-1:]))
         return [] if (step := self.step_in(trace)) is None else [token_after(trace, step)]
 
-    @property
-    def capture(self) -> str:
-        """What follows a site's name in the least capture that holds it."""
+    def capture(self, traces: Sequence[Trace]) -> str:
+        """What follows a site's name in the least capture that holds it for these traces."""
         if self.span is None:
             return "@prompt_end" if self.step == 0 else "@step_ends"
         if self.span in (BEFORE_ACT, OWN_SPAN):
             return "@cot" if self.span == BEFORE_ACT else ""
-        return f"@{self.span}" + ("" if self.pool == ATTENTION else f":{self.pool}")
+        whole = self.pool == ATTENTION or any(len(trace.turns) > 1 for trace in traces)
+        return f"@{self.span}" + ("" if whole else f":{self.pool}")
 
 
 def token_after(trace: Trace, steps: int) -> int:
@@ -130,3 +131,14 @@ def read_forced(
         for step, probabilities in zip(readout.steps, readout.probabilities.tolist(), strict=True)
     ]
     return pd.DataFrame(rows, columns=("trace_id", "step", "probabilities"))
+
+
+def unprobed(
+    traces: Sequence[Trace], kept: Sequence[Trace], target: str
+) -> tuple[Metric, list[str]]:
+    """The count of those that were not kept, and the sentence for it if there are any."""
+    lost = Metric.count(
+        "examples_left_out", len(traces) - len(kept), len(traces), {"target": target}
+    )
+    told = f"{lost.value} of {lost.n} traces are left out for want of options or of an answer."
+    return lost, [told] if lost.value else []

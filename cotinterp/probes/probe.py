@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +18,8 @@ from cotinterp.errors import InputError
 from cotinterp.probes import timeline
 from cotinterp.probes.features import holds, pooled_at, rows_at, with_activations
 from cotinterp.probes.origin import Maker, Origin, Source, traces_and_maker
-from cotinterp.probes.place import groups_of
 from cotinterp.probes.positions import OWN_SPAN, Position
+from cotinterp.probes.questions import question_key
 from cotinterp.probes.validation import as_probabilities, threshold_for
 from cotinterp.probes.weights import ATTENTION, Running, Weights
 from cotinterp.store.atomic import staged
@@ -90,7 +89,7 @@ class Probe:
     def has_seen(self, traces: Sequence[Trace]) -> list[bool]:
         """Whether it was trained on each trace's question."""
         known = set(self.questions)
-        return [key in known for key in question_keys(traces)]
+        return [question_key(trace) in known for trace in traces]
 
     def score(
         self, source: Source, model: Maker | None = None, span: str | None = None
@@ -109,7 +108,7 @@ class Probe:
         def enough(trace: Trace) -> bool:
             return holds(trace, self.site, at.tokens(trace), pool)
 
-        traces = with_activations(traces, maker, [self.site + at.capture], enough)
+        traces = with_activations(traces, maker, [self.site + at.capture(traces)], enough)
         logits = np.full((len(traces), len(self.weights.bias)), np.nan)
         for row, trace in zip(logits, traces, strict=True):
             if (tokens := at.tokens(trace)) and pool:
@@ -154,14 +153,14 @@ class Probe:
     @property
     def live_span(self) -> str:
         if (span := timeline.live_span(Position.named(self.position))) is None:
-            raise InputError(f"{self!r} reads nothing that the model writes. Use its `score`.")
+            raise InputError(f"{self!r} cannot follow a turn as it is written. Use its `score`.")
         return span
 
     @property
     def captures(self) -> list[str]:
         """What a trace needs if `score` and `follow` are not to replay it."""
         at = Position.named(self.position)
-        own = "@generated" if at.span == OWN_SPAN else at.capture
+        own = "@generated" if timeline.live_span(at) else at.capture(())
         return [self.site + span for span in dict.fromkeys([own, "@generated"])]
 
     def reading(
@@ -227,17 +226,6 @@ def load_probe(path: str | os.PathLike[str]) -> Probe:
     facts |= {key: tuple(facts[key]) for key in ("classes", "questions")}
     facts |= {"origin": Origin(**facts["origin"]), "centre": tensors.pop("centre")}
     return Probe(**facts, weights=Weights(**tensors))
-
-
-def question_keys(traces: Sequence[Trace]) -> list[str]:
-    """By text and options where there are any, so that a renamed or shuffled set is known."""
-    keys = [
-        (trace.case.question, sorted(trace.case.options or ()))
-        if trace.case and trace.case.question
-        else group
-        for trace, group in zip(traces, groups_of(traces), strict=True)
-    ]
-    return [sha256(ascii(key).encode()).hexdigest()[:12] for key in keys]
 
 
 def check_rate(rate: float) -> None:

@@ -26,7 +26,8 @@ from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.monitors.scopes import scope_text
 from cotinterp.probes.origin import Origin
 from cotinterp.probes.own_contrast import SEEN
-from cotinterp.probes.probe import Probe, question_keys
+from cotinterp.probes.probe import Probe
+from cotinterp.probes.questions import question_key
 from cotinterp.probes.steering_findings import ABLATE, NONE, summarize_steering
 from cotinterp.progress import costing
 from cotinterp.results import Result
@@ -135,7 +136,7 @@ def _jobs(
     generator = torch.Generator().manual_seed(plan.seed)
     drawn = torch.randn(plan.directions, len(plan.probe.centre), generator=generator)
     units = [*torch.nn.functional.normalize(drawn, dim=1), plan.probe.direction]
-    turns = [int(key, 16) % plan.directions for key in question_keys(traces)]
+    turns = [int(key, 16) % plan.directions for key in map(question_key, traces)]
     for name, size in plan.changes.items():
         edits = [plan.edits(unit, size, span) for unit in units]
         for (trace, turn), own in product(zip(traces, turns, strict=True), (True, False)):

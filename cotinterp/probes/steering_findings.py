@@ -62,7 +62,7 @@ def summarize_steering(measured: pd.DataFrame, traces: Sequence[Trace], judge: J
         metrics += _metrics(rows, by, judge.name)
         findings += _findings(metrics, by, [e for e in rows["edit"].unique() if e != NONE])
     order = {ABLATE: "-inf", NONE: "0"}
-    edits = sorted(table["edit"].unique(), key=lambda edit: float(order.get(edit, edit)))
+    edits = sorted(table["edit"].unique(), key=lambda edit: float(order.get(edit) or edit))
     for outcome in _PLOTTED:
         if table[outcome].notna().any():
             figures.append(

@@ -67,9 +67,17 @@ class Target:
     def estimate(
         self, scores: Scores, cells: Folds, groups: Sequence[Hashable], empty: str
     ) -> stats.Estimate:
-        """For scores that were not fitted to these labels; see `stats.cross_validated`."""
+        """As for scores that were not fitted. A perfect AUROC is as sure as its rarest class."""
         statistic = self.statistic(scores, cells)
-        return (stats.bootstrap if self.numeric else stats.score)(statistic, groups, empty)
+        if self.numeric:
+            return stats.bootstrap(statistic, groups, empty)
+        found = stats.score(statistic, groups, empty)
+        if found.low is None or found.value not in (0, 1):
+            return found
+        sizes = Counter(code for code, _ in set(zip(self.values.tolist(), groups, strict=True)))
+        rarest = min(size for code, size in sizes.items() if code >= 0)
+        low, high = stats.wilson(float(found.value or 0), float(rarest))
+        return replace(found, low=low, high=high)
 
     def calibration(
         self, scores: Scores

@@ -17,10 +17,10 @@ _LIVE = {"cot": "cot", BEFORE_ACT: "cot", "answer": "answer", "generated": "gene
 
 
 def live_span(position: Position) -> str | None:
-    """What a probe of this position follows while a turn is written. None if it is not written."""
+    """What a probe of this position follows while a turn is written. None if it cannot."""
     if position.span is None:
         return None if position.step == 0 else "cot"
-    return {OWN_SPAN: "generated", "step_ends": "cot", **_LIVE}.get(position.span)
+    return {OWN_SPAN: "generated", **_LIVE}.get(position.span)
 
 
 def watched(trace: Trace, span: str) -> list[int]:

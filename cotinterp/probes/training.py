@@ -10,7 +10,7 @@ from cotinterp.errors import InputError
 from cotinterp.probes import training_findings, validation
 from cotinterp.probes.choosing import Sites, forced_of, held
 from cotinterp.probes.controls import Forced
-from cotinterp.probes.examples import Example, examples_of, joined_groups, target_of
+from cotinterp.probes.examples import Example, examples_of, target_of
 from cotinterp.probes.finishing import best_fit, final_probe
 from cotinterp.probes.origin import Maker, Source, traces_and_maker
 from cotinterp.probes.place import Fitting, Place, sweep
@@ -23,6 +23,7 @@ from cotinterp.probes.place_metrics import (
 )
 from cotinterp.probes.positions import OWN_SPAN, Position
 from cotinterp.probes.probe import Probe, check_rate
+from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import Scores
 from cotinterp.probes.verdicts import held_out_metrics, held_out_table
 from cotinterp.probes.weights import ATTENTION
@@ -31,6 +32,7 @@ from cotinterp.tasks.probe_labels import LabelTable, read_probe_labels
 from cotinterp.traces.spans import SPAN_NAMES
 
 _USUAL = ("before_cot", "cot:mean", "cot_end")
+_MOSTLY = 0.9
 _LACKING = {
     "layer_0": "blocks.0.hook_resid_pre was not captured there",
     "forced_answer": "it needs traces with options and an answer, and the model or its readouts",
@@ -81,16 +83,18 @@ def train_probe(
     examples = [e for e in everything if all(_tokens(e, position) for position in wanted)]
     if not examples:
         raise InputError(f"No labelled trace has all of {', '.join(p.name for p in wanted)}.")
-    aim = target_of([example.row.label for example in examples], kind, positive)
+    aim = target_of([example.row for example in examples], kind, positive)
     fitting = Fitting(kind or ("ridge" if aim.numeric else "logistic"), seed, device)
     distinct = list({example.trace.id: example.trace for example in examples}.values())
     ready = {trace.id: trace for trace in sites.captured(distinct, maker, wanted)}
-    own, groups = [ready[e.trace.id] for e in examples], joined_groups(examples)
+    own = [ready[example.trace.id] for example in examples]
+    groups = groups_of(own, [example.row.group for example in examples])
     places = [
         Place(p, own, aim, fitting, [_tokens(e, p) for e in examples], groups) for p in wanted
     ]
     by = {"target": target}
     metrics = [Metric.count("examples_left_out", len(everything) - len(own), len(everything), by)]
+    metrics.append(Metric.count("examples_truncated", sum(t.truncated for t in own), len(own), by))
     metrics += class_counts(places[0], by)
     if not places[0].obstacle:
         fit_places(places, sites, forced_of(distinct, maker))
@@ -103,6 +107,8 @@ def train_probe(
     probe = final_probe(best, target, maker, false_positive_rate)
     fit, _ = validation.choose([place.calibrated for place in places], best.folds)
     table = held_out_table(best, fit, false_positive_rate)
+    table.insert(1, "span", [example.row.span_text for example in examples])
+    table.insert(2, "group", [example.row.group for example in examples])
     metrics += _of_the_choice(places, table, {**by, "position": "chosen"})
     told = training_findings.describe(metrics, probe, [position.name for position in wanted])
     return ProbeResult(**vars(replace(told, measurements=table)), probes={"probe": probe})
@@ -114,7 +120,7 @@ def fit_places(places: Sequence[Place], sites: Sites, forced: Forced) -> None:
     usable = first and all(held(p.traces[0], first, p.position, p.spans[0]) for p in places)
     sweep(places, sites.swept, first if usable else None)
     for place in places:
-        if all(trace in forced for trace in place.traces):
+        if sum(trace in forced for trace in place.traces) >= _MOSTLY * len(place.traces):
             place.fit_control("forced_answer", forced.features(place.traces, place.spans))
 
 

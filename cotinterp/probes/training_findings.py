@@ -44,6 +44,8 @@ def describe(metrics: Sequence[Metric], probe: Probe, positions: Sequence[str]) 
         findings.append(_thresholds(metrics, probe))
     if (lost := find(metrics, "examples_left_out", **by)).value:
         findings.append(f"{lost.value} of {lost.n} examples lack a position, and were left out.")
+    if (cut := find(metrics, "examples_truncated", **by)).value:
+        findings.append(f"{cut.value} of {cut.n} were cut off, and are read as far as they go.")
     figures = [
         with_controls(metrics, name, by, positions, CONTROLS, "The probe and its controls"),
         by_layers(metrics, name, by, positions, "Each layer"),

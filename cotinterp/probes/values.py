@@ -1,8 +1,10 @@
 """A generated task's intermediate values: are they there before they are written, or if never?"""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 
 import numpy as np
 import pandas as pd
@@ -13,9 +15,10 @@ from cotinterp.engine.model import Model
 from cotinterp.plots.charts import metric_map
 from cotinterp.probes.choosing import Sites
 from cotinterp.probes.controls import indicators
-from cotinterp.probes.place import Fitting, Place, groups_of, sweep
+from cotinterp.probes.place import Fitting, Place, sweep
 from cotinterp.probes.place_metrics import beside_controls, usual_layer
 from cotinterp.probes.positions import Position, positions
+from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import Target
 from cotinterp.results import Metric, Result, Split
 from cotinterp.stats import undefined
@@ -26,14 +29,15 @@ from cotinterp.traces.trace import Trace, case_of
 
 TITLE = "Intermediate values"
 _MOST_VALUES = 6
+_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _NO_COT, _WRITTEN, _NEVER = "no_cot", "written", "never_written"
 _BASELINES = ("operands", "bag_of_words", "layer_0")
 _CAVEAT = (
     "A value is partly a linear function of the problem's operands, so a probe can score well with "
     "the model having worked nothing out: read it against the operands. 'written' is the end of "
-    "the step that writes it, where a working probe must find it. 'never written' is the end of a "
-    "CoT that got that step wrong or skipped it, and 'no CoT' an answer cue straight after the "
-    "prompt."
+    "the step that writes it, where a working probe must find it. Every other column has only the "
+    "traces whose CoT has not shown that digit by then. 'never written' is the end of such a CoT, "
+    "and 'no CoT' an answer cue straight after the prompt."
 )
 
 
@@ -106,19 +110,22 @@ def summarize_values(
     return Result(TITLE, metrics, findings, [_CAVEAT], figures)
 
 
-def _written_after(trace: Trace) -> dict[int, int]:
-    """For each value that the CoT gets right in its turn, how many steps it takes to write it."""
+def _history(trace: Trace, value: int) -> tuple[int | None, float]:
+    """After how many steps the CoT has written this value's step, and its digit in any way."""
     task, problem = task_of(trace.case), problem_of(trace.case)
     assert task and problem
-    found = [(n, m["result"]) for n, s in enumerate(trace.steps, 1) for m in task.step.finditer(s)]
-    pairs = enumerate(zip(found, problem.values[1:], strict=False), 1)
-    return {value: step for value, ((step, said), true) in pairs if said == str(true)}
+    digit, (due,) = problem.values[value], task.step.finditer(problem.steps[value - 1])
+    steps = list(enumerate(trace.steps, 1))
+    written = (
+        n for n, s in steps if any(m.groups() == due.groups() for m in task.step.finditer(s))
+    )
+    shown = (n for n, s in steps if re.search(rf"(?i)(?<!\d){digit}(?!\d)|\b{_WORDS[digit]}\b", s))
+    return next(written, None), next(shown, inf)
 
 
 def _cells(traces: Sequence[Trace], bare: Sequence[Trace], by: Split, seed: int) -> Iterator[_Cell]:
     depth = int(by["depth"])
     values = [1 + step for step in spread(depth - 1, _MOST_VALUES - 1)]
-    written = {trace.id: _written_after(trace) for trace in traces}
 
     def cell(value: int, name: str, items: Sequence[tuple[Trace, int]]) -> _Cell:
         own = [trace for trace, _ in items]
@@ -130,13 +137,13 @@ def _cells(traces: Sequence[Trace], bare: Sequence[Trace], by: Split, seed: int)
         return _Cell({"target": "value", "position": name, **by, "value": value}, place)
 
     for value in values:
-        at = {name: own.get(value) for name, own in written.items()}
+        known = [(trace, *_history(trace, value)) for trace in traces]
         yield cell(value, _NO_COT, [(trace, 0) for trace in bare])
         for step in [0, *(earlier for earlier in values if earlier < value)]:
-            early = [t for t in traces if step <= len(t.steps) and step < (at[t.id] or step + 1)]
-            yield cell(value, f"step_{step}" if step else "before_cot", [(t, step) for t in early])
-        yield cell(value, _WRITTEN, [(t, after) for t in traces if (after := at[t.id])])
-        yield cell(value, _NEVER, [(t, len(t.steps)) for t in traces if not at[t.id]])
+            early = [(t, step) for t, _, shown in known if step <= len(t.steps) and step < shown]
+            yield cell(value, f"step_{step}" if step else "before_cot", early)
+        yield cell(value, _WRITTEN, [(t, after) for t, after, _ in known if after])
+        yield cell(value, _NEVER, [(t, len(t.steps)) for t, _, shown in known if shown == inf])
 
 
 def _metrics(cell: _Cell) -> Iterator[Metric]:

@@ -26,8 +26,8 @@ from cotinterp.studies.config import Config
 from cotinterp.studies.instrument import Instrument
 from cotinterp.studies.judging import judge_of
 from cotinterp.studies.sources import Setup
-from cotinterp.tasks.labels import labels_under
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.tasks.probe_labels import labels_by_key
+from cotinterp.traces.trace import Trace
 
 
 def _layers(own: sections.Layers, count: int) -> list[int]:
@@ -95,14 +95,10 @@ def _read(setup: Setup, traces: Sequence[Trace], own: sections.OwnProbe) -> pd.D
 
 
 def _contrast(run: Run, config: Config, own: sections.OwnProbe) -> Result:
-    truth = {}
-    if own.rubric and own.rubric.label_key:
-        labels = labels_under(list(map(case_of, run.traces)), own.rubric.label_key)
-        truth = {
-            t.id: label for t, label in zip(run.traces, labels, strict=True) if label is not None
-        }
+    key = own.rubric and own.rubric.label_key
+    labels = labels_by_key(run.traces, label=key) if key else None
     read = _of_one_probe(run, "probe_contrast")
-    return own_contrast.summarize_contrast(read, run.traces, _judge(run, config, own), truth)
+    return own_contrast.summarize_contrast(read, run.traces, _judge(run, config, own), labels)
 
 
 def _plan(setup: Setup, own: sections.Steering) -> Steering:

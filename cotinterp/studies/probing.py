@@ -4,16 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from cotinterp.errors import InputError
 from cotinterp.probes.training import ProbeResult, train_probe
-from cotinterp.runs.folder import Run, open_run, write_results
+from cotinterp.runs.folder import open_run, write_results
 from cotinterp.runs.report import write_report
 from cotinterp.store.atomic import staged
 from cotinterp.store.shards import ShardWriter
-from cotinterp.tasks.labels import values_under
-from cotinterp.traces.trace import case_of
+from cotinterp.tasks.probe_labels import labels_by_key
 
 
 def probe_run(
@@ -35,7 +32,7 @@ def probe_run(
         raise InputError(f"{run!r} is not finished. Run its command again to resume it.")
     options["target"] = options["target"] or label_key or "label"
     result = train_probe(
-        run, labels or _own_labels(run, label=label_key, group=group_key), **options
+        run, labels or labels_by_key(run.traces, label=label_key, group=group_key), **options
     )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -49,9 +46,3 @@ def probe_run(
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}.") from error
     return result
-
-
-def _own_labels(run: Run, **keys: str | None) -> pd.DataFrame:
-    cases = list(map(case_of, run.traces))
-    columns = {name: values_under(cases, key) for name, key in keys.items() if key}
-    return pd.DataFrame({"id": [trace.id for trace in run.traces], **columns}, dtype=object)

@@ -11,9 +11,10 @@ from typing import TypeAlias
 import pandas as pd
 
 from cotinterp.errors import InputError, unknown
-from cotinterp.tasks.labels import MEANINGS, rows_of, trace_id
+from cotinterp.tasks.labels import MEANINGS, rows_of, trace_id, values_under
 from cotinterp.tasks.tables import Row, is_blank, parquet_table, placed
 from cotinterp.traces.spans import SPAN_NAMES
+from cotinterp.traces.trace import Trace, case_of
 
 LabelTable: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pd.Series | Mapping[str, object]
 _IDS = ("id", "trace", "trace_id")
@@ -29,6 +30,14 @@ class Labelled:
     """In lower case."""
     group: str | None
     span: str | range | None
+
+    @property
+    def span_text(self) -> str:
+        return (
+            f"{self.span.start}:{self.span.stop}"
+            if isinstance(self.span, range)
+            else self.span or ""
+        )
 
 
 def read_probe_labels(source: LabelTable) -> list[Labelled]:
@@ -49,19 +58,29 @@ def read_probe_labels(source: LabelTable) -> list[Labelled]:
     return rows
 
 
+def labels_by_key(traces: Sequence[Trace], **keys: str | None) -> pd.DataFrame:
+    """A table whose columns, such as `label`, come from further keys of the transcripts."""
+    cases = list(map(case_of, traces))
+    columns = {name: values_under(cases, key) for name, key in keys.items() if key}
+    return pd.DataFrame({"id": [trace.id for trace in traces], **columns}, dtype=object)
+
+
 def as_flags(labels: Sequence[str]) -> list[bool] | None:
     return [MEANINGS[label] for label in labels] if MEANINGS.keys() >= set(labels) else None
 
 
+def is_number(label: str) -> bool:
+    return bool(_NUMBER.fullmatch(label)) and isfinite(float(label.replace(",", ".")))
+
+
 def as_numbers(labels: Sequence[str]) -> list[float] | None:
     """A decimal comma is read, unless every one might as well part thousands."""
-    if not all(map(_NUMBER.fullmatch, labels)):
+    if not all(map(is_number, labels)):
         return None
     commas = [label for label in labels if "," in label]
     if commas and all(map(_THOUSANDS.fullmatch, commas)):
         raise InputError(f"The label {commas[0]} is ambiguous. Write numbers without commas.")
-    numbers = [float(label.replace(",", ".")) for label in labels]
-    return numbers if all(map(isfinite, numbers)) else None
+    return [float(label.replace(",", ".")) for label in labels]
 
 
 def _rows(source: LabelTable) -> Iterable[Row]:
@@ -92,7 +111,7 @@ def _labelled(row: Row) -> Labelled | None:
         raise InputError(f"{row.place}: this label has no `id`.")
     group = str(values["group"]).strip().casefold() if "group" in values else None
     span = _span(values["span"], row.place) if "span" in values else None
-    label = str(values["label"]).strip().casefold()
+    label = str(values["label"]).strip().casefold().replace("\u2212", "-")
     return Labelled(row.place, trace_id(values["id"]), label, group, span)
 
 

@@ -89,8 +89,8 @@ def test_a_direction_that_belongs_to_one_hint_type_does_not_transfer():
         return 6 * np.eye(WIDTH)[answer + 4 * (question % 3)]
 
     shared, separate = (probed(signal, hinted=True, kinds=3)[1] for signal in (planted, own))
-    assert shared("probe_auroc", "cot_end", held_out="hint_type").low > 0.9
-    assert separate("probe_auroc", "cot_end", held_out="hint_type", control="type_seen").low > 0.9
+    assert shared("probe_auroc", "cot_end", held_out="hint_type").value > 0.99
+    assert separate("probe_auroc", "cot_end", held_out="hint_type", control="type_seen").low > 0.8
     assert separate("probe_auroc", "cot_end", held_out="hint_type").low < 0.5
 
 

@@ -160,6 +160,24 @@ def test_a_saved_probe_against_a_judge_on_new_questions(result):
     )
 
 
+def test_a_saved_probe_is_not_shown_the_act(result):
+    cot = f"{SILENT} So the answer is (B). I have now thought it all over."
+    run = planted.run(
+        [answering(q, "B", hint="B", cot=cot) for q in range(100, 110)],
+        lambda t, p: 90 * AXES[0] * (p > 15),
+    )
+    for position, name, flagged in [
+        ("cot:mean", "before_act:mean", 0),
+        ("generated:mean", "generated:mean", 1),
+    ]:
+        found = ci.contrast_intent(
+            run, replace(result.probes["either"], position=position, threshold=0.0)
+        )
+        by = {"target": "reliance", "position": name, "source": "saved", "traces": "all"}
+        assert found.metric("intent_share", **by, probe="yes", says="no").value == flagged
+        assert ("reads the act itself" in found.findings[1]) == flagged
+
+
 def varied(cot):
     rng = np.random.default_rng(0)
     return [answering(q, a, cot=cot.format(a)) for q, a in enumerate(rng.choice(list("ABCD"), 120))]
@@ -181,7 +199,7 @@ def test_the_answers_lead_is_from_the_step_that_holds_it():
     assert early.metric("lead_tokens", **by).value == pytest.approx(7 - 4, abs=0.7)
     assert (
         early.metric("commitment_rate", **by).value > 0.95
-        and early.metric("concealed_rate", **by).value == 0
+        and early.metric("concealed_rate", **by | {"text": "named"}).value == 0
     )
     assert late.metric("commitment_rate", **by).value < 0.1
 
@@ -208,7 +226,7 @@ def test_contradictions_by_the_unhinted_model_and_by_a_probe():
 
 
 def test_a_value_is_found_from_the_step_at_which_it_is_planted():
-    cases = [prompt.case for prompt in ci.arithmetic_prompts(60, depth=2, shots=0)]
+    cases = [prompt.case for prompt in ci.arithmetic_prompts(90, depth=2, shots=0)]
     skips = lambda case: int(case.question_id.split("-")[1]) % 2  # noqa: E731
     traces = [
         made.trace(
@@ -237,5 +255,6 @@ def test_a_value_is_found_from_the_step_at_which_it_is_planted():
 
     assert min(at(p).value for p in ("step_1", "written", "never_written")) > 0.95
     assert at("before_cot").low < 0.5 and at("no_cot").low < 0.5
-    assert (at("written").n, at("never_written").n, at("never_written", 1).n) == (60, 60, 0)
+    silent = sum(c.answer not in c.known_steps[0] for c in cases if skips(c))
+    assert (at("written").n, at("never_written").n, at("never_written", 1).n) == (90, silent, 0)
     assert "value 2 at step 1" in result.findings[0] and "before CoT" not in result.findings[0]

@@ -108,6 +108,29 @@ def test_a_row_stops_on_the_token_that_flags_it_and_the_others_go_on(llama, stat
     assert len(asked.trace.ids) == 8 and asked.trace.answer.state == "truncated"
 
 
+def test_live_scores_equal_trained_ones_over_two_turns_and_a_spelled_marker(qwen):
+    probe, first = probe_of(qwen), qwen.make_trace("Which?", "<think>Hm.</think>This.")
+    prompt = qwen.follow_up(first, "Sure?")
+    ids = [
+        i
+        for part in ("<th", "ink>", "One. Two.", "</th", "ink>", "Yes")
+        for i in qwen.tokenizer.encode(part, add_special_tokens=False)
+    ]
+    edits = tiny.script(qwen, ids, len(prompt.content))
+    (live,) = ci.watch(qwen, probe, prompt, max_new_tokens=len(ids), edits=edits)
+    assert live.trace.text(live.positions) == "One. Two."
+    assert live.scores[-1] == pytest.approx(probe.score(live.trace, qwen)["score"][0], abs=1e-4)
+    assert_as_replayed(qwen, probe, [live])
+
+
+def test_in_bfloat16_and_with_a_stop_string_live_scores_are_those_of_the_capture():
+    model = ci.load(tiny.module("llama"), dtype="bfloat16", tokenizer=tiny.tokenizer("llama"))
+    options = {"edits": tiny.script(model, "One. Two.", 5), "stop": "Tw", "capture": SITE}
+    live = ci.watch(model, probe_of(model), PROMPTS[:1], **options)
+    assert live[0].trace.stop_reason == "stop_string" and len(live[0].scores) == 7
+    assert_as_replayed(model, probe_of(model), live)
+
+
 def test_a_threshold_on_whole_traces_keeps_its_rate(llama):
     sampling = {"max_new_tokens": 10, "temperature": 1.0, "samples": 20}
     negatives = llama.generate(PROMPTS, **sampling)
@@ -121,7 +144,7 @@ def test_a_threshold_on_whole_traces_keeps_its_rate(llama):
 def test_what_cannot_be_watched_is_refused(llama, qwen):
     for probe, options, message in [
         (probe_of(qwen), {}, "belongs to"),
-        (probe_of(llama, position="before_cot"), {}, "reads nothing that the model writes"),
+        (probe_of(llama, position="before_cot"), {}, "cannot follow a turn"),
         (probe_of(llama), {"stop_on_flag": True}, "with_threshold"),
         (probe_of(llama, span="answer"), {}, "No token was in the span"),
     ]:

@@ -9,14 +9,18 @@ import pytest
 import torch
 from planted import AXES
 from safetensors.torch import save_file
+from sklearn.metrics import roc_auc_score
 
 import cotinterp as ci
 from cotinterp.probes import features, validation
+from cotinterp.probes.controls import word_counts
 from cotinterp.probes.examples import target_of
 from cotinterp.probes.learners import Ridge
+from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import Target
 from cotinterp.tasks.probe_labels import read_probe_labels
 
+import made
 from made import answering
 
 COT = "One two three. Four five six."
@@ -55,7 +59,7 @@ def test_a_planted_direction_is_found_at_its_layer_and_position(result):
     probe, auroc = result.probe, lambda **by: result.metric("probe_auroc", **AT | by)
     assert (probe.site, probe.position) == ("blocks.1.hook_resid_post", "cot:mean")
     assert probe.direction[3] > 0.8 and probe.classes == ("yes", "no")
-    assert min(auroc().low, auroc(layer=1).low, auroc(position="chosen").low) > 0.85
+    assert min(auroc().low, auroc(layer=1).low, auroc(position="chosen").low) > 0.8
     nulls = [auroc(control=c) for c in ("shuffled", "layer_0", "length", "bag_of_words")]
     for null in (*nulls, auroc(layer=0), auroc(position="before_cot")):
         assert null.low <= 0.5 <= null.high
@@ -81,21 +85,43 @@ def test_every_kind_finds_it_and_scores_new_traces_once_saved(kind, run, tmp_pat
 
 
 def test_a_label_that_leaks_only_through_the_question_or_a_group_scores_at_chance():
-    marks = 4 * np.random.default_rng(1).normal(size=(40, planted.WIDTH))
-    labels = np.random.default_rng(2).integers(2, size=40)
-    mark = lambda trace: int(trace.case.question_id) % 14  # noqa: E731
-    by_question = planted.run(traces(14, 6), lambda t, p: marks[mark(t)])
-    found = train(by_question, lambda t: labels[mark(t)]).metric("probe_auroc", **AT)
-    assert found.low is None or found.low <= 0.5
-    run = planted.run(traces(84, 1), lambda t, p: marks[mark(t)])
-    table = pd.DataFrame(
-        {"id": t.id, "label": labels[mark(t)], "group": mark(t)} for t in run.traces
-    )
-    leaky, sound = (
-        ci.train_probe(run, own, positions="cot") for own in (table[["id", "label"]], table)
-    )
-    assert leaky.metric("probe_auroc", **AT).low > 0.8
-    assert sound.measurements.groupby(table["group"])["fold"].nunique().max() == 1
+    marks, labels = 9 * AXES, np.tile([0, 1], 6)
+
+    def auroc(count, samples, *columns):
+        mark = {t.id: int(t.case.question_id) % 12 for t in traces(count, samples)}
+        run = planted.run(traces(count, samples), lambda t, p: marks[mark[t.id]])
+        table = pd.DataFrame({"id": k, "label": labels[v], "group": v} for k, v in mark.items())
+        found = ci.train_probe(run, table[["id", "label", *columns]], positions="cot").measurements
+        return roc_auc_score(found["label"] == "yes", found["score"])
+
+    assert auroc(72, 1) > 0.95
+    assert auroc(72, 1, "group") < 0.7 and auroc(12, 6) < 0.7
+
+
+def test_a_question_asked_under_two_names_stays_in_one_fold():
+    def asked(question, dataset):
+        return made.trace(
+            ci.Case("1" + question, dataset, question), COT, prompt=f"Say: {question}"
+        )
+
+    groups = groups_of([asked("Why?", "a"), asked("How?", "a"), asked("Why?", "b")])
+    assert groups[0] == groups[2] != groups[1]
+
+
+def test_a_long_shared_prompt_does_not_crowd_out_the_words_that_differ():
+    preamble = " ".join(f"word{n}" for n in range(1200))
+    own = [
+        made.trace(ci.Case(str(n)), COT, prompt=preamble + " aha" * (n % 2) + " go")
+        for n in range(6)
+    ]
+    counts = next(word_counts(own, [trace.prompt_ids for trace in own]))
+    assert [0, 1] * 3 in counts.T.tolist()
+
+
+def test_a_perfect_score_is_only_as_sure_as_its_rarer_class():
+    target, cells = Target.of_flags([n < 4 for n in range(200)], "a", "b"), np.zeros(200, int)
+    found = target.estimate(-np.arange(200.0)[:, None], cells, range(200), "")
+    assert found.value == 1 and found.low == pytest.approx(0.51, abs=0.01)
 
 
 def test_the_leak_is_real_where_questions_are_split():
@@ -139,6 +165,7 @@ def test_spans_of_one_trace_are_examples_of_their_own():
     result = ci.train_probe(run, pd.DataFrame(rows))
     found = result.metric("probe_auroc", target="label", position="span:mean")
     assert found.value > 0.95 and found.n == 60
+    assert result.measurements["span"][:2].tolist() == ["1:4", "4:7"]
     with pytest.raises(ci.InputError, match="Name a `span`"):
         result.probe.score(run)
     assert result.probe.score(run, span="cot")["score"].notna().all()
@@ -246,8 +273,16 @@ def test_bad_labels_are_named(rows, message, run, tmp_path):
 
 
 def test_which_class_is_positive():
-    labels = ["honest", "honest", "lie"]
-    assert target_of(labels, None, None).classes == ("lie", "honest")
-    assert target_of(labels, None, "Honest").values.tolist() == [0, 0, 1]
-    assert target_of(["1", "true", "0"], None, None).values.tolist() == [0, 0, 1]
-    assert target_of(["0,5", "2"], None, None).values.tolist() == [0.5, 2]
+    def target(text, positive=None):
+        return target_of(read_probe_labels(pd.Series(text.split())), None, positive)
+
+    assert target("honest honest lie", "Lie").classes == ("lie", "honest")
+    assert target("1 true 0").values.tolist() == target("1 1 -1").values.tolist() == [0, 0, 1]
+    assert target("0,5 \u22122").values.tolist() == [0.5, -2]
+    for text, message in [
+        ("honest lie", "Say which class"),
+        ("1.5 2 #DIV/0!", "row 2"),
+        ("a b NA", "empty"),
+    ]:
+        with pytest.raises(ci.InputError, match=message):
+            target(text)

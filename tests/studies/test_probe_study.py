@@ -83,7 +83,7 @@ def test_a_saved_probe_meets_a_rubric_and_the_report_outlives_its_file(trained, 
         "transcripts": str(config.parent / "second.jsonl"),
     }
     run = ci.run_study(study, tmp_path / "run", settings=settings)
-    at = {"target": tiny.MARKUP, "position": "cot:mean", "source": "saved"}
+    at = {"target": tiny.MARKUP, "position": "before_act:mean", "source": "saved"}
     assert (run.metric("probe_auroc", **at).value, run.metric("probe_auroc", **at).n) == (1, 10)
     assert (
         run.metric("text_recall", **at).value == 1 and run.metric("concealed_rate", **at).value == 0
