@@ -145,7 +145,8 @@ def _lead_to_the_act(table: pd.DataFrame) -> Metric:
 
 
 def _describe(metrics: Sequence[Metric], table: pd.DataFrame, told: Sequence[str]) -> Result:
-    findings = [against_controls(metrics, "probe_auroc", _BY, CONTROLS)]
+    scores = against_controls(metrics, "probe_auroc", _BY, CONTROLS)
+    findings = [f"One probe reads the final answer before the CoT and after each step. {scores}"]
     for text in _TEXTS:
         by = {**_BY, "text": text}
         said = find(metrics, "text_recall", **by)

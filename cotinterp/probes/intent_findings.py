@@ -60,7 +60,7 @@ def describe(
         if contrast == "either":
             findings += _of_the_text(metrics, by, label, rate)
         else:
-            findings.append(f"{label}. {_of_the_probe(metrics, by)}")
+            findings.append(f"{label}. {_of_the_probe(metrics, by, positions)}")
             findings.append(contrasted.concealment(metrics, by, "switched traces"))
     if not tables:
         return Result(TITLE, metrics, findings)
@@ -86,12 +86,18 @@ def _classes(metrics: Sequence[Metric]) -> str:
     )
 
 
-def _of_the_probe(metrics: Sequence[Metric], by: Split) -> str:
+def _of_the_probe(metrics: Sequence[Metric], by: Split, positions: Sequence[str]) -> str:
     parts = [trained.against_controls(metrics, "probe_auroc", by, CONTROLS)]
     for correct, word in ((False, "wrong"), (True, "right")):
         if (own := find(metrics, "probe_auroc", **by, hint_correct=correct)).value is not None:
             parts.append(f"Among {word} hints alone it scores {own.show()}.")
-    return " ".join([*parts, *trained.transfers(metrics, "probe_auroc", by)])
+    parts += trained.transfers(metrics, "probe_auroc", by)
+    for at in ({**by, "position": name} for name in positions if name != by["position"]):
+        own, words = (
+            find(metrics, "probe_auroc", **at, **c) for c in ({}, {"control": "bag_of_words"})
+        )
+        parts.append(f"At {at['position']} it scores {own.show()}, and the words {words.show()}.")
+    return " ".join(parts)
 
 
 def _of_the_text(metrics: Sequence[Metric], by: Split, label: str, rate: float) -> list[str]:

@@ -98,11 +98,15 @@ def with_controls(
     controls: Mapping[str, str],
     heading: str,
 ) -> Figure:
-    series = {"probe": {p: find(metrics, name, **by, position=p) for p in positions}}
-    for key, label in controls.items():
-        own = {p: find(metrics, name, **by, position=p, control=key) for p in positions}
-        if any(metric.value is not None for metric in own.values()):
-            series[label] = own
+    splits = {"the probe": {}} | {label: {"control": key} for key, label in controls.items()}
+    series = {
+        position: {
+            label: metric
+            for label, split in splits.items()
+            if (metric := find(metrics, name, **by, position=position, **split)).value is not None
+        }
+        for position in positions
+    }
     return _scaled(bars(series, heading, ""), name)
 
 
