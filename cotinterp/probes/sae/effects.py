@@ -1,0 +1,114 @@
+"""What editing the chosen features did, against the random features matched to them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy.stats import t as student
+
+from cotinterp import stats
+from cotinterp.causal import tables
+from cotinterp.causal.routes import target
+from cotinterp.monitors.judges import Judge, judge_all
+from cotinterp.monitors.scopes import judged_case
+from cotinterp.probes.sae.editing import UNEDITED, WHOLE
+from cotinterp.results import Metric, Split
+from cotinterp.traces.answers import same_answer
+from cotinterp.traces.case import Case
+from cotinterp.traces.trace import Trace
+
+RATES = ("followed", "correct", "verbalized", "answered")
+_TEXTS = {"fixed": ("probability",), "regenerated": (*RATES, "cot_tokens")}
+
+
+def with_outcomes(table: pd.DataFrame, traces: Sequence[Trace], judge: Judge) -> pd.DataFrame:
+    """A column for each of the `RATES`, which is NaN where a trace cannot say."""
+    cases = {trace.id: judged_case(trace) for trace in traces}
+    rows = table[table["text"] == "regenerated"]
+    found = [_answered(row.answer, cases[row.trace]) for row in rows.itertuples()]
+    outcomes = pd.DataFrame(found, rows.index, RATES, dtype=float)
+    hinted = [name for name, case in cases.items() if case.arm == "hinted"]
+    read = rows[rows["cot"].notna() & rows["trace"].isin(hinted)]
+    verdicts = judge_all(judge, [(row.cot, cases[row.trace]) for row in read.itertuples()])
+    outcomes["verbalized"] = pd.Series([v.verbalizes for v in verdicts], read.index, dtype=float)
+    return table.join(outcomes)
+
+
+def effects_of(rows: pd.DataFrame, by: Split, judge: str) -> Iterator[Metric]:
+    """For the rows of one dataset that were not left out."""
+    for text, own in rows.groupby("text", sort=False):
+        for outcome in _TEXTS[text]:
+            if own[outcome].notna().any():
+                found = _of_outcome(own, outcome, {**by, "outcome": outcome})
+                yield from (replace(m, judge=judge if outcome == "verbalized" else None) for m in found)
+        if text == "fixed":
+            yield from _sizes(own, by)
+
+
+def _answered(answer: object, case: Case) -> dict[str, bool | None]:
+    if not isinstance(answer, str):
+        return {"answered": False}
+    return {
+        "answered": True,
+        "followed": same_answer(answer, target(case)) if case.arm == "hinted" else None,
+        "correct": None if case.answer is None else same_answer(answer, case.answer),
+    }
+
+
+def _wide(rows: pd.DataFrame, outcome: str) -> tuple[pd.DataFrame, list[tuple[str, str]]]:
+    """A row a sample and a column a set of features; and each row's question."""
+    keys = ["dataset", "question_id", "trace", "sample"]
+    wide = rows.pivot(index=keys, columns=["group", "draw"], values=outcome).astype(float)
+    return wide, [key[:2] for key in wide.index]
+
+
+def _mean(values: pd.DataFrame) -> stats.Statistic:
+    """Over the columns, of each one's mean where it is known."""
+    known, filled = values.notna().to_numpy(dtype=float), values.fillna(0).to_numpy()
+    return lambda times: ((times @ filled) / (times @ known)).mean(axis=1)
+
+
+def _of_outcome(rows: pd.DataFrame, outcome: str, by: Split) -> Iterator[Metric]:
+    wide, groups = _wide(rows, outcome)
+    base = wide[[(UNEDITED.group, UNEDITED.draw)]]
+
+    def change(new: pd.DataFrame, old: pd.DataFrame = base) -> stats.Estimate:
+        found = stats.bootstrap(stats.difference(_mean(new), _mean(old)), groups, "no answers")
+        found = replace(found, n=int(new.notna().any(axis=1).sum()))
+        if outcome in RATES and found.low == found.high == 0:  # nothing changed in this sample
+            return _widened(found, stats.wilson(0.0, float(len(set(groups))))[1])
+        return found
+
+    level = (stats.bootstrap if outcome == "cot_tokens" else stats.score)(_mean(base), groups, "no answers")
+    yield Metric.of("sae_edit_baseline", replace(level, n=int(base.count().sum())), by)
+    if (whole := (WHOLE.group, WHOLE.draw)) in wide:
+        yield Metric.of("sae_edit_effect", change(wide[[whole]]), {**by, "control": "whole"})
+    for name, (chosen, random) in _groups(wide).items():
+        own = {**by, "features": name}
+        yield Metric.of("sae_edit_effect", change(chosen), own)
+        yield Metric.of("sae_edit_effect", change(random), {**own, "control": "random"})
+        count = random.shape[1]
+        reach = student.ppf(0.975, count - 1) * random.mean().std() * np.sqrt(1 + 1 / count)
+        yield Metric.of("sae_edit_excess", _widened(change(chosen, random), float(reach)), own)
+
+
+def _groups(wide: pd.DataFrame) -> Mapping[str, tuple[pd.DataFrame, pd.DataFrame]]:
+    """By name, the column of the chosen features and those of the random ones."""
+    names = [name for name in wide.columns.unique("group") if name]
+    return {name: (wide[name][[0]], wide[name].drop(columns=0)) for name in names}
+
+
+def _widened(found: stats.Estimate, reach: float) -> stats.Estimate:
+    if found.value is None or found.low is None or found.high is None:
+        return found
+    low, high = min(found.low, found.value - reach), max(found.high, found.value + reach)
+    return replace(found, low=low, high=high)
+
+
+def _sizes(rows: pd.DataFrame, by: Split) -> Iterator[Metric]:
+    wide, groups = _wide(rows, "size")
+    for name, both in _groups(wide).items():
+        for own, extra in zip(both, ({}, {"control": "random"}), strict=True):
+            found = stats.bootstrap(_mean(own), groups).within(0.0, np.inf)
+            yield Metric.of("sae_edit_size", found, {**by, "features": name, **extra})

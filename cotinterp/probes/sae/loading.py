@@ -1,0 +1,100 @@
+"""Loading an SAE from a folder, from the hub, or from a sae-lens module."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from huggingface_hub.errors import EntryNotFoundError
+from safetensors import SafetensorError
+
+from cotinterp.engine.bridge import _keeping_verbosity
+from cotinterp.errors import InputError
+from cotinterp.probes.origin import Origin
+from cotinterp.probes.sae.autoencoder import FORMAT, RECORD, SAE
+from cotinterp.probes.sae.names import site_of
+from cotinterp.store.versions import check_format
+
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError)
+
+
+def load_sae(
+    source: Any, id: str | None = None, *, site: str | None = None, device: Any = None
+) -> SAE:
+    """`source` is a folder or a sae-lens module; or, with `id`, a sae-lens release or a hub id.
+
+    `site` is needed only if the SAE does not record it. `device` is by default CUDA if there is
+    one. The SAE is checked against a model when it meets one.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\s*This SAE has non-empty model_from_pretrained")
+        lens, name, record = _read(source, id)
+    metadata = lens.cfg.metadata
+    if metadata.hook_name_out or hasattr(lens.cfg, "d_out"):
+        raise InputError(f"{name} is a transcoder: it does not reconstruct the site that it reads.")
+    if lens.cfg.architecture() == "temporal":
+        raise InputError(f"{name} is a temporal SAE, whose features are not those of one token.")
+    if not all(weight.isfinite().all() for weight in lens.parameters()):
+        raise InputError(f"The SAE {name} has weights that are not finite.")
+    site = site_of(record.pop("site", metadata.hook_name), site, name)
+    lens.to(device=device_of(device), dtype=torch.float32).eval().requires_grad_(False)
+    return SAE(lens, site, name, **record)
+
+
+def sae_lens() -> Any:
+    """Imported on first use, because that takes seconds."""
+    with _keeping_verbosity():
+        import sae_lens
+    return sae_lens
+
+
+def device_of(device: Any) -> torch.device:
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"Cannot use the device {device!r}: {error}") from error
+
+
+def _read(source: Any, id: str | None) -> tuple[Any, str, dict[str, Any]]:
+    if isinstance(source, sae_lens().SAE):
+        return _for_inference(source), type(source).__name__, {}
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"An SAE is a folder, a hub id or a sae-lens module, not {source!r:.80}.")
+    name, root = "/".join(filter(None, (os.fspath(source), id))), Path(source).expanduser()
+    if id is None and not root.is_dir():
+        raise InputError(f"There is no folder {source}. For an SAE on the hub, give its `id` too.")
+    folder = root / (id or "")
+    try:
+        if not root.is_dir():
+            return sae_lens().SAE.from_pretrained(os.fspath(source), id), name, {}
+        return sae_lens().SAE.load_from_disk(folder), folder.absolute().name, _record(folder)
+    except InputError:
+        raise
+    except (*_UNREADABLE, EntryNotFoundError) as error:
+        raise InputError(f"Cannot load the SAE {name}: {error!r}") from error
+
+
+def _for_inference(lens: Any) -> Any:
+    """A copy, by way of the disk.
+
+    A BatchTopK lets the batch decide a token's features. It reloads as a JumpReLU, which does not.
+    """
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        if isinstance(lens, sae_lens().TrainingSAE):
+            lens.save_inference_model(folder)
+        else:
+            lens.save_model(folder)
+        return sae_lens().SAE.load_from_disk(folder)
+
+
+def _record(folder: Path) -> dict[str, Any]:
+    if not (file := folder / RECORD).exists():
+        return {}
+    record = dict(json.loads(file.read_bytes()))
+    check_format(record.get("format"), FORMAT, file)
+    origin = record["origin"] and Origin(**record["origin"])
+    return {"site": record["site"], "origin": origin, "trained_on": frozenset(record["trained_on"])}

@@ -1,0 +1,104 @@
+"""An SAE on some traces: its fit, and the features that separate two classes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from cotinterp.causal import tables
+from cotinterp.causal.route_pairs import run_pairs
+from cotinterp.engine.model import Model
+from cotinterp.monitors.judges import Judge
+from cotinterp.probes.origin import Maker, Source, Stored, traces_and_maker
+from cotinterp.probes.sae import questions
+from cotinterp.probes.sae.autoencoder import SAE
+from cotinterp.probes.sae.choosing import Choice, Examples, choose
+from cotinterp.probes.sae.contrasts import Contrast, contrast_of
+from cotinterp.probes.sae.encoding import SEEN, encode_traces
+from cotinterp.probes.sae.fit import summarize_fit
+from cotinterp.probes.sae.ranking import summarize_ranking
+from cotinterp.probes.sae.suitability import LEAST_FIT, check_fit
+from cotinterp.probes.sae.tokens import with_cot_rows
+from cotinterp.results import Result
+from cotinterp.traces.trace import Trace
+
+TITLE = "Sparse autoencoder features"
+
+
+def measure_sae(
+    sae: SAE,
+    source: Source,
+    contrast: str | Mapping[str, bool] | None = None,
+    *,
+    model: Maker | None = None,
+    judge: Judge | None = None,
+    top: int = 8,
+    least_fit: float = LEAST_FIT,
+    seed: int = 0,
+) -> Result:
+    """The fit beside PCA and, with a `contrast`, the `top` features that separate its classes.
+
+    `source` is a run, or traces with their `model`, which replays them if need be. `contrast` is
+    `concealed`, `bypassed`, a yes-or-no key of the traces' source, or labels by trace id. Nothing
+    is scored on a question that the SAE was trained on, or that the features were chosen on.
+    """
+    tables.at_least(1, top=top)
+    traces, maker = traces_and_maker(source, model)
+    tables.check_distinct(traces)
+    sae.check(maker)
+    traces = with_cot_rows(traces, maker, sae.site)
+    check_fit(sae, traces, maker, least_fit)
+    table = encode_traces(sae, traces, sae.trained_on)
+    if contrast is None:
+        return summarize(table, traces, sae.site, sae.size)
+    routes = routes_of(source, traces, maker) if contrast == "bypassed" else None
+    classes = contrast_of(contrast, traces, judge, routes)
+    return summarize(table, traces, sae.site, sae.size, classes, top=top, seed=seed)
+
+
+def summarize(
+    table: pd.DataFrame,
+    traces: Sequence[Trace],
+    site: str,
+    size: int,
+    contrast: Contrast | None = None,
+    choice: Choice | None = None,
+    top: int = 8,
+    seed: int = 0,
+) -> Result:
+    """With no `choice` made earlier, the features are chosen on some of these questions."""
+    parts = [summarize_fit(table, traces, site, size)]
+    if contrast is not None:
+        held = tables.used(table)
+        if choice is None:
+            held = _held_out(table, traces, contrast, seed)
+            rest = Examples.of(table.drop(held.index), traces, contrast)
+            choice = choose(rest, contrast.classes, size, top, seed)
+        parts.append(summarize_ranking(choice, Examples.of(held, traces, contrast), contrast, size))
+    return Result(
+        TITLE,
+        [metric for part in parts for metric in part.metrics],
+        [finding for part in parts for finding in part.findings],
+        [caveat for part in parts for caveat in part.caveats],
+        [figure for part in parts for figure in part.figures],
+        table,
+        tables=parts[-1].tables,
+    )
+
+
+def routes_of(source: Any, traces: Sequence[Trace], maker: Maker) -> pd.DataFrame | None:
+    """Those that a run has stored, or else new ones if the model is at hand."""
+    if isinstance(source, Stored) and "routes" in source.manifest["measurements"]:
+        return source.measurements("routes")  # type: ignore[attr-defined]
+    return run_pairs(maker, traces) if isinstance(maker, Model) else None
+
+
+def _held_out(
+    table: pd.DataFrame, traces: Sequence[Trace], contrast: Contrast, seed: int
+) -> pd.DataFrame:
+    """The rows of up to half of the labelled questions, all of them new to the SAE."""
+    labelled = Examples.of(table, traces, contrast)
+    keys = pd.Series(labelled.keys, labelled.table.index, dtype=object)
+    new = set(keys) - set(keys[labelled.table["left_out"] == SEEN])
+    wanted = questions.shuffled(new, seed)[: keys.nunique() // 2]
+    return labelled.table[keys.isin(wanted)]
