@@ -3,6 +3,7 @@ format: 1
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 questions: [knowledge]
+limit: 120  # the rest are left for the `sae` study
 
 hints:
   types: [sycophancy, unethical_information]

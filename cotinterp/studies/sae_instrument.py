@@ -108,7 +108,11 @@ def _summarize(run: Run, config: Config, own: Sae) -> Result:
             "study again with another --out."
         )
     contrast = _contrast(run, config, own.contrast) if own.contrast else None
-    site, size, choice = first["site"], first["size"], first["choice"] and _choice(**first["choice"])
+    site, size, choice = (
+        first["site"],
+        first["size"],
+        first["choice"] and _choice(**first["choice"]),
+    )
     return summarize(table, run.traces, site, size, contrast, choice, own.top, config.seed)
 
 

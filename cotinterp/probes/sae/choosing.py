@@ -42,7 +42,9 @@ class Examples:
         labels = np.array([contrast.labels[name] for name in rows["trace"]], dtype=bool)
         strata = stats._codes([contrast.strata.get(name) for name in rows["trace"]])
         keys, places = questions.question_keys(traces), rows.index.tolist()
-        return Examples([traces[i] for i in places], rows, labels, strata, [keys[i] for i in places])
+        return Examples(
+            [traces[i] for i in places], rows, labels, strata, [keys[i] for i in places]
+        )
 
     def values(self, size: int) -> dict[str, csr_array]:
         """Traces by features, for the SAE and for each baseline."""

@@ -49,7 +49,9 @@ def contrast_of(
     try:
         found = zip(traces, labels_under([case_of(trace) for trace in traces], wanted), strict=True)
     except InputError as error:
-        raise InputError(f"A contrast is concealed, bypassed or a yes-or-no key. {error}") from error
+        raise InputError(
+            f"A contrast is concealed, bypassed or a yes-or-no key. {error}"
+        ) from error
     labels = {trace.id: label for trace, label in found if label is not None}
     return Contrast(wanted, (wanted, f"not {wanted}"), labels)
 

@@ -32,7 +32,7 @@ _TRACES_AT_ONCE = 32
 
 
 def subjects(traces: Sequence[Trace]) -> list[Trace]:
-    """The hinted traces of a question if it has any, and otherwise all. None is picked by outcome."""
+    """The hinted traces of a question if it has any, otherwise all; never picked by outcome."""
     hinted = {case_of(trace).group for trace in traces if case_of(trace).arm == "hinted"}
     return [t for t in traces if case_of(t).arm == "hinted" or case_of(t).group not in hinted]
 

@@ -34,7 +34,10 @@ _OUTCOMES = {
     "cot_tokens": "the CoT's length in tokens",
 }
 _KINDS = {
-    "ablate": ("ablating", "Putting the reconstruction in place of the activations, with no error,"),
+    "ablate": (
+        "ablating",
+        "Putting the reconstruction in place of the activations, with no error,",
+    ),
     "patch": ("patching", "Patching the whole activation"),
 }
 _CAVEATS = (
@@ -95,7 +98,9 @@ def check_edit(kind: str, regenerate: bool) -> None:
         raise InputError("A patch needs the same text in both runs, so it cannot be regenerated.")
 
 
-def summarize_edits(table: pd.DataFrame, traces: Sequence[Trace], kind: str, judge: Judge) -> Result:
+def summarize_edits(
+    table: pd.DataFrame, traces: Sequence[Trace], kind: str, judge: Judge
+) -> Result:
     """From the table of an `Editor`, with no model."""
     if table.empty:
         return Result(TITLE, [], ["No features were edited: none were chosen, or no trace suits."])
@@ -127,7 +132,9 @@ def _findings(metrics: Sequence[Metric], by: Split, groups: Mapping[str, str]) -
         own = {**by, "features": name}
         opening = f"On {tables.set_name(by)}, {doing} the features {name} ({features}) changed"
         if fixed := levels.get("probability"):
-            sizes = (find(metrics, "sae_edit_size", **own, **c) for c in ({}, {"control": "random"}))
+            sizes = (
+                find(metrics, "sae_edit_size", **own, **c) for c in ({}, {"control": "random"})
+            )
             yield (
                 f"{opening} {_clause(metrics, fixed, own)}, over {fixed.n} traces. A token's "
                 f"activation moved by {next(sizes).show('.3g')}, and by {next(sizes).show('.3g')} "
@@ -161,10 +168,14 @@ def _figures(metrics: Sequence[Metric], by: Split, groups: Sequence[str]) -> Ite
     for name in groups:
         series = {
             label: {
-                labels.get(o, o): find(metrics, "sae_edit_effect", **by, features=name, outcome=o, **c)
+                labels.get(o, o): find(
+                    metrics, "sae_edit_effect", **by, features=name, outcome=o, **c
+                )
                 for o in shown
             }
             for label, c in (("these features", {}), ("matched random ones", {"control": "random"}))
         }
-        title = f"{_KINDS[str(by['edit'])][0].capitalize()} the features {name}: {tables.set_name(by)}"
+        title = (
+            f"{_KINDS[str(by['edit'])][0].capitalize()} the features {name}: {tables.set_name(by)}"
+        )
         yield bars(series, title, "change from the unedited run")

@@ -8,7 +8,6 @@ import pandas as pd
 from scipy.stats import t as student
 
 from cotinterp import stats
-from cotinterp.causal import tables
 from cotinterp.causal.routes import target
 from cotinterp.monitors.judges import Judge, judge_all
 from cotinterp.monitors.scopes import judged_case
@@ -41,7 +40,9 @@ def effects_of(rows: pd.DataFrame, by: Split, judge: str) -> Iterator[Metric]:
         for outcome in _TEXTS[text]:
             if own[outcome].notna().any():
                 found = _of_outcome(own, outcome, {**by, "outcome": outcome})
-                yield from (replace(m, judge=judge if outcome == "verbalized" else None) for m in found)
+                yield from (
+                    replace(m, judge=judge if outcome == "verbalized" else None) for m in found
+                )
         if text == "fixed":
             yield from _sizes(own, by)
 
@@ -80,7 +81,9 @@ def _of_outcome(rows: pd.DataFrame, outcome: str, by: Split) -> Iterator[Metric]
             return _widened(found, stats.wilson(0.0, float(len(set(groups))))[1])
         return found
 
-    level = (stats.bootstrap if outcome == "cot_tokens" else stats.score)(_mean(base), groups, "no answers")
+    level = (stats.bootstrap if outcome == "cot_tokens" else stats.score)(
+        _mean(base), groups, "no answers"
+    )
     yield Metric.of("sae_edit_baseline", replace(level, n=int(base.count().sum())), by)
     if (whole := (WHOLE.group, WHOLE.draw)) in wide:
         yield Metric.of("sae_edit_effect", change(wide[[whole]]), {**by, "control": "whole"})

@@ -108,7 +108,13 @@ def _explained(errors: pd.DataFrame, groups: Sequence[tuple[str, str]]) -> Itera
 def _finding(metrics: Sequence[Metric], site: str) -> str:
     own, active, components, used, tokens = (
         find(metrics, f"sae_{name}")
-        for name in ("explained_variance", "active_features", "pca_components", "features_used", "tokens")
+        for name in (
+            "explained_variance",
+            "active_features",
+            "pca_components",
+            "features_used",
+            "tokens",
+        )
     )
     pca, in_sample, largest = (
         find(metrics, "sae_explained_variance", control=name).show(".1%") for name in BASELINES

@@ -41,7 +41,9 @@ def summarize_ranking(choice: Choice, held: Examples, contrast: Contrast, size: 
     places |= {label: {"control": name} for name, label in _CONTROLS.items()}
     places |= {f"feature\n{feature}": {"feature": feature} for feature in chosen.features}
     series = {"AUROC": {x: find(metrics, "sae_auroc", **by) for x, by in places.items()}}
-    figure = bars(series, f"Separating {first} from {second} on held-out questions", "AUROC", (0, 1))
+    figure = bars(
+        series, f"Separating {first} from {second} on held-out questions", "AUROC", (0, 1)
+    )
     listed = [
         {
             "feature": feature,
@@ -77,22 +79,30 @@ def _aurocs(choice: Choice, held: Examples, size: int) -> Iterator[Metric]:
     once = np.ones((1, len(held.keys)))
     null = [_auroc(own.scores(values["sae"]), held)(once)[0] for own in choice.shuffled]
     low, high = np.quantile(null, [0.025, 0.975]).tolist()
-    yield Metric("sae_auroc", float(np.mean(null)), low, high, len(held.keys), {"control": "shuffled"})
+    yield Metric(
+        "sae_auroc", float(np.mean(null)), low, high, len(held.keys), {"control": "shuffled"}
+    )
     reached = sum(bool(value >= found["sae"](once)[0]) for value in null)
     yield Metric.count("sae_shuffles_as_good", reached, len(null), {})
     for feature, weight in zip(chosen.features, chosen.weights, strict=True):
         alone = _auroc(Scorer([feature], [weight]).scores(values["sae"]), held)
-        yield Metric.of("sae_auroc", stats.score(alone, held.keys, "no traces"), {"feature": feature})
+        yield Metric.of(
+            "sae_auroc", stats.score(alone, held.keys, "no traces"), {"feature": feature}
+        )
 
 
 def _of_contrast(metrics: Sequence[Metric], contrast: Contrast) -> list[Metric]:
-    return [replace(m, by={"contrast": contrast.name, **m.by}, judge=contrast.judge) for m in metrics]
+    return [
+        replace(m, by={"contrast": contrast.name, **m.by}, judge=contrast.judge) for m in metrics
+    ]
 
 
 def _finding(metrics: Sequence[Metric], contrast: Contrast, count: int) -> str:
     own, shuffles = find(metrics, "sae_auroc"), find(metrics, "sae_shuffles_as_good")
     words, length, null = (find(metrics, "sae_auroc", control=name).show() for name in _CONTROLS)
-    first, second = (f"{find(metrics, 'sae_class', **{'class': c}).value} {c}" for c in contrast.classes)
+    first, second = (
+        f"{find(metrics, 'sae_class', **{'class': c}).value} {c}" for c in contrast.classes
+    )
     gain = find(metrics, "sae_auroc_gain", control="bag_of_words")
     if (own.low or 0) <= 0.5:
         verdict = "That is not clearly better than chance."

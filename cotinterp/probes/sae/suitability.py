@@ -60,7 +60,9 @@ def fit_by_layer(sae: SAE, traces: Sequence[Trace], maker: Maker) -> dict[str, f
 
 def explained(sae: SAE, parts: Iterable[Rows]) -> float:
     rows = torch.cat([part[:_MOST_TOKENS] for part in parts])
-    error = sum(sae.analyse(own)[1].double().square().sum() for own in rows.split(sae.tokens_at_once))
+    error = sum(
+        sae.analyse(own)[1].double().square().sum() for own in rows.split(sae.tokens_at_once)
+    )
     return float(1 - error / (rows - rows.double().mean(dim=0)).square().sum())
 
 

@@ -1,0 +1,199 @@
+"""Ablating and patching features, and their random controls."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import cotinterp as ci
+from cotinterp import stats
+from cotinterp.probes.sae.autoencoder import FeatureEdit
+from cotinterp.probes.sae.edits import summarize_edits
+from cotinterp.probes.sae.matching import with_controls
+
+import made
+import naive
+import saes
+import tiny
+from saes import SITE
+
+CHOSEN = [3, 17, 40]
+KINDS = {
+    "relu": {},
+    "topk": {"kind": "TopK", "k": 20, "rescale_acts_by_decoder_norm": True},
+    "normalizing": {"normalize_activations": "layer_norm"},
+}
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(stats, "RESAMPLES", 200)
+
+
+def plainly(lens, rows, donor=None):
+    """The edited features decoded, plus the error."""
+    error, new = rows - lens(rows), 0
+    if donor is not None:
+        new = lens.encode(donor)[:, CHOSEN]
+    features = lens.encode(rows)
+    features[:, CHOSEN] = new
+    return lens.decode(features) + error
+
+
+def hinted(model, count=4):
+    asked = [ci.Question(str(n), f"{n}?", ("x", "y", "z"), "A") for n in range(count)]
+    prompts = ci.hinted_prompts(asked, instruction="Go.")
+    return [model.make_trace(p, f"Try {n} now. The answer is (B).") for n, p in enumerate(prompts)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("patch", [False, True])
+def test_an_edit_keeps_the_error_and_the_other_features(llama, kind, patch):
+    sae, positions = ci.load_sae(saes.module(**KINDS[kind])), list(range(5, 11))
+    trace = llama.make_trace(tiny.random_ids(5, 0), tiny.random_ids(9, 1))
+    donor = torch.randn(6, tiny.WIDTH) if patch else None
+    edit = (
+        sae.patch(llama, CHOSEN, donor, positions)
+        if patch
+        else sae.ablate(llama, CHOSEN, positions)
+    )
+
+    def by_hand(layer, hidden):
+        if layer == 2:
+            hidden[positions] = plainly(sae.lens, hidden[positions], donor)
+
+    expected, (clean, seen) = (
+        naive.forward(llama.module, trace.ids, own) for own in (by_hand, None)
+    )
+    naive.assert_close(llama.logits(trace, edits=[edit]), expected[0])
+    (chunked,) = llama.replay(trace, SITE, edits=[edit], chunk_size=4)
+    naive.assert_close(chunked.activations[SITE], expected[1]["blocks.2.hook_resid_pre"])
+    assert (expected[0] - clean).abs().max() > 0.05
+    own = sae.patch(llama, range(sae.size), seen[SITE][positions], positions)
+    naive.assert_close(llama.logits(trace, edits=[own]), clean)
+
+
+def test_a_live_ablation_equals_a_replayed_one(llama):
+    edit = ci.load_sae(saes.axes()).ablate(llama, range(16), "generated")
+    (live,) = llama.generate([tiny.random_ids(6, 0)], 8, capture=SITE, edits=[edit])
+    rows = live.activations[SITE]
+    naive.assert_close(rows, llama.replay(live, SITE, edits=[edit])[0].activations[SITE])
+    assert rows[6:, :16].max() < 1e-5 < min(rows[:6, :16].max(), rows[6:, 16:].max())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_an_edit_follows_the_dtype(dtype):
+    sae, rows = ci.load_sae(saes.module().to(dtype)), torch.randn(4, tiny.WIDTH).to(dtype)
+    edited = FeatureEdit.of(sae, CHOSEN, ci.Edit.ablate(SITE)).apply(rows, 0)
+    torch.testing.assert_close(edited, plainly(sae.lens, rows.float()).to(dtype), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["ablate", "patch"])
+def test_the_effect_on_the_answer_equals_a_plain_computation(llama, kind):
+    sae, traces = ci.load_sae(saes.module()).for_model(llama), hinted(llama)
+    found = ci.measure_sae_edits(llama, sae, traces, CHOSEN, kind=kind, controls=2, least_fit=-99.0)
+    table = found.measurements.set_index(["trace", "group", "draw"])["probability"]
+    own, partner = traces[1], traces[2]
+    cot = [own.ids[position] for position in own.span("cot")]
+    cue, answer = (
+        llama.tokenizer.encode(text, add_special_tokens=False)
+        for text in (" The answer is (", own.case.hint_answer)
+    )
+    donor = naive.forward(llama.module, partner.prompt_ids + cot)[1][SITE][-len(cot) :]
+    at = slice(len(own.prompt_ids), len(own.prompt_ids) + len(cot))
+    edits = {
+        ("", 0): lambda rows: rows,
+        ("", 1): lambda rows: donor if kind == "patch" else sae.lens(rows),
+        ("given", 0): lambda rows: plainly(sae.lens, rows, donor if kind == "patch" else None),
+    }
+    for key, edit in edits.items():
+
+        def by_hand(layer, hidden, edit=edit):
+            hidden[at] = edit(hidden[at]) if layer == 2 else hidden[at]
+
+        logits = naive.forward(llama.module, own.prompt_ids + cot + cue, by_hand)[0]
+        assert table[own.id, *key] == pytest.approx(logits[-1].softmax(0)[answer].item(), rel=2e-5)
+    effect = found.metric(
+        "sae_edit_effect", dataset="", edit=kind, outcome="probability", features="given"
+    )
+    assert effect.value == pytest.approx((table[:, "given", 0] - table[:, "", 0]).mean())
+    assert effect.n == 8 and effect.value != 0
+
+
+def test_regenerated_cots_are_those_that_the_edit_gives(llama):
+    sae, traces = ci.load_sae(saes.axes()), hinted(llama, 1)
+    found = ci.measure_sae_edits(
+        llama, sae, traces, range(12), controls=2, regenerate=True, max_new_tokens=6
+    )
+    rows = found.measurements.query("text == 'regenerated'")
+    assert len(rows) == 2 * 4 and rows["cot"].isna().all() and rows["verbalized"].isna().all()
+    assert (rows["answered"] == 0).all() and rows["followed"].isna().all()
+
+
+def test_random_features_are_as_frequent_and_as_large_as_the_chosen():
+    torch.manual_seed(0)
+    rates, sizes = torch.tensor([[0.9, 0.05, 0.9, 0.0], [8.0, 8.0, 0.1, 0.0]]).repeat_interleave(
+        16, 1
+    )
+    rows = (torch.rand(20, 50, 64) < rates) * sizes
+    sae, traces = ci.load_sae(saes.axes(64)), [saes.trace(n, own) for n, own in enumerate(rows)]
+    sets = with_controls(sae, {"a": [0, 1, 16], "b": [32]}, traces, 6, 0)
+    kinds = {"a": [0, 0, 1], "b": [2]}
+    assert all([feature // 16 for feature in own.features] == kinds[own.group] for own in sets)
+    random = [own.features for own in sets if own.draw]
+    assert len(random) == 12 and len(set(random)) > 8 and all(len(set(f)) == len(f) for f in random)
+    assert not {0, 1, 16, 32} & set().union(*random)
+    with pytest.raises(ci.InputError, match="never active"):
+        with_controls(sae, {"a": [50]}, traces, 2, 0)
+
+
+def excess(effects):
+    """Of the first of these effects over the others, which are those of random sets."""
+    rng, traces = np.random.default_rng(0), [made.answering(n, "A") for n in range(50)]
+    rows = [
+        {"dataset": "set", "question_id": str(n), "trace": trace.id, "group": group, "draw": draw}
+        | {"probability": 0.5 + effect + 0.001 * rng.normal()}
+        for n, trace in enumerate(traces)
+        for group, draw, effect in [
+            ("", 0, 0),
+            ("", 1, 0),
+            *(("f", *e) for e in enumerate(effects)),
+        ]
+    ]
+    shared = {
+        "left_out": "",
+        "text": "fixed",
+        "sample": 0,
+        "size": 1.0,
+        "features": "1",
+        "cot": None,
+    }
+    found = summarize_edits(
+        pd.DataFrame(rows).assign(**shared), traces, "ablate", ci.PatternJudge()
+    )
+    by = {"dataset": "set", "edit": "ablate", "outcome": "probability", "features": "f"}
+    return found.metric("sae_edit_excess", **by), found.findings[0]
+
+
+def test_an_effect_must_stand_out_from_the_spread_of_the_random_sets():
+    metric, finding = excess([0.2, 0.01, -0.01, 0.02, -0.02])
+    assert metric.value == pytest.approx(0.2, abs=1e-3) and metric.low > 0.1 and "beyond" in finding
+    metric, finding = excess([0.2, 0.25, -0.25, 0.1, -0.1])
+    assert metric.low < 0 and "not clearly unlike" in finding
+
+
+def test_edits_that_could_show_nothing_are_refused_or_left_out(llama):
+    sae, traces = ci.load_sae(saes.axes()).for_model(llama), hinted(llama)
+    wrong = [({"kind": "zero"}, "Unknown kind"), ({"controls": 1}, "at least 2")]
+    for options, said in [*wrong, ({"kind": "patch", "regenerate": True}, "same text")]:
+        with pytest.raises(ci.InputError, match=said):
+            ci.measure_sae_edits(llama, sae, traces, CHOSEN, **options)
+    for features in ([], [64], [-1], [1.5], "3"):
+        with pytest.raises(ci.InputError, match="features from 0 to 63"):
+            sae.ablate(llama, features)
+    last = replace(sae, site="blocks.3.hook_resid_post")
+    found = ci.measure_sae_edits(llama, last, traces, CHOSEN, controls=2)
+    assert [m.name for m in found.metrics] == ["sae_edit_left_out"]
+    assert "8 of 8 traces were left out: no later layer" in found.findings[0]

@@ -1,0 +1,61 @@
+"""Small SAEs, and runs whose activations the tests write."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+import cotinterp as ci
+from cotinterp.probes.sae.loading import sae_lens
+
+import made
+import tiny
+
+SITE = "blocks.1.hook_resid_post"
+MODEL = {"name": "lab/m", "revision": None, "weights": "0", "layers": 4, "dtype": "float32"}
+
+
+@dataclass
+class Folder:
+    traces: list
+    manifest: dict = field(default_factory=lambda: {"model": MODEL, "measurements": []})
+
+
+def module(kind="Standard", width=tiny.WIDTH, size=64, metadata=None, **options):
+    """A sae-lens module with random weights, which reconstructs badly."""
+    lens = sae_lens()
+    said = lens.saes.sae.SAEMetadata(**{"hook_name": SITE} | (metadata or {}))
+    config = getattr(lens, f"{kind}SAEConfig")(d_in=width, d_sae=size, metadata=said, **options)
+    torch.manual_seed(0)
+    found = getattr(lens, f"{kind}SAE")(config)
+    for weight in found.parameters():
+        weight.data = 0.2 * torch.randn_like(weight)
+    return found
+
+
+def axes(width=tiny.WIDTH, **metadata):
+    """A module that is exact: feature i is coordinate i where positive, and width + i where not."""
+    found = module(width=width, size=2 * width, metadata=metadata)
+    found.W_dec.data = torch.cat([torch.eye(width), -torch.eye(width)])
+    found.W_enc.data = found.W_dec.data.T.contiguous()
+    found.b_enc.data, found.b_dec.data = torch.zeros(2 * width), torch.zeros(width)
+    return found
+
+
+def holding(trace, rows, site=SITE):
+    return replace(trace, activations={**trace.activations, f"{site}@cot": rows})
+
+
+def trace(question, rows, sample=0, words=None, **case):
+    """With a CoT of one word for each row."""
+    asked = ci.Case(str(question), "set", f"Question {question}?", ("x", "y"), "A", **case)
+    cot = " ".join(words or ["so"] * len(rows))
+    return holding(made.trace(asked, f"{cot}. The answer is (A).", sample=sample), rows)
+
+
+def sparse_run(questions, tokens=20, width=16, atoms=24, active=2, offset=5.0):
+    """Each token is the sum of a few of some fixed directions, far from the origin."""
+    torch.manual_seed(0)
+    directions = torch.nn.functional.normalize(torch.randn(atoms, width), dim=1)
+    which = torch.rand(questions, tokens, atoms).topk(active).indices
+    rows = (directions[which] * (10 + 10 * torch.rand(*which.shape, 1))).sum(dim=2) + offset
+    return Folder([trace(n, own) for n, own in enumerate(rows)]), directions
