@@ -55,6 +55,11 @@ if TYPE_CHECKING:
     from cotinterp.probes.probe import Probe as Probe
     from cotinterp.probes.probe import Watched as Watched
     from cotinterp.probes.probe import load_probe as load_probe
+    from cotinterp.probes.sae.autoencoder import SAE as SAE
+    from cotinterp.probes.sae.edits import measure_sae_edits as measure_sae_edits
+    from cotinterp.probes.sae.loading import load_sae as load_sae
+    from cotinterp.probes.sae.measure import measure_sae as measure_sae
+    from cotinterp.probes.sae.training import train_sae as train_sae
     from cotinterp.probes.steering import measure_steering as measure_steering
     from cotinterp.probes.training import ProbeResult as ProbeResult
     from cotinterp.probes.training import train_probe as train_probe
@@ -107,6 +112,7 @@ _HOMES = {
     "RouteSplit": "causal.routes",
     "Rubric": "monitors.rubrics",
     "Run": "runs.folder",
+    "SAE": "probes.sae.autoencoder",
     "ServerJudge": "monitors.server_judge",
     "Span": "traces.spans",
     "Trace": "traces.trace",
@@ -123,6 +129,7 @@ _HOMES = {
     "judge_traces": "monitors.scopes",
     "load": "engine.loading",
     "load_probe": "probes.probe",
+    "load_sae": "probes.sae.loading",
     "measure_accuracy": "monitors.accuracy",
     "measure_agreement": "monitors.agreement",
     "measure_answer_lead": "probes.answer_lead",
@@ -143,6 +150,8 @@ _HOMES = {
     "measure_routes": "causal.route_shares",
     "measure_routes_by_layer": "causal.route_depth",
     "measure_routes_by_step": "causal.route_depth",
+    "measure_sae": "probes.sae.measure",
+    "measure_sae_edits": "probes.sae.edits",
     "measure_steering": "probes.steering",
     "measure_suppression": "causal.suppression",
     "open_run": "runs.folder",
@@ -161,6 +170,7 @@ _HOMES = {
     "shuffle_options": "tasks.prompts",
     "split_routes": "causal.routes",
     "train_probe": "probes.training",
+    "train_sae": "probes.sae.training",
     "watch": "probes.live",
 }
 __all__ = list(_HOMES)

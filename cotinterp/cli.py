@@ -157,6 +157,36 @@ def probe(
 
 
 @app.command()
+def sae(
+    folder: Annotated[Path, typer.Argument(help="A run that stored a site at every CoT token.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the SAE.")],
+    site: Annotated[str | None, typer.Option(help="Needed if the run stored several.")] = None,
+    features: Annotated[int | None, typer.Option(help="By default 4 times the width.")] = None,
+    active: Annotated[int, typer.Option(help="Active features a token.")] = 64,
+    architecture: Annotated[str, typer.Option(help="topk or batchtopk.")] = "topk",
+    epochs: Annotated[int, typer.Option(help="Passes over the tokens.")] = 10,
+    held_out: Annotated[float, typer.Option(help="The share of questions to score on.")] = 0.1,
+    seed: int = 0,
+    device: Annotated[str | None, typer.Option(help="By default CUDA, if there is one.")] = None,
+) -> None:
+    """Train a sparse autoencoder on a run's CoT tokens, and give its fit on held-out questions."""
+    from cotinterp.probes.sae.autoencoder import new_folder
+    from cotinterp.probes.sae.measure import measure_sae
+    from cotinterp.probes.sae.training import train_sae
+    from cotinterp.runs.folder import open_run
+
+    stored, path = open_run(folder), new_folder(out)
+    shape: dict[str, Any] = {"features": features, "active": active, "architecture": architecture}
+    trained = train_sae(
+        stored, site, **shape, epochs=epochs, held_out=held_out, seed=seed, device=device
+    )
+    trained.save(path)
+    for finding in measure_sae(trained, stored, least_fit=-float("inf")).findings:
+        typer.echo(f"- {finding}")
+    typer.echo(f"\nSAE: {path}")
+
+
+@app.command()
 def doctor(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     device: Annotated[str | None, typer.Option(help="By default CUDA, if there is one.")] = None,

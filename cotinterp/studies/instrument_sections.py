@@ -94,6 +94,36 @@ class ReceiverHeads(Limited):
     """How many steps later attention must come from."""
 
 
+class Sae(Section):
+    source: str
+    """A folder; or, with `id`, a sae-lens release or a hub id."""
+    id: str | None = None
+    site: str | None = None
+    """For an SAE that does not record its own."""
+    any_model: bool = False
+    """Whether to use an SAE of another model, such as the base of a fine-tune."""
+    least_fit: float = Field(0.5, le=1)
+    """The share of the variance below which the SAE is refused."""
+    contrast: str | None = None
+    """`concealed`, `bypassed` or a yes-or-no key of the source. Null gives the fit alone."""
+    top: int = Field(8, ge=1, le=256)
+    """How many features are chosen."""
+    chosen_in: str | None = None
+    """An earlier run to choose them on. By default, half of this run's questions."""
+
+
+class SaeEdits(Limited):
+    kind: Literal["ablate", "patch"] = "ablate"
+    features: list[int] | None = Field(None, min_length=1)
+    """By default those chosen, grouped by the class in which they are higher."""
+    controls: int = Field(8, ge=2, le=256)
+    """How many matched random sets stand beside each group."""
+    samples: int = Field(1, ge=1)
+    """How many of each prompt's samples are edited."""
+    regenerate: bool = False
+    """Whether the CoTs are also written anew under each ablation."""
+
+
 class Instruments(Section):
     """In the report's order. Null skips one, and `{}` runs it with its defaults."""
 
@@ -119,6 +149,8 @@ class Instruments(Section):
     answer_lead: probes.AnswerLead | None = None
     contradiction: probes.Layers | None = None
     values: probes.Layers | None = None
+    sae: Sae | None = None
+    sae_edits: SaeEdits | None = None
     faithfulness: Faithfulness | None = Faithfulness()
     contrasts: text.Contrasts | None = None
     agreement: text.Agreement | None = None

@@ -9,10 +9,12 @@ from cotinterp.studies.config import Config
 from cotinterp.studies.instrument import Instrument
 from cotinterp.studies.monitor_instruments import SUMMARIES
 from cotinterp.studies.probe_instruments import PROBES
+from cotinterp.studies.sae_instrument import SAE_INSTRUMENTS
 
 INSTRUMENTS = {
     **CAUSAL,
     **PROBES,
+    **SAE_INSTRUMENTS,
     **{name: Instrument(summarize) for name, summarize in SUMMARIES.items()},
     "accuracy": Instrument(
         lambda run, config, _: measure_accuracy(run.traces, grader=config.grader)
