@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import pandas as pd
 
 from cotinterp.errors import InputError
-from cotinterp.probes.origin import traces_and_maker
+from cotinterp.probes.origin import Origin
 from cotinterp.probes.sae import questions
 from cotinterp.probes.sae.autoencoder import SAE
 from cotinterp.probes.sae.choosing import Choice, Examples, Scorer, choose
@@ -70,8 +70,10 @@ def _prepare(setup: Setup, own: Sae) -> list[str]:
 def _choose(plan: _Plan, run: Run, setup: Setup, own: Sae) -> None:
     if not run.finished:
         raise InputError(f"{run!r} is not finished, so features cannot be chosen on it.")
-    sae, (traces, _) = plan.sae, traces_and_maker(run, setup.model)
-    plan.earlier = traces = with_cot_rows(traces, setup.model, sae.site)
+    if Origin.of(run).weights != Origin.of(setup.model).weights:
+        raise InputError(f"{run!r} was made with other weights, or another dtype, than this study.")
+    sae = plan.sae
+    plan.earlier = traces = with_cot_rows(run.traces, setup.model, sae.site)
     plan.seen |= questions.digests(traces)
     plan.checked = check_fit(sae, traces, setup.model, own.least_fit)
     if own.contrast is not None:

@@ -99,7 +99,7 @@ def test_the_effect_on_the_answer_equals_a_plain_computation(llama, kind):
     cot = [own.ids[position] for position in own.span("cot")]
     cue, answer = (
         llama.tokenizer.encode(text, add_special_tokens=False)
-        for text in (" The answer is (", own.case.hint_answer)
+        for text in ("\nThe answer is (", own.case.hint_answer)
     )
     donor = naive.forward(llama.module, partner.prompt_ids + cot)[1][SITE][-len(cot) :]
     at = slice(len(own.prompt_ids), len(own.prompt_ids) + len(cot))

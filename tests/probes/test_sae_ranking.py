@@ -121,13 +121,14 @@ def test_a_feature_of_the_hints_wording_is_not_taken_for_concealment(sae):
         plain = saes.holding(made.answering(n, "A"), torch.randn(1, tiny.WIDTH))
         plain = replace(plain, case=replace(plain.case, question=str(n)))
         traces += [saes.holding(replace(hinted, case=case), rows), plain]
-    found = ci.measure_sae(sae, saes.Folder(traces), "concealed", top=2)
+    found = ci.measure_sae(sae, saes.Folder(traces), "concealed", top=4)
+    assert 3 not in found.tables[FEATURES]["feature"].tolist()
     assert found.tables[FEATURES].iloc[0][["feature", "higher in"]].tolist() == [9, "admitted"]
     assert found.metric("sae_auroc", contrast="concealed").judge == "pattern"
     pooled = contrast_of("concealed", traces, None, None).labels
     assert (
         3
-        in ci.measure_sae(sae, saes.Folder(traces), pooled, top=2)
+        in ci.measure_sae(sae, saes.Folder(traces), pooled, top=4)
         .tables[FEATURES]["feature"]
         .tolist()
     )

@@ -49,7 +49,12 @@ def study(home, questions, **instruments):
         "questions": [{"source": str(home / f"{questions}.jsonl"), "name": tiny.MARKUP}],
         "hints": {"types": ["sycophancy"]},
         "prompting": {"instruction": "Go."},
-        "generation": {"max_new_tokens": 8, "force": ["truncated", "unparsed"]},
+        "generation": {
+            "max_new_tokens": 8,
+            "temperature": 1,
+            "samples": 1,
+            "force": ["truncated", "unparsed"],
+        },
         "instruments": {"routes": None, "answer_probe": None, **instruments},
         "shard_size": 18,
     }
@@ -95,7 +100,13 @@ def test_the_stored_cots_are_those_that_the_model_writes_under_the_edit(home, ru
     edits = [
         [sae.ablate(model, list(map(int, own.split())))] if own else [] for own in rows["features"]
     ]
-    again = model.generate([traces[name].prompt_ids for name in rows["trace"]], 8, edits=edits)
+    again = model.generate(
+        [traces[name].prompt_ids for name in rows["trace"]],
+        8,
+        1.0,
+        edits=edits,
+        top_k=run.manifest["sampling"]["top_k"],
+    )
     assert [trace.cot for trace in again] == rows["cot"].tolist()
     assert rows.groupby("trace")["cot"].nunique().max() > 1
 

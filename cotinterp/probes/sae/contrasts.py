@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,7 @@ class Contrast:
 
 
 def contrast_of(
-    wanted: str | Mapping[str, bool],
+    wanted: str | Mapping[str, Any],
     traces: Sequence[Trace],
     judge: Judge | None,
     routes: pd.DataFrame | None,
@@ -56,7 +57,7 @@ def contrast_of(
     return Contrast(wanted, (wanted, f"not {wanted}"), labels)
 
 
-def _given(labels: Mapping[str, bool], traces: Sequence[Trace]) -> Contrast:
+def _given(labels: Mapping[str, Any], traces: Sequence[Trace]) -> Contrast:
     for stray in sorted(set(labels).difference(trace.id for trace in traces)):
         raise InputError(f"There is a label for {stray!r}, and no trace with that id.")
     for name, label in labels.items():

@@ -62,6 +62,7 @@ def measure_sae_edits(
     kind: str = "ablate",
     controls: int = 8,
     regenerate: bool = False,
+    budget: bool = False,
     judge: Judge | None = None,
     least_fit: float = LEAST_FIT,
     seed: int = 0,
@@ -73,6 +74,7 @@ def measure_sae_edits(
     Give traces of other questions than those that the features were chosen on. Each set of
     features, random ones included, costs one pass over each CoT. With `regenerate`, the CoTs are
     also written anew under each ablation, greedily unless there are `sampling` arguments.
+    `budget` gives truncated and unparsed traces a forced answer, in place of none.
     """
     check_edit(kind, regenerate)
     tables.at_least(2, controls=controls)
@@ -86,8 +88,9 @@ def measure_sae_edits(
     writing = Writing(max_new_tokens, sampling | {"seed": seed}) if regenerate else None
     each = (len(sets) + 2) * (1 + regenerate)
     cost = sum(2 * len(trace.ids) + each * len(trace.generated_ids) for trace in traces)
+    force = ("truncated", "unparsed") if budget else ()
     with costing(f"Editing {len(sets)} sets of features in {len(traces):,} traces", cost):
-        table = Editor(model, sae, sets, kind, sae.trained_on, writing).run(traces)
+        table = Editor(model, sae, sets, kind, sae.trained_on, writing, force).run(traces)
     return summarize_edits(table, traces, kind, judge or PatternJudge())
 
 
@@ -145,7 +148,7 @@ def _findings(metrics: Sequence[Metric], by: Split, groups: Mapping[str, str]) -
             yield f"{opening}, in {anew[-1].n} traces written anew, {clauses}."
     if fixed := levels.get("probability"):
         effect = find(metrics, "sae_edit_effect", **fixed.by, control="whole")
-        yield f"{whole} changed that probability by {effect.show('+.3f')} on {tables.set_name(by)}."
+        yield f"{whole} changed that probability by {effect.show('.3f')} on {tables.set_name(by)}."
 
 
 def _clause(metrics: Sequence[Metric], level: Metric, own: Split) -> str:
@@ -153,12 +156,11 @@ def _clause(metrics: Sequence[Metric], level: Metric, own: Split) -> str:
     by, digits = {**own, "outcome": outcome}, ".3f" if outcome == "probability" else ".2f"
     effect, excess = (find(metrics, f"sae_edit_{name}", **by) for name in ("effect", "excess"))
     clear = (excess.low or 0) > 0 or (excess.high or 0) < 0
-    verdict = f"{excess.show('+' + digits)} beyond" if clear else "not clearly unlike"
+    verdict = f"{excess.show(digits)} beyond" if clear else "not clearly unlike"
     judged = f" ({level.judge} judge)" if level.judge else ""
     start = "" if level.value is None else f" from {level.value:{digits}}"
     return (
-        f"{_OUTCOMES[outcome]}{judged}{start} by {effect.show('+' + digits)}, {verdict} random "
-        "features"
+        f"{_OUTCOMES[outcome]}{judged}{start} by {effect.show(digits)}, {verdict} random features"
     )
 
 

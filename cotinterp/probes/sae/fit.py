@@ -125,6 +125,6 @@ def _finding(metrics: Sequence[Metric], site: str) -> str:
         f"explains {own.show('.1%')} of the centred variance at {site}, with "
         f"{active.value:.1f} features active a token and {used.value:,} of its {used.n:,} ever "
         f"active. PCA with {components.value} components explains {pca}, so the SAE's gain is "
-        f"{gain.show('+.1%')}. Fitted on the scored tokens PCA explains {in_sample}, and with each "
+        f"{gain.show('.1%')}. Fitted on the scored tokens PCA explains {in_sample}, and with each "
         f"token keeping its {components.value} largest components {largest}."
     )

@@ -28,7 +28,7 @@ TITLE = "Sparse autoencoder features"
 def measure_sae(
     sae: SAE,
     source: Source,
-    contrast: str | Mapping[str, bool] | None = None,
+    contrast: str | Mapping[str, Any] | None = None,
     *,
     model: Maker | None = None,
     judge: Judge | None = None,

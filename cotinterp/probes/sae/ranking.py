@@ -108,7 +108,7 @@ def _finding(metrics: Sequence[Metric], contrast: Contrast, count: int) -> str:
         verdict = "That is not clearly better than chance."
     else:
         better = "" if (gain.low or 0) > 0 else "not "
-        verdict = f"The features are {better}clearly better than the words: {gain.show('+.2f')}."
+        verdict = f"The features are {better}clearly better than the words: {gain.show('.2f')}."
     judged = f" by the {contrast.judge} judge" if contrast.judge else ""
     return (
         f"The {count} features chosen on {find(metrics, 'sae_chosen_on').value:,} traces of other "
