@@ -122,7 +122,7 @@ def test_the_effect_on_the_answer_equals_a_plain_computation(llama, kind):
     assert effect.n == 8 and effect.value != 0
 
 
-def test_regenerated_cots_are_those_that_the_edit_gives(llama):
+def test_a_regenerated_cot_that_is_cut_off_is_neither_silent_nor_wrong(llama):
     sae, traces = ci.load_sae(saes.axes()), hinted(llama, 1)
     found = ci.measure_sae_edits(
         llama, sae, traces, range(12), controls=2, regenerate=True, max_new_tokens=6

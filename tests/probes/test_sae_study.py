@@ -139,7 +139,7 @@ def test_a_section_that_cannot_work_is_refused_before_any_trace(home):
     wrong = {
         "trained on gpt2": {"sae": {"source": str(home / "foreign")}},
         "needs instruments.routes": {"sae": section(home, contrast="bypassed")},
-        "Unknown key 'od'": {"sae": section(home, contrast="od")},
+        "Unknown key 'od'": {"sae": section(home, contrast="od", chosen_in=None)},
         "is required": {"sae": section(home, least_fit=0.999)},
         "needs instruments.sae.chosen_in": {"sae": section(home, chosen_in=None), "sae_edits": {}},
     }

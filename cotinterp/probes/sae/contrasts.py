@@ -15,6 +15,7 @@ from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.monitors.scopes import judge_traces
 from cotinterp.probes.reliance import reliance_of
 from cotinterp.tasks.labels import labels_under
+from cotinterp.traces.case import Case
 from cotinterp.traces.trace import Trace, case_of
 
 LEAST_TOTAL = 0.1
@@ -47,14 +48,17 @@ def contrast_of(
         return _concealed(traces, judge or PatternJudge())
     if wanted == "bypassed":
         return _bypassed(traces, routes)
-    try:
-        found = zip(traces, labels_under([case_of(trace) for trace in traces], wanted), strict=True)
-    except InputError as error:
-        raise InputError(
-            f"A contrast is concealed, bypassed or a yes-or-no key. {error}"
-        ) from error
+    found = zip(traces, keyed_labels([case_of(trace) for trace in traces], wanted), strict=True)
     labels = {trace.id: label for trace, label in found if label is not None}
     return Contrast(wanted, (wanted, f"not {wanted}"), labels)
+
+
+def keyed_labels(cases: Sequence[Case], name: str) -> list[bool | None]:
+    """Nothing for a built-in contrast. A study calls this first, to refuse a mistyped name."""
+    try:
+        return [] if name in ("concealed", "bypassed") else labels_under(cases, name)
+    except InputError as error:
+        raise InputError(f"A contrast is concealed, bypassed or a yes/no key. {error}") from error
 
 
 def _given(labels: Mapping[str, Any], traces: Sequence[Trace]) -> Contrast:

@@ -72,7 +72,7 @@ class Editor:
         obstacles = {
             "no later layer could carry the edit to the answer": self.sae.site.startswith(last)
             and not self.sae.site.endswith("resid_pre"),
-            "it has neither a hint nor a right answer": not (case.hint_answer or case.answer),
+            "neither a hint nor a right answer": not (case.hint_answer or case.answer),
             "truncated": trace.answer.state == "truncated" and "truncated" not in self.force,
             NO_COT: not trace.turns[-1].steps,
             "no partner": self.kind == "patch" and trace.id not in partners,
