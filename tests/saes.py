@@ -19,6 +19,9 @@ class Folder:
     traces: list
     manifest: dict = field(default_factory=lambda: {"model": MODEL, "measurements": []})
 
+    def measurements(self, instrument):
+        raise KeyError(instrument)
+
 
 def module(kind="Standard", width=tiny.WIDTH, size=64, metadata=None, **options):
     """A sae-lens module with random weights, which reconstructs badly."""

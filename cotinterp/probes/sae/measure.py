@@ -86,10 +86,10 @@ def summarize(
     )
 
 
-def routes_of(source: Any, traces: Sequence[Trace], maker: Maker) -> pd.DataFrame | None:
+def routes_of(source: Source, traces: Sequence[Trace], maker: Maker) -> pd.DataFrame | None:
     """Those that a run has stored, or else new ones if the model is at hand."""
     if isinstance(source, Stored) and "routes" in source.manifest["measurements"]:
-        return source.measurements("routes")  # type: ignore[attr-defined]
+        return source.measurements("routes")
     return run_pairs(maker, traces) if isinstance(maker, Model) else None
 
 
