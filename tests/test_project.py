@@ -27,7 +27,14 @@ def code_of(file):
 
 @pytest.mark.parametrize(
     "file",
-    ["README.md", "docs/api.md", "docs/causal.md", "docs/probes.md", "notebooks/first_look.ipynb"],
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/causal.md",
+        "docs/probes.md",
+        "docs/sae.md",
+        "notebooks/first_look.ipynb",
+    ],
 )
 def test_the_examples_run(file, qwen, monkeypatch):
     monkeypatch.setattr("cotinterp.engine.loading.load", lambda name: qwen)
@@ -41,7 +48,7 @@ def keys_of(section):
 
 
 def test_the_manual_names_every_config_key():
-    pages = (ROOT / "docs" / name for name in ("configs.md", "monitors.md", "probes.md"))
+    pages = (ROOT / "docs" / name for name in ("configs.md", "monitors.md", "probes.md", "sae.md"))
     words = {word for page in pages for word in re.findall(r"\w+", page.read_text("utf-8"))}
     assert not keys_of(config.Section) - words
 

@@ -12,6 +12,7 @@ from cotinterp.monitors.legibility import measure_legibility
 from cotinterp.monitors.monitorability import measure_monitorability
 from cotinterp.monitors.rubrics import HINT
 from cotinterp.monitors.server_judge import ServerJudge, is_passing
+from cotinterp.probes.sae.contrasts import keyed_labels
 from cotinterp.results import Result
 from cotinterp.runs.folder import Run
 from cotinterp.studies import judging
@@ -86,6 +87,8 @@ def check_reading(config: Config, cases: Sequence[Case]) -> None:
     """Refuse now what would otherwise fail once the traces are made. Each model is tried once."""
     wanted, main = config.instruments, config.judge or JudgeSection()
     check_groups(cases, wanted.contrasts.groups if wanted.contrasts else ())
+    if wanted.sae and wanted.sae.contrast:
+        keyed_labels(cases, wanted.sae.contrast)
     sections, rubrics = [main], [HINT]
     if agreement := wanted.agreement:
         sections += agreement.judges
