@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp import stats
 from cotinterp.probes.sae.autoencoder import FeatureEdit
 from cotinterp.probes.sae.edits import summarize_edits
 from cotinterp.probes.sae.matching import with_controls
@@ -25,11 +24,6 @@ KINDS = {
     "topk": {"kind": "TopK", "k": 20, "rescale_acts_by_decoder_norm": True},
     "normalizing": {"normalize_activations": "layer_norm"},
 }
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(stats, "RESAMPLES", 200)
 
 
 def plainly(lens, rows, donor=None):

@@ -10,7 +10,6 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import cotinterp as ci
-from cotinterp import stats
 from cotinterp.probes.sae import choosing, measure
 from cotinterp.probes.sae.contrasts import Contrast, contrast_of
 from cotinterp.probes.sae.encoding import encode_traces
@@ -25,7 +24,6 @@ BY = {"contrast": "labels"}
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(stats, "RESAMPLES", 200)
     monkeypatch.setattr(choosing, "SHUFFLES", 19)
 
 

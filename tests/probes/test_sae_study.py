@@ -19,7 +19,7 @@ from saes import SITE
 @pytest.fixture(scope="module", autouse=True)
 def quick():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stats, "RESAMPLES", 100)
+        patch.setattr(stats, "RESAMPLES", 200)
         patch.setattr(choosing, "SHUFFLES", 9)
         yield
 
@@ -71,9 +71,9 @@ def section(home, **changes):
 
 @pytest.fixture(scope="module")
 def run(home):
-    shutil.copytree(home / "sae", home / "copy")
+    ci.load_sae(saes.axes()).save(home / "copy")  # its features are large enough to matter
     own, edits = (
-        section(home, source=str(home / "copy"), top=3),
+        section(home, source=str(home / "copy"), top=8),
         {"controls": 2, "regenerate": True},
     )
     return ci.run_study(study(home, "second", sae=own, sae_edits=edits), home / "second")
@@ -81,7 +81,8 @@ def run(home):
 
 def test_the_second_study_scores_and_edits_only_new_questions(run):
     assert run.metric("sae_explained_variance").n == run.metric("sae_auroc", contrast="odd").n == 24
-    assert run.metric("sae_chosen_on", contrast="odd").value == 36
+    earlier = [trace for trace in ci.open_run(run.path.parent / "first").traces if trace.cot]
+    assert run.metric("sae_chosen_on", contrast="odd").value == len(earlier)
     edited = run.measurements("sae_edits").query("left_out == ''")
     asked = {trace.case.question for trace in run.traces if trace.id in set(edited["trace"])}
     assert asked == {f"{n}?" for n in range(12, 20)}
@@ -92,7 +93,7 @@ def test_the_second_study_scores_and_edits_only_new_questions(run):
 
 @pytest.mark.filterwarnings("ignore:.*closing statement")
 def test_the_stored_cots_are_those_that_the_model_writes_under_the_edit(home, run):
-    model, sae = ci.load(home / "model"), ci.load_sae(home / "sae")
+    model, sae = ci.load(home / "model"), ci.load_sae(saes.axes())
     rows, traces = (
         run.measurements("sae_edits").query("text == 'regenerated'"),
         {t.id: t for t in run.traces},

@@ -164,7 +164,7 @@ def _positions(trace: Trace) -> list[int]:
 
 def _row(trace: Trace, own: FeatureSet, text: str) -> tables.Row:
     keys = {"group": own.group, "draw": own.draw, "features": " ".join(map(str, own.features))}
-    return tables.row_of(trace, text=text, sample=trace.sample, **keys)
+    return tables.row_of(trace, text=text, sample=trace.sample) | keys
 
 
 def _size(edit: Edit | None, rows: Rows) -> float:

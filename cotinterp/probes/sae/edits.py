@@ -107,7 +107,9 @@ def summarize_edits(
     """From the table of an `Editor`, with no model."""
     if table.empty:
         return Result(TITLE, [], ["No features were edited: none were chosen, or no trace suits."])
-    table, metrics, findings, figures = with_outcomes(table, traces, judge), [], [], []
+    table, metrics = with_outcomes(table, traces, judge), []
+    findings: list[str] = []
+    figures: list[Figure] = []
     for dataset, rows in tables.by_set(table):
         by, used = {**dataset, "edit": kind}, tables.used(rows)
         fixed = rows[rows["text"] == "fixed"].drop_duplicates("trace")

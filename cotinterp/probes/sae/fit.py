@@ -55,7 +55,8 @@ def summarize_fit(table: pd.DataFrame, traces: Sequence[Trace], site: str, size:
         Metric.count("sae_features_used", int((counts.sum(axis=0) > 0).sum()), size, {}),
         Metric.count("sae_tokens", int(tokens.sum()), len(scored), {}),
     ]
-    places = {"SAE": {}} | {label: {"control": name} for name, label in BASELINES.items()}
+    places: dict[str, dict[str, str]] = {"SAE": {}}
+    places |= {label: {"control": name} for name, label in BASELINES.items()}
     shares = {x: find(metrics, "sae_explained_variance", **by) for x, by in places.items()}
     title = f"Variance explained on held-out questions, with {components} numbers a token"
     figure = bars({site: shares}, title, "share of the centred variance")
