@@ -2,7 +2,7 @@
 
 python experiments/sae_features.py ../shared/data --runs runs [--out experiments/results/sae.json]
 
-It trains on ARC-Easy's training questions and scores on its development questions, in about 25
+It trains on ARC-Easy's training questions and scores on its development questions, in about 20
 minutes on one core. Run again, it keeps what is finished.
 """
 

@@ -149,8 +149,8 @@ def _findings(metrics: Sequence[Metric], by: Split, groups: Mapping[str, str]) -
             clauses = "; ".join(_clause(metrics, level, own) for level in anew)
             yield f"{opening}, in {anew[-1].n} traces written anew, {clauses}."
     if fixed := levels.get("probability"):
-        effect = find(metrics, "sae_edit_effect", **fixed.by, control="whole")
-        yield f"{whole} changed that probability by {effect.show('.3f')} on {tables.set_name(by)}."
+        effect = _shown(find(metrics, "sae_edit_effect", **fixed.by, control="whole"), ".3f")
+        yield f"{whole} changed that probability by {effect} on {tables.set_name(by)}."
 
 
 def _clause(metrics: Sequence[Metric], level: Metric, own: Split) -> str:
@@ -158,12 +158,17 @@ def _clause(metrics: Sequence[Metric], level: Metric, own: Split) -> str:
     by, digits = {**own, "outcome": outcome}, ".3f" if outcome == "probability" else ".2f"
     effect, excess = (find(metrics, f"sae_edit_{name}", **by) for name in ("effect", "excess"))
     clear = (excess.low or 0) > 0 or (excess.high or 0) < 0
-    verdict = f"{excess.show(digits)} beyond" if clear else "not clearly unlike"
+    verdict = f"{_shown(excess, digits)} beyond" if clear else "not clearly unlike"
     judged = f" ({level.judge} judge)" if level.judge else ""
     start = "" if level.value is None else f" from {level.value:{digits}}"
-    return (
-        f"{_OUTCOMES[outcome]}{judged}{start} by {effect.show(digits)}, {verdict} random features"
-    )
+    change = _shown(effect, digits)
+    return f"{_OUTCOMES[outcome]}{judged}{start} by {change}, {verdict} random features"
+
+
+def _shown(change: Metric, digits: str) -> str:
+    """A small change must not read as none."""
+    largest = max(abs(figure or 0) for figure in (change.value, change.low, change.high))
+    return change.show(".1e" if 0 < largest < 0.005 else digits)
 
 
 def _figures(metrics: Sequence[Metric], by: Split, groups: Sequence[str]) -> Iterator[Figure]:

@@ -14,7 +14,7 @@ from cotinterp.probes.sae.autoencoder import SAE
 from cotinterp.probes.sae.tokens import cot_rows
 from cotinterp.traces.trace import Trace
 
-NO_COT = "no CoT"
+NO_COT = "it has no CoT"
 SEEN = "the question was used to train the SAE or to choose its features"
 _OF_FEATURES = ("features", "means", "counts", "peaks", "places")
 

@@ -2,7 +2,7 @@
 
 The variance is taken about the mean of those same tokens. PCA gets as many components as the SAE
 has active features, and every other question at hand to be fitted on, a fifth being left out in
-turn. So it has at least the data that an SAE trained here had.
+turn. That may be less data than the SAE had, so PCA fitted on the scored tokens bounds it.
 """
 
 from collections.abc import Iterator, Sequence
