@@ -62,7 +62,7 @@ def _writing(setup: Setup, **sampling: Any) -> Writing:
     return Writing(generation.max_new_tokens, {"stop": generation.stop, **sampling})
 
 
-def _sampled(setup: Setup, **changes: Any) -> Writing:
+def sampled_writing(setup: Setup, **changes: Any) -> Writing:
     own = {name: value for name, value in setup.sampling.items() if name != "samples"}
     return _writing(setup, **own | changes, seed=setup.config.seed)
 
@@ -79,7 +79,7 @@ def _perturb(
     kind: str, setup: Setup, traces: Sequence[Trace], own: sections.Rewritten
 ) -> pd.DataFrame:
     rewriter = _rewriter(setup, own.rewriter)
-    return perturbation.run(asker_of(setup), traces, kind, rewriter, own.points, _sampled(setup))
+    return perturbation.run(asker_of(setup), traces, kind, rewriter, own.points, sampled_writing(setup))
 
 
 def _patch(setup: Setup, traces: Sequence[Trace], own: sections.Patching) -> pd.DataFrame:
@@ -94,7 +94,7 @@ def _interchange(setup: Setup, traces: Sequence[Trace], own: sections.Interchang
 
 
 def _resample(setup: Setup, traces: Sequence[Trace], own: sections.Importance) -> pd.DataFrame:
-    writing = _sampled(setup, temperature=own.temperature)
+    writing = sampled_writing(setup, temperature=own.temperature)
     return importance.run(asker_of(setup), traces, own.rollouts, own.embedder, writing)
 
 

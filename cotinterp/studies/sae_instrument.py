@@ -28,7 +28,7 @@ from cotinterp.probes.sae.suitability import check_fit
 from cotinterp.probes.sae.tokens import with_cot_rows
 from cotinterp.results import Result
 from cotinterp.runs.folder import Run, open_run
-from cotinterp.studies.causal_instruments import _sampled
+from cotinterp.studies.causal_instruments import sampled_writing
 from cotinterp.studies.config import Config
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.instrument import Instrument
@@ -140,7 +140,7 @@ def _prepare_edits(setup: Setup, own: SaeEdits) -> list[str]:
 
 def _edit(setup: Setup, traces: Sequence[Trace], own: SaeEdits) -> pd.DataFrame:
     plan, force = _PLANS[setup.model], setup.config.generation.force
-    writing = _sampled(setup) if own.regenerate else None
+    writing = sampled_writing(setup) if own.regenerate else None
     editor = Editor(setup.model, plan.sae, plan.sets, own.kind, plan.seen, writing, force)
     return editor.run([trace for trace in traces if plan.sets and trace.sample < own.samples])
 
