@@ -148,3 +148,14 @@ def test_a_poor_fit_and_numbers_that_are_not_finite_are_refused():
     exact.lens.b_enc[0] = torch.inf
     with pytest.raises(ci.InputError, match="weights that are not finite"):
         ci.load_sae(exact.lens)
+
+
+@pytest.mark.parametrize("scaling", ["expected_average_only_in", "covariance_whitening"])
+def test_a_normalization_that_sae_lens_would_skip_is_refused(scaling, tmp_path):
+    lens = saes.module(normalize_activations=scaling)
+    assert torch.equal(lens.encode(ROWS), saes.module().encode(ROWS)), "sae-lens skips it"
+    lens.save_model(tmp_path)
+    with pytest.raises(ci.InputError, match=scaling):
+        ci.load_sae(tmp_path)
+    lens.fold_activation_norm_scaling_factor(2.0)
+    assert torch.equal(ci.load_sae(lens).encode(ROWS), lens.encode(ROWS))

@@ -19,6 +19,8 @@ from cotinterp.probes.sae.names import site_of
 from cotinterp.store.versions import check_format
 
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError)
+_TO_BE_FOLDED = ("expected_average_only_in", "covariance_whitening")
+"""Only sae-lens's trainer applies these. Its `encode` skips them without a word."""
 
 
 def load_sae(
@@ -37,6 +39,12 @@ def load_sae(
         raise InputError(f"{name} is a transcoder: it does not reconstruct the site that it reads.")
     if lens.cfg.architecture() == "temporal":
         raise InputError(f"{name} is a temporal SAE, whose features are not those of one token.")
+    if (scaling := lens.cfg.normalize_activations) in _TO_BE_FOLDED:
+        raise InputError(
+            f"The SAE {name} was trained with the normalization {scaling}, which is not folded "
+            "into its weights. Fold it in with sae-lens. If that has been done, set "
+            '`normalize_activations` to "none" in its config.'
+        )
     if not all(weight.isfinite().all() for weight in lens.parameters()):
         raise InputError(f"The SAE {name} has weights that are not finite.")
     site = site_of(record.pop("site", metadata.hook_name), site, name)
