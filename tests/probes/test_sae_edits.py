@@ -191,3 +191,13 @@ def test_edits_that_could_show_nothing_are_refused_or_left_out(llama):
     found = ci.measure_sae_edits(llama, last, traces, CHOSEN, controls=2)
     assert [m.name for m in found.metrics] == ["sae_edit_left_out"]
     assert "8 of 8 traces were left out: no later layer" in found.findings[0]
+
+
+def test_a_mask_is_not_taken_for_features_0_and_1_and_groups_need_names(llama):
+    sae, traces = ci.load_sae(saes.axes()).for_model(llama), hinted(llama)
+    for mask in (torch.arange(64) == 17, np.arange(64) == 17, True):
+        with pytest.raises(ci.InputError, match="features from 0 to 63"):
+            sae.ablate(llama, mask)
+    for groups in ({}, {0: CHOSEN}, {"": CHOSEN}):
+        with pytest.raises(ci.InputError, match="a name"):
+            ci.measure_sae_edits(llama, sae, traces, groups, controls=2)

@@ -135,10 +135,11 @@ class SAE:
             raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
     def indices(self, features: Any) -> tuple[int, ...]:
-        """Checked, from one feature or several."""
+        """Checked, from one feature or several. A mask is refused: it would read as 0 and 1."""
         given = features.tolist() if hasattr(features, "tolist") else features
         given = list(given) if isinstance(given, Iterable) else [given]
-        if not given or not all(isinstance(f, Integral) and 0 <= int(f) < self.size for f in given):
+        whole = all(isinstance(f, Integral) and not isinstance(f, bool) for f in given)
+        if not (given and whole and all(0 <= f < self.size for f in given)):
             raise InputError(f"Give some features from 0 to {self.size - 1}, not {given!r:.80}.")
         return tuple(dict.fromkeys(map(int, given)))
 

@@ -29,9 +29,11 @@ class FeatureSet:
 
 
 def with_controls(
-    sae: SAE, groups: Mapping[str, Any], traces: Sequence[Trace], controls: int, seed: int
+    sae: SAE, groups: Mapping[Any, Any], traces: Sequence[Trace], controls: int, seed: int
 ) -> list[FeatureSet]:
     """Each group, followed by `controls` random sets that are matched to it on these traces."""
+    if not groups or not all(name and isinstance(name, str) for name in groups):
+        raise InputError(f"Give some groups of features, each with a name; not {groups!r:.80}.")
     chosen = {name: sae.indices(features) for name, features in groups.items()}
     profiles, rng = _profiles(sae, traces), np.random.default_rng(seed)
     every = sorted({feature for features in chosen.values() for feature in features})
