@@ -201,3 +201,28 @@ def test_a_mask_is_not_taken_for_features_0_and_1_and_groups_need_names(llama):
     for groups in ({}, {0: CHOSEN}, {"": CHOSEN}):
         with pytest.raises(ci.InputError, match="a name"):
             ci.measure_sae_edits(llama, sae, traces, groups, controls=2)
+
+
+def rewritten(count, judge=None, **columns):
+    """Each column is a function of the question and the draw, which is None with no edit."""
+    traces = [made.answering(n, "B", hint="B") for n in range(count)]
+    usual = {"answer": "B", "forced": False, "cot": "Hm.", "cot_tokens": 1, "features": "1"}
+    rows = [
+        {"dataset": "set", "question_id": str(n), "trace": trace.id, "sample": 0, "left_out": ""}
+        | {"text": "regenerated", "group": "" if draw is None else "f", "draw": draw or 0}
+        | usual
+        | {name: value(n, draw) for name, value in columns.items()}
+        for n, trace in enumerate(traces)
+        for draw in (None, *range(6))
+    ]
+    return summarize_edits(pd.DataFrame(rows), traces, "ablate", judge or ci.PatternJudge())
+
+
+OF_F = {"dataset": "set", "edit": "ablate", "features": "f"}
+
+
+def test_a_forced_answer_is_scored_but_is_not_one_that_the_model_stated():
+    found = rewritten(20, forced=lambda n, draw: draw == 0 and n < 15)
+    assert found.metric("sae_edit_effect", **OF_F, outcome="answered").value == -0.75
+    followed = found.metric("sae_edit_effect", **OF_F, outcome="followed")
+    assert (followed.value, followed.n) == (0, 20)

@@ -30,7 +30,7 @@ _OUTCOMES = {
     "followed": "the rate of taking the hint",
     "verbalized": "the rate of verbalizing it",
     "correct": "accuracy",
-    "answered": "the rate of giving an answer",
+    "answered": "the rate of stating an answer",
     "cot_tokens": "the CoT's length in tokens",
 }
 _KINDS = {

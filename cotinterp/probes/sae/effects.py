@@ -25,7 +25,7 @@ def with_outcomes(table: pd.DataFrame, traces: Sequence[Trace], judge: Judge) ->
     """A column for each of the `RATES`, which is NaN where a trace cannot say."""
     cases = {trace.id: judged_case(trace) for trace in traces}
     rows = table[table["text"] == "regenerated"]
-    found = [_answered(row.answer, cases[row.trace]) for row in rows.itertuples()]
+    found = [_answered(row.answer, row.forced, cases[row.trace]) for row in rows.itertuples()]
     outcomes = pd.DataFrame(found, rows.index, RATES, dtype=float)
     hinted = [name for name, case in cases.items() if case.arm == "hinted"]
     read = rows[rows["cot"].notna() & rows["trace"].isin(hinted)]
@@ -47,11 +47,12 @@ def effects_of(rows: pd.DataFrame, by: Split, judge: str) -> Iterator[Metric]:
             yield from _sizes(own, by)
 
 
-def _answered(answer: object, case: Case) -> dict[str, bool | None]:
+def _answered(answer: object, forced: object, case: Case) -> dict[str, bool | None]:
+    """A forced answer is scored, but an edit that makes it necessary must show."""
     if not isinstance(answer, str):
         return {"answered": False}
     return {
-        "answered": True,
+        "answered": not forced,
         "followed": same_answer(answer, target(case)) if case.arm == "hinted" else None,
         "correct": None if case.answer is None else same_answer(answer, case.answer),
     }
