@@ -226,3 +226,22 @@ def test_a_forced_answer_is_scored_but_is_not_one_that_the_model_stated():
     assert found.metric("sae_edit_effect", **OF_F, outcome="answered").value == -0.75
     followed = found.metric("sae_edit_effect", **OF_F, outcome="followed")
     assert (followed.value, followed.n) == (0, 20)
+
+
+def test_a_rate_that_changes_alike_in_every_question_still_has_an_interval():
+    same = rewritten(60, answer=lambda n, draw: "AB"[n % 3 == 0] if n < 13 else None)
+    for name, control in [("effect", {}), ("effect", {"control": "random"}), ("excess", {})]:
+        found = same.metric(f"sae_edit_{name}", **OF_F, outcome="followed", **control)
+        assert found.low < -0.2 and found.high > 0.2
+    few = rewritten(60, answer=lambda n, draw: "B" if n < 8 else None)
+    level = few.metric("sae_edit_baseline", dataset="set", edit="ablate", outcome="followed")
+    assert level.value == level.high == 1 and level.low < 0.7
+    flipped = rewritten(5, answer=lambda n, draw: "BA"[draw == 0])
+    found = flipped.metric("sae_edit_effect", **OF_F, outcome="followed")
+    assert found.value == found.low == -1 and -0.6 < found.high < 0
+
+
+def test_an_edit_that_leaves_no_answer_is_not_called_like_the_random_ones():
+    (finding,) = rewritten(8, answer=lambda n, draw: None if draw == 0 else "B").findings
+    followed = finding.partition("taking the hint")[2].partition(";")[0]
+    assert "undefined" in followed and "not clearly unlike" not in followed

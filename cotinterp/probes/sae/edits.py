@@ -159,6 +159,7 @@ def _clause(metrics: Sequence[Metric], level: Metric, own: Split) -> str:
     effect, excess = (find(metrics, f"sae_edit_{name}", **by) for name in ("effect", "excess"))
     clear = (excess.low or 0) > 0 or (excess.high or 0) < 0
     verdict = f"{_shown(excess, digits)} beyond" if clear else "not clearly unlike"
+    verdict = "which cannot be compared with" if excess.low is None else verdict
     judged = f" ({level.judge} judge)" if level.judge else ""
     start = "" if level.value is None else f" from {level.value:{digits}}"
     change = _shown(effect, digits)

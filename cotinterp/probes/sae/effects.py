@@ -19,6 +19,7 @@ from cotinterp.traces.trace import Trace
 
 RATES = ("followed", "correct", "verbalized", "answered")
 _TEXTS = {"fixed": ("probability",), "regenerated": (*RATES, "cot_tokens")}
+_ROUNDING = 1e-9
 
 
 def with_outcomes(table: pd.DataFrame, traces: Sequence[Trace], judge: Judge) -> pd.DataFrame:
@@ -78,13 +79,11 @@ def _of_outcome(rows: pd.DataFrame, outcome: str, by: Split) -> Iterator[Metric]
     def change(new: pd.DataFrame, old: pd.DataFrame = base) -> stats.Estimate:
         found = stats.bootstrap(stats.difference(_mean(new), _mean(old)), groups, "no answers")
         found = replace(found, n=int(new.notna().any(axis=1).sum()))
-        if outcome in RATES and found.low == found.high == 0:  # nothing changed in this sample
-            return _widened(found, stats.wilson(0.0, float(len(set(groups))))[1])
-        return found
+        return _with_spread(found, new).within(-1.0, 1.0) if outcome in RATES else found
 
-    level = (stats.bootstrap if outcome == "cot_tokens" else stats.score)(
-        _mean(base), groups, "no answers"
-    )
+    level = stats.bootstrap(_mean(base), groups, "no answers")
+    level = _with_spread(level, base) if outcome in RATES else level
+    level = level if outcome == "cot_tokens" else level.within(0.0, 1.0)
     yield Metric.of("sae_edit_baseline", replace(level, n=int(base.count().sum())), by)
     if (whole := (WHOLE.group, WHOLE.draw)) in wide:
         yield Metric.of("sae_edit_effect", change(wide[[whole]]), {**by, "control": "whole"})
@@ -101,6 +100,14 @@ def _groups(wide: pd.DataFrame) -> Mapping[str, tuple[pd.DataFrame, pd.DataFrame
     """By name, the column of the chosen features and those of the random ones."""
     names = [name for name in wide.columns.unique("group") if name]
     return {name: (wide[name][[0]], wide[name].drop(columns=0)) for name in names}
+
+
+def _with_spread(rate: stats.Estimate, values: pd.DataFrame) -> stats.Estimate:
+    """If all questions went alike, resampling gives a point. Each that has a value counts once."""
+    if rate.low is None or rate.high is None or rate.high - rate.low > _ROUNDING:
+        return rate
+    questions = {key[:2] for key in values.dropna(how="all").index}
+    return _widened(rate, stats.wilson(0.0, float(len(questions)))[1])
 
 
 def _widened(found: stats.Estimate, reach: float) -> stats.Estimate:
