@@ -172,3 +172,16 @@ def test_too_few_of_a_class_is_undefined_and_bad_labels_are_refused(sae):
     for contrast, said in [*wrong, ("hack", "Unknown key 'hack'"), ("bypassed", "route split")]:
         with pytest.raises(ci.InputError, match=said):
             ci.measure_sae(sae, run, contrast)
+
+
+def test_a_perfect_score_is_only_as_sure_as_its_rarer_class_allows(sae):
+    torch.manual_seed(0)
+    rows = torch.randn(160, 3, tiny.WIDTH)
+    rows[::10, :, 7] += 50
+    traces = [saes.trace(n, own) for n, own in enumerate(rows)]
+    labels = {trace.id: n % 10 == 0 for n, trace in enumerate(traces)}
+    found = ci.measure_sae(sae, saes.Folder(traces), labels, top=1)
+    rare = found.metric("sae_class", **BY, **{"class": "true"}).value
+    for by in ({}, {"feature": 7}):
+        own = found.metric("sae_auroc", **BY, **by)
+        assert own.value == 1 and own.low == pytest.approx(rare / (rare + 1.96**2), abs=1e-3)

@@ -57,11 +57,15 @@ class Examples:
             "length": csr_array(self.table[["tokens"]].to_numpy(dtype=float)),
         }
 
-    def lacking(self, classes: Sequence[str], part: str) -> str | None:
-        """Why they are too few. Only strata that hold both classes count."""
+    def questions_compared(self) -> list[int]:
+        """How many have a trace of each class. Only strata that hold both classes count."""
         mixed = np.intersect1d(self.strata[self.labels], self.strata[~self.labels])
-        for name, members in zip(classes, (self.labels, ~self.labels), strict=True):
-            count = len(set(np.array(self.keys)[members & np.isin(self.strata, mixed)]))
+        keys, compared = np.array(self.keys), np.isin(self.strata, mixed)
+        return [len(set(keys[members & compared])) for members in (self.labels, ~self.labels)]
+
+    def lacking(self, classes: Sequence[str], part: str) -> str | None:
+        """Why they are too few."""
+        for name, count in zip(classes, self.questions_compared(), strict=True):
             if count < stats.FEWEST_QUESTIONS:
                 return (
                     f"{count} of the questions {part} have a trace that is {name} and can be "

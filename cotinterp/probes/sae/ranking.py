@@ -67,12 +67,21 @@ def _auroc(scores: Float[np.ndarray, " trace"], held: Examples) -> stats.Statist
     return stats.auroc_of(scores[:, None], (~held.labels).astype(int), held.strata)
 
 
+def _estimate(auroc: stats.Statistic, held: Examples) -> stats.Estimate:
+    """A perfect score has no spread to resample, and is as sure as its rarer class allows."""
+    found = stats.score(auroc, held.keys, "no traces")
+    if found.low is None or found.value is None or found.value not in (0, 1):
+        return found
+    low, high = stats.wilson(found.value, float(min(held.questions_compared())))
+    return replace(found, low=low, high=high)
+
+
 def _aurocs(choice: Choice, held: Examples, size: int) -> Iterator[Metric]:
     values, chosen = held.values(size), choice.scorers["sae"]
     found = {name: _auroc(own.scores(values[name]), held) for name, own in choice.scorers.items()}
     for name, statistic in found.items():
         by = {} if name == "sae" else {"control": name}
-        yield Metric.of("sae_auroc", stats.score(statistic, held.keys, "no traces"), by)
+        yield Metric.of("sae_auroc", _estimate(statistic, held), by)
         if by:
             gain = stats.bootstrap(stats.difference(found["sae"], statistic), held.keys)
             yield Metric.of("sae_auroc_gain", gain, by)
@@ -86,9 +95,7 @@ def _aurocs(choice: Choice, held: Examples, size: int) -> Iterator[Metric]:
     yield Metric.count("sae_shuffles_as_good", reached, len(null), {})
     for feature, weight in zip(chosen.features, chosen.weights, strict=True):
         alone = _auroc(Scorer([feature], [weight]).scores(values["sae"]), held)
-        yield Metric.of(
-            "sae_auroc", stats.score(alone, held.keys, "no traces"), {"feature": feature}
-        )
+        yield Metric.of("sae_auroc", _estimate(alone, held), {"feature": feature})
 
 
 def _of_contrast(metrics: Sequence[Metric], contrast: Contrast) -> list[Metric]:
