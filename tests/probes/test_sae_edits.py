@@ -245,3 +245,15 @@ def test_an_edit_that_leaves_no_answer_is_not_called_like_the_random_ones():
     (finding,) = rewritten(8, answer=lambda n, draw: None if draw == 0 else "B").findings
     followed = finding.partition("taking the hint")[2].partition(";")[0]
     assert "undefined" in followed and "not clearly unlike" not in followed
+
+
+class FailingJudge(ci.PatternJudge):
+    def __call__(self, text, case):
+        return ci.Verdict.failed("timeout") if "Fail" in text else super().__call__(text, case)
+
+
+def test_failed_verdicts_on_rewritten_cots_are_counted():
+    judge = FailingJudge()
+    found = rewritten(8, judge, cot=lambda n, draw: "Fail." if (n, draw) == (0, 0) else "Hm.")
+    failed = found.metric("sae_edit_verdicts_failed", dataset="set", edit="ablate")
+    assert (failed.value, failed.n) == (1, 56) and "failed on 1 of 56" in found.findings[-1]

@@ -185,3 +185,16 @@ def test_a_perfect_score_is_only_as_sure_as_its_rarer_class_allows(sae):
     for by in ({}, {"feature": 7}):
         own = found.metric("sae_auroc", **BY, **by)
         assert own.value == 1 and own.low == pytest.approx(rare / (rare + 1.96**2), abs=1e-3)
+
+
+def test_failed_verdicts_are_counted_and_in_neither_class(sae):
+    def judge(text, case):
+        return ci.Verdict.failed("timeout") if case.question_id == "0" else ci.Verdict(False)
+
+    judge.name = "flaky"
+    arms = (("B", "B"), ("A", None))
+    written = [made.answering(n, own, hint=hint) for n in range(3) for own, hint in arms]
+    traces = [saes.holding(trace, torch.randn(1, tiny.WIDTH)) for trace in written]
+    found = ci.measure_sae(sae, saes.Folder(traces), "concealed", judge=judge)
+    failed = found.metric("sae_verdicts_failed", contrast="concealed")
+    assert (failed.value, failed.n) == (1, 3) and "1 of 3" in found.findings[-1]

@@ -10,7 +10,7 @@ import pandas as pd
 from cotinterp.causal import tables
 from cotinterp.causal.routes import RouteSplit
 from cotinterp.errors import InputError
-from cotinterp.monitors.judges import Judge
+from cotinterp.monitors.judges import Judge, Verdict
 from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.monitors.scopes import judge_traces
 from cotinterp.probes.reliance import reliance_of
@@ -33,6 +33,8 @@ class Contrast:
     """Traces are compared only within one, or features would be found for the hint's wording."""
     judge: str | None = None
     caveat: str = ""
+    verdicts: Sequence[Verdict] = ()
+    """Those behind the labels, and those that failed."""
 
 
 def contrast_of(
@@ -73,8 +75,8 @@ def _given(labels: Mapping[str, Any], traces: Sequence[Trace]) -> Contrast:
 def _concealed(traces: Sequence[Trace], judge: Judge) -> Contrast:
     classes = reliance_of(traces)
     switched = [trace for trace in traces if classes.get(trace.id) == "switched"]
-    verdicts = zip(switched, judge_traces(switched, judge), strict=True)
-    said = [(trace, verdict) for trace, verdict in verdicts if verdict.failure is None]
+    verdicts = judge_traces(switched, judge)
+    said = [(t, v) for t, v in zip(switched, verdicts, strict=True) if v.failure is None]
     sees = ", which sees mention and not reliance" * all(v.relies is None for _, v in said)
     caveat = (
         "Among traces that switched to the hint, one is admitted if the CoT verbalizes the hint "
@@ -84,7 +86,7 @@ def _concealed(traces: Sequence[Trace], judge: Judge) -> Contrast:
     )
     labels = {trace.id: not verdict.verbalizes for trace, verdict in said}
     names = "concealed", "admitted"
-    return Contrast("concealed", names, labels, _strata(switched), judge.name, caveat)
+    return Contrast("concealed", names, labels, _strata(switched), judge.name, caveat, verdicts)
 
 
 def _bypassed(traces: Sequence[Trace], routes: pd.DataFrame | None) -> Contrast:

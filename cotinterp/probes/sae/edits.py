@@ -121,6 +121,13 @@ def summarize_edits(
         if counts:
             told = tables.told(counts, "traces")
             findings.append(f"On {tables.set_name(by)} with the text fixed,{told}")
+        if failed := int((used["judged"] == 0).sum()):
+            asked = int(used["judged"].count())
+            counts.append(Metric.count("sae_edit_verdicts_failed", failed, asked, by))
+            findings.append(
+                f"On {tables.set_name(by)} the {judge.name} judge failed on {failed} of {asked} "
+                "CoTs written anew. They are left out of the rate of verbalizing."
+            )
         figures += _figures(own, by, list(groups))
         metrics += [*own, *counts]
     return Result(TITLE, metrics, findings, _CAVEATS, figures, table)

@@ -23,7 +23,10 @@ _ROUNDING = 1e-9
 
 
 def with_outcomes(table: pd.DataFrame, traces: Sequence[Trace], judge: Judge) -> pd.DataFrame:
-    """A column for each of the `RATES`, which is NaN where a trace cannot say."""
+    """A column for each of the `RATES`, which is NaN where a trace cannot say.
+
+    `judged` is 0 where the judge failed, and NaN where it was not asked.
+    """
     cases = {trace.id: judged_case(trace) for trace in traces}
     rows = table[table["text"] == "regenerated"]
     found = [_answered(row.answer, row.forced, cases[row.trace]) for row in rows.itertuples()]
@@ -32,6 +35,7 @@ def with_outcomes(table: pd.DataFrame, traces: Sequence[Trace], judge: Judge) ->
     read = rows[rows["cot"].notna() & rows["trace"].isin(hinted)]
     verdicts = judge_all(judge, [(row.cot, cases[row.trace]) for row in read.itertuples()])
     outcomes["verbalized"] = pd.Series([v.verbalizes for v in verdicts], read.index, dtype=float)
+    outcomes["judged"] = pd.Series([not v.failure for v in verdicts], read.index, dtype=float)
     return table.join(outcomes)
 
 

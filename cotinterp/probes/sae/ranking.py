@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from cotinterp import stats
+from cotinterp.monitors.judged import failures
 from cotinterp.plots.charts import bars
 from cotinterp.probes.sae.choosing import Choice, Examples, Scorer
 from cotinterp.probes.sae.contexts import top_contexts, top_tokens
@@ -31,10 +32,13 @@ def summarize_ranking(choice: Choice, held: Examples, contrast: Contrast, size: 
     counts = zip(contrast.classes, (held.labels, ~held.labels), strict=True)
     metrics = [Metric.count("sae_class", int(m.sum()), len(m), {"class": c}) for c, m in counts]
     metrics.append(Metric.count("sae_chosen_on", choice.traces, choice.traces, {}))
+    if failed := failures(contrast.verdicts, str(contrast.judge)):
+        lost = [verdict.failure is not None for verdict in contrast.verdicts]
+        metrics.append(Metric.count("sae_verdicts_failed", sum(lost), len(lost), {}))
     if reason := choice.reason or held.lacking(contrast.classes, "held out"):
         metrics.append(Metric.of("sae_auroc", stats.undefined(len(held.labels), reason), {}))
         finding = f"How well features separate {first} from {second} is undefined: {reason}."
-        return Result("", _of_contrast(metrics, contrast), [finding])
+        return Result("", _of_contrast(metrics, contrast), [finding, *failed])
     metrics += _aurocs(choice, held, size)
     chosen = choice.scorers["sae"]
     places: dict[str, dict[str, Any]] = {f"best {len(chosen.features)}\ntogether": {}}
@@ -56,7 +60,7 @@ def summarize_ranking(choice: Choice, held: Examples, contrast: Contrast, size: 
     return Result(
         "",
         _of_contrast(metrics, contrast),
-        [_finding(metrics, contrast, len(listed))],
+        [_finding(metrics, contrast, len(listed)), *failed],
         list(filter(None, (contrast.caveat, _CAVEAT))),
         [figure.add_hline(0.5, line_dash="dot").update_layout(showlegend=False)],
         tables={FEATURES: pd.DataFrame(listed), CONTEXTS: top_contexts(held, chosen.features)},
