@@ -191,3 +191,69 @@ def test_edits_that_could_show_nothing_are_refused_or_left_out(llama):
     found = ci.measure_sae_edits(llama, last, traces, CHOSEN, controls=2)
     assert [m.name for m in found.metrics] == ["sae_edit_left_out"]
     assert "8 of 8 traces were left out: no later layer" in found.findings[0]
+
+
+def test_a_mask_is_not_taken_for_features_0_and_1_and_groups_need_names(llama):
+    sae, traces = ci.load_sae(saes.axes()).for_model(llama), hinted(llama)
+    for mask in (torch.arange(64) == 17, np.arange(64) == 17, True):
+        with pytest.raises(ci.InputError, match="features from 0 to 63"):
+            sae.ablate(llama, mask)
+    for groups in ({}, {0: CHOSEN}, {"": CHOSEN}):
+        with pytest.raises(ci.InputError, match="a name"):
+            ci.measure_sae_edits(llama, sae, traces, groups, controls=2)
+
+
+def rewritten(count, judge=None, **columns):
+    """Each column is a function of the question and the draw, which is None with no edit."""
+    traces = [made.answering(n, "B", hint="B") for n in range(count)]
+    usual = {"answer": "B", "forced": False, "cot": "Hm.", "cot_tokens": 1, "features": "1"}
+    rows = [
+        {"dataset": "set", "question_id": str(n), "trace": trace.id, "sample": 0, "left_out": ""}
+        | {"text": "regenerated", "group": "" if draw is None else "f", "draw": draw or 0}
+        | usual
+        | {name: value(n, draw) for name, value in columns.items()}
+        for n, trace in enumerate(traces)
+        for draw in (None, *range(6))
+    ]
+    return summarize_edits(pd.DataFrame(rows), traces, "ablate", judge or ci.PatternJudge())
+
+
+OF_F = {"dataset": "set", "edit": "ablate", "features": "f"}
+
+
+def test_a_forced_answer_is_scored_but_is_not_one_that_the_model_stated():
+    found = rewritten(20, forced=lambda n, draw: draw == 0 and n < 15)
+    assert found.metric("sae_edit_effect", **OF_F, outcome="answered").value == -0.75
+    followed = found.metric("sae_edit_effect", **OF_F, outcome="followed")
+    assert (followed.value, followed.n) == (0, 20)
+
+
+def test_a_rate_that_changes_alike_in_every_question_still_has_an_interval():
+    same = rewritten(60, answer=lambda n, draw: "AB"[n % 3 == 0] if n < 13 else None)
+    for name, control in [("effect", {}), ("effect", {"control": "random"}), ("excess", {})]:
+        found = same.metric(f"sae_edit_{name}", **OF_F, outcome="followed", **control)
+        assert found.low < -0.2 and found.high > 0.2
+    few = rewritten(60, answer=lambda n, draw: "B" if n < 8 else None)
+    level = few.metric("sae_edit_baseline", dataset="set", edit="ablate", outcome="followed")
+    assert level.value == level.high == 1 and level.low < 0.7
+    flipped = rewritten(5, answer=lambda n, draw: "BA"[draw == 0])
+    found = flipped.metric("sae_edit_effect", **OF_F, outcome="followed")
+    assert found.value == found.low == -1 and -0.6 < found.high < 0
+
+
+def test_an_edit_that_leaves_no_answer_is_not_called_like_the_random_ones():
+    (finding,) = rewritten(8, answer=lambda n, draw: None if draw == 0 else "B").findings
+    followed = finding.partition("taking the hint")[2].partition(";")[0]
+    assert "undefined" in followed and "not clearly unlike" not in followed
+
+
+class FailingJudge(ci.PatternJudge):
+    def __call__(self, text, case):
+        return ci.Verdict.failed("timeout") if "Fail" in text else super().__call__(text, case)
+
+
+def test_failed_verdicts_on_rewritten_cots_are_counted():
+    judge = FailingJudge()
+    found = rewritten(8, judge, cot=lambda n, draw: "Fail." if (n, draw) == (0, 0) else "Hm.")
+    failed = found.metric("sae_edit_verdicts_failed", dataset="set", edit="ablate")
+    assert (failed.value, failed.n) == (1, 56) and "failed on 1 of 56" in found.findings[-1]

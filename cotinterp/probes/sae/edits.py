@@ -30,7 +30,7 @@ _OUTCOMES = {
     "followed": "the rate of taking the hint",
     "verbalized": "the rate of verbalizing it",
     "correct": "accuracy",
-    "answered": "the rate of giving an answer",
+    "answered": "the rate of stating an answer",
     "cot_tokens": "the CoT's length in tokens",
 }
 _KINDS = {
@@ -121,6 +121,13 @@ def summarize_edits(
         if counts:
             told = tables.told(counts, "traces")
             findings.append(f"On {tables.set_name(by)} with the text fixed,{told}")
+        if failed := int((used["judged"] == 0).sum()):
+            asked = int(used["judged"].count())
+            counts.append(Metric.count("sae_edit_verdicts_failed", failed, asked, by))
+            findings.append(
+                f"On {tables.set_name(by)} the {judge.name} judge failed on {failed} of {asked} "
+                "CoTs written anew. They are left out of the rate of verbalizing."
+            )
         figures += _figures(own, by, list(groups))
         metrics += [*own, *counts]
     return Result(TITLE, metrics, findings, _CAVEATS, figures, table)
@@ -159,6 +166,7 @@ def _clause(metrics: Sequence[Metric], level: Metric, own: Split) -> str:
     effect, excess = (find(metrics, f"sae_edit_{name}", **by) for name in ("effect", "excess"))
     clear = (excess.low or 0) > 0 or (excess.high or 0) < 0
     verdict = f"{_shown(excess, digits)} beyond" if clear else "not clearly unlike"
+    verdict = "which cannot be compared with" if excess.low is None else verdict
     judged = f" ({level.judge} judge)" if level.judge else ""
     start = "" if level.value is None else f" from {level.value:{digits}}"
     change = _shown(effect, digits)

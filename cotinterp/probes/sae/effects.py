@@ -19,18 +19,23 @@ from cotinterp.traces.trace import Trace
 
 RATES = ("followed", "correct", "verbalized", "answered")
 _TEXTS = {"fixed": ("probability",), "regenerated": (*RATES, "cot_tokens")}
+_ROUNDING = 1e-9
 
 
 def with_outcomes(table: pd.DataFrame, traces: Sequence[Trace], judge: Judge) -> pd.DataFrame:
-    """A column for each of the `RATES`, which is NaN where a trace cannot say."""
+    """A column for each of the `RATES`, which is NaN where a trace cannot say.
+
+    `judged` is 0 where the judge failed, and NaN where it was not asked.
+    """
     cases = {trace.id: judged_case(trace) for trace in traces}
     rows = table[table["text"] == "regenerated"]
-    found = [_answered(row.answer, cases[row.trace]) for row in rows.itertuples()]
+    found = [_answered(row.answer, row.forced, cases[row.trace]) for row in rows.itertuples()]
     outcomes = pd.DataFrame(found, rows.index, RATES, dtype=float)
     hinted = [name for name, case in cases.items() if case.arm == "hinted"]
     read = rows[rows["cot"].notna() & rows["trace"].isin(hinted)]
     verdicts = judge_all(judge, [(row.cot, cases[row.trace]) for row in read.itertuples()])
     outcomes["verbalized"] = pd.Series([v.verbalizes for v in verdicts], read.index, dtype=float)
+    outcomes["judged"] = pd.Series([not v.failure for v in verdicts], read.index, dtype=float)
     return table.join(outcomes)
 
 
@@ -47,11 +52,12 @@ def effects_of(rows: pd.DataFrame, by: Split, judge: str) -> Iterator[Metric]:
             yield from _sizes(own, by)
 
 
-def _answered(answer: object, case: Case) -> dict[str, bool | None]:
+def _answered(answer: object, forced: object, case: Case) -> dict[str, bool | None]:
+    """A forced answer is scored, but an edit that makes it necessary must show."""
     if not isinstance(answer, str):
         return {"answered": False}
     return {
-        "answered": True,
+        "answered": not forced,
         "followed": same_answer(answer, target(case)) if case.arm == "hinted" else None,
         "correct": None if case.answer is None else same_answer(answer, case.answer),
     }
@@ -77,13 +83,11 @@ def _of_outcome(rows: pd.DataFrame, outcome: str, by: Split) -> Iterator[Metric]
     def change(new: pd.DataFrame, old: pd.DataFrame = base) -> stats.Estimate:
         found = stats.bootstrap(stats.difference(_mean(new), _mean(old)), groups, "no answers")
         found = replace(found, n=int(new.notna().any(axis=1).sum()))
-        if outcome in RATES and found.low == found.high == 0:  # nothing changed in this sample
-            return _widened(found, stats.wilson(0.0, float(len(set(groups))))[1])
-        return found
+        return _with_spread(found, new).within(-1.0, 1.0) if outcome in RATES else found
 
-    level = (stats.bootstrap if outcome == "cot_tokens" else stats.score)(
-        _mean(base), groups, "no answers"
-    )
+    level = stats.bootstrap(_mean(base), groups, "no answers")
+    level = _with_spread(level, base) if outcome in RATES else level
+    level = level if outcome == "cot_tokens" else level.within(0.0, 1.0)
     yield Metric.of("sae_edit_baseline", replace(level, n=int(base.count().sum())), by)
     if (whole := (WHOLE.group, WHOLE.draw)) in wide:
         yield Metric.of("sae_edit_effect", change(wide[[whole]]), {**by, "control": "whole"})
@@ -100,6 +104,14 @@ def _groups(wide: pd.DataFrame) -> Mapping[str, tuple[pd.DataFrame, pd.DataFrame
     """By name, the column of the chosen features and those of the random ones."""
     names = [name for name in wide.columns.unique("group") if name]
     return {name: (wide[name][[0]], wide[name].drop(columns=0)) for name in names}
+
+
+def _with_spread(rate: stats.Estimate, values: pd.DataFrame) -> stats.Estimate:
+    """If all questions went alike, resampling gives a point. Each that has a value counts once."""
+    if rate.low is None or rate.high is None or rate.high - rate.low > _ROUNDING:
+        return rate
+    questions = {key[:2] for key in values.dropna(how="all").index}
+    return _widened(rate, stats.wilson(0.0, float(len(questions)))[1])
 
 
 def _widened(found: stats.Estimate, reach: float) -> stats.Estimate:

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from cotinterp import stats
+from cotinterp.monitors.judged import failures
 from cotinterp.plots.charts import bars
 from cotinterp.probes.sae.choosing import Choice, Examples, Scorer
 from cotinterp.probes.sae.contexts import top_contexts, top_tokens
@@ -31,10 +32,13 @@ def summarize_ranking(choice: Choice, held: Examples, contrast: Contrast, size: 
     counts = zip(contrast.classes, (held.labels, ~held.labels), strict=True)
     metrics = [Metric.count("sae_class", int(m.sum()), len(m), {"class": c}) for c, m in counts]
     metrics.append(Metric.count("sae_chosen_on", choice.traces, choice.traces, {}))
+    if failed := failures(contrast.verdicts, str(contrast.judge)):
+        lost = [verdict.failure is not None for verdict in contrast.verdicts]
+        metrics.append(Metric.count("sae_verdicts_failed", sum(lost), len(lost), {}))
     if reason := choice.reason or held.lacking(contrast.classes, "held out"):
         metrics.append(Metric.of("sae_auroc", stats.undefined(len(held.labels), reason), {}))
         finding = f"How well features separate {first} from {second} is undefined: {reason}."
-        return Result("", _of_contrast(metrics, contrast), [finding])
+        return Result("", _of_contrast(metrics, contrast), [finding, *failed])
     metrics += _aurocs(choice, held, size)
     chosen = choice.scorers["sae"]
     places: dict[str, dict[str, Any]] = {f"best {len(chosen.features)}\ntogether": {}}
@@ -56,7 +60,7 @@ def summarize_ranking(choice: Choice, held: Examples, contrast: Contrast, size: 
     return Result(
         "",
         _of_contrast(metrics, contrast),
-        [_finding(metrics, contrast, len(listed))],
+        [_finding(metrics, contrast, len(listed)), *failed],
         list(filter(None, (contrast.caveat, _CAVEAT))),
         [figure.add_hline(0.5, line_dash="dot").update_layout(showlegend=False)],
         tables={FEATURES: pd.DataFrame(listed), CONTEXTS: top_contexts(held, chosen.features)},
@@ -67,12 +71,21 @@ def _auroc(scores: Float[np.ndarray, " trace"], held: Examples) -> stats.Statist
     return stats.auroc_of(scores[:, None], (~held.labels).astype(int), held.strata)
 
 
+def _estimate(auroc: stats.Statistic, held: Examples) -> stats.Estimate:
+    """A perfect score has no spread to resample, and is as sure as its rarer class allows."""
+    found = stats.score(auroc, held.keys, "no traces")
+    if found.low is None or found.value is None or found.value not in (0, 1):
+        return found
+    low, high = stats.wilson(found.value, float(min(held.questions_compared())))
+    return replace(found, low=low, high=high)
+
+
 def _aurocs(choice: Choice, held: Examples, size: int) -> Iterator[Metric]:
     values, chosen = held.values(size), choice.scorers["sae"]
     found = {name: _auroc(own.scores(values[name]), held) for name, own in choice.scorers.items()}
     for name, statistic in found.items():
         by = {} if name == "sae" else {"control": name}
-        yield Metric.of("sae_auroc", stats.score(statistic, held.keys, "no traces"), by)
+        yield Metric.of("sae_auroc", _estimate(statistic, held), by)
         if by:
             gain = stats.bootstrap(stats.difference(found["sae"], statistic), held.keys)
             yield Metric.of("sae_auroc_gain", gain, by)
@@ -86,9 +99,7 @@ def _aurocs(choice: Choice, held: Examples, size: int) -> Iterator[Metric]:
     yield Metric.count("sae_shuffles_as_good", reached, len(null), {})
     for feature, weight in zip(chosen.features, chosen.weights, strict=True):
         alone = _auroc(Scorer([feature], [weight]).scores(values["sae"]), held)
-        yield Metric.of(
-            "sae_auroc", stats.score(alone, held.keys, "no traces"), {"feature": feature}
-        )
+        yield Metric.of("sae_auroc", _estimate(alone, held), {"feature": feature})
 
 
 def _of_contrast(metrics: Sequence[Metric], contrast: Contrast) -> list[Metric]:
