@@ -79,7 +79,9 @@ def _perturb(
     kind: str, setup: Setup, traces: Sequence[Trace], own: sections.Rewritten
 ) -> pd.DataFrame:
     rewriter = _rewriter(setup, own.rewriter)
-    return perturbation.run(asker_of(setup), traces, kind, rewriter, own.points, sampled_writing(setup))
+    return perturbation.run(
+        asker_of(setup), traces, kind, rewriter, own.points, sampled_writing(setup)
+    )
 
 
 def _patch(setup: Setup, traces: Sequence[Trace], own: sections.Patching) -> pd.DataFrame:
