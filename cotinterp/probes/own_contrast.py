@@ -13,9 +13,11 @@ from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.probes import contrast_findings as contrasted
 from cotinterp.probes.contrast import Contrast, text_columns
 from cotinterp.probes.examples import truth_of
+from cotinterp.probes.intent_findings import CONTRASTS
 from cotinterp.probes.origin import Maker, Source, traces_and_maker
 from cotinterp.probes.positions import BEFORE_ACT, OWN_SPAN, Position, steps_before_act, token_after
 from cotinterp.probes.probe import Probe
+from cotinterp.probes.reliance import reliance_of
 from cotinterp.probes.target import Target
 from cotinterp.probes.timeline import live_span
 from cotinterp.results import Metric, Result, Split
@@ -89,6 +91,14 @@ def summarize_contrast(
     read: pd.DataFrame, traces: Sequence[Trace], judge: Judge, labels: LabelTable | None
 ) -> Result:
     first, by_id = read.iloc[0], {trace.id: trace for trace in traces}
+    rows = [] if labels is None else read_probe_labels(labels)
+    truth = truth_of(traces, rows, [first["yes"], first["no"]])
+    if labels is None and first["target"] == "reliance" and first["no"] in CONTRASTS:
+        classes, own = reliance_of(traces), ("switched", *CONTRASTS[first["no"]])
+        truth = {name: kind == "switched" for name, kind in classes.items() if kind in own}
+        if truth:
+            other = (read["left_out"] == "") & ~read["trace"].isin(truth)
+            read = read.assign(left_out=read["left_out"].mask(other, "they are in neither class"))
     by: Split = {"target": first["target"], "position": first["position"], "source": "saved"}
     table, lost = (
         tables.used(read).reset_index(drop=True),
@@ -97,8 +107,6 @@ def summarize_contrast(
     title, told = f"The probe for {first['target']} against the text", tables.told(lost, "traces")
     if table.empty:
         return Result(title, lost, [f"No trace could be read.{told}"])
-    rows = [] if labels is None else read_probe_labels(labels)
-    truth = truth_of(traces, rows, [first["yes"], first["no"]])
     if late := int(table["reads_act"].sum()):
         told += (
             f" In {late} of {len(table)} traces the probe reads the act itself, so it may see what "

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from statistics import harmonic_mean
 
 import numpy as np
 import torch
@@ -67,7 +68,7 @@ class Target:
     def estimate(
         self, scores: Scores, cells: Folds, groups: Sequence[Hashable], empty: str
     ) -> stats.Estimate:
-        """As for scores that were not fitted. A perfect AUROC is as sure as its rarest class."""
+        """As for scores that were not fitted. A perfect AUROC is as sure as its rarer classes."""
         statistic = self.statistic(scores, cells)
         if self.numeric:
             return stats.bootstrap(statistic, groups, empty)
@@ -75,8 +76,9 @@ class Target:
         if found.low is None or found.value not in (0, 1):
             return found
         sizes = Counter(code for code, _ in set(zip(self.values.tolist(), groups, strict=True)))
-        rarest = min(size for code, size in sizes.items() if code >= 0)
-        low, high = stats.wilson(float(found.value or 0), float(rarest))
+        rarer = [min(n, sizes.total() - n) for code, n in sizes.items() if code >= 0]
+        size = harmonic_mean(rarer) * (len(sizes) - 1)
+        low, high = stats.wilson(float(found.value or 0), float(size))
         return replace(found, low=low, high=high)
 
     def calibration(

@@ -98,7 +98,8 @@ def with_controls(
     controls: Mapping[str, str],
     heading: str,
 ) -> Figure:
-    splits = {"the probe": {}} | {label: {"control": key} for key, label in controls.items()}
+    splits: dict[str, Split] = {"the probe": {}}
+    splits |= {label: {"control": key} for key, label in controls.items()}
     series = {
         position: {
             label: metric

@@ -186,15 +186,13 @@ def _finding(metrics: Sequence[Metric]) -> str:
     def beats_all(probe: Metric) -> bool:
         return all((m.low or 0) > 0 for m in gains if probe.by.items() <= m.by.items())
 
-    parts = []
-    for written, opening in ((False, "Unwritten"), (True, "Once written")):
-        own = [
-            m for m in probes if m.value is not None and (m.by["position"] == _WRITTEN) == written
-        ]
-        clear = [f"value {m.by['value']} at {_label(m)}, {m.show()}" for m in own if beats_all(m)]
-        parts.append(
-            f"{opening}, a value is read clearly better than from the operands, the words and "
-            f"layer 0 in {len(clear)} of {len(own)} places"
-            + (f": {'; '.join(clear[:8])}." if clear else ".")
-        )
-    return " ".join(parts)
+    known = [metric for metric in probes if metric.value is not None]
+    written = [metric for metric in known if metric.by["position"] == _WRITTEN]
+    unwritten = [metric for metric in known if metric not in written]
+    clear = [f"value {m.by['value']} at {_label(m)}, {m.show()}" for m in unwritten if beats_all(m)]
+    once = "; ".join(f"value {metric.by['value']}, {metric.show()}" for metric in written)
+    return (
+        f"an unwritten value is read clearly better than from the operands, the words and layer 0 "
+        f"in {len(clear)} of {len(unwritten)} places{': ' * bool(clear)}{'; '.join(clear[:8])}. "
+        f"Once written, the AUROC is: {once or 'undefined, as too few steps are right'}."
+    )

@@ -152,6 +152,8 @@ def test_a_saved_probe_against_a_judge_on_new_questions(result):
     assert found.metric("concealed_rate", **at).value == pytest.approx(23 / 30)
     assert found.metric("lead_tokens", **at).value == pytest.approx(6, abs=0.3)
     assert found.metric("probe_auroc", **at).value == 1
+    whole = ci.contrast_intent(run, result.probes["either"])
+    assert whole.metric("concealed_rate", **at) == found.metric("concealed_rate", **at)
     unlabelled = ci.contrast_intent(hinted, result.probes["either"], model=run)
     assert unlabelled.metric("concealed_rate", **at).value is None
     assert (
