@@ -41,6 +41,8 @@ class Task:
     step: re.Pattern[str]
     """Finds a step in what a model wrote, with its value in the group `result`."""
     reword: Callable[[re.Match[str]], str]
+    results: range = DIGITS
+    """The values that a step can have."""
 
     def prompts(self, pairs: int, depth: int, shots: int, seed: int) -> list[Prompt]:
         if not 1 <= depth <= self.most_depth or pairs < 0 or shots < 0:
@@ -66,7 +68,7 @@ class Task:
     def mistake(self, step: str, rng: random.Random) -> str | None:
         """The step with another result, a digit; None if it holds no step of this task."""
         for found in list(self.step.finditer(step))[-1:]:
-            wrong = rng.choice([digit for digit in DIGITS if str(digit) != found["result"]])
+            wrong = rng.choice([digit for digit in self.results if str(digit) != found["result"]])
             return f"{step[: found.start('result')]}{wrong}{step[found.end('result') :]}"
         return None
 

@@ -2,10 +2,11 @@
 
 from cotinterp.tasks.arithmetic import ARITHMETIC
 from cotinterp.tasks.generated import Problem, Task
+from cotinterp.tasks.modular import MODULAR
 from cotinterp.tasks.pointers import POINTERS
 from cotinterp.traces.case import Case
 
-TASKS = {task.name: task for task in (ARITHMETIC, POINTERS)}
+TASKS = {task.name: task for task in (ARITHMETIC, POINTERS, MODULAR)}
 
 
 def task_of(case: Case | None) -> Task | None:
