@@ -39,6 +39,18 @@ def _inner(block):
     return mixer, block.post_attention_layernorm, block.mlp
 
 
+def _inputs(module, ids):
+    """Each continuous thought is worked out by a whole pass of its own."""
+    tokens, thought = torch.tensor([list(ids)]), getattr(module.config, "thought_token_id", None)
+    if thought not in ids:
+        return {"input_ids": tokens}
+    embedded = module.get_input_embeddings()(tokens)
+    for position in [position for position, token in enumerate(ids) if token == thought]:
+        states = module.base_model(inputs_embeds=embedded, use_cache=False).last_hidden_state
+        embedded[0, position] = states[0, position - 1]
+    return {"inputs_embeds": embedded}
+
+
 @torch.no_grad()
 def forward(module, ids, edit=None):
     """Logits and every site from one pass with no cache. `edit(layer, block_input)` may write."""
@@ -65,7 +77,7 @@ def forward(module, ids, edit=None):
                 block.register_forward_hook(lambda m, a, o, n=n: keep(n, "resid_post", o)),
             ):
                 stack.enter_context(handle)
-        logits = module(torch.tensor([list(ids)]), use_cache=False).logits[0]
+        logits = module(**_inputs(module, ids), use_cache=False).logits[0]
     return logits, seen
 
 
@@ -118,7 +130,7 @@ def patching(module, source, site, layer, positions, head=None, taken=None, scal
 
     def put(rows):
         old = rows[list(positions), columns]
-        new = seen[0][list(taken or positions), columns]
+        new = seen[-1][list(taken or positions), columns]
         rows[list(positions), columns] = old + scale * (new - old)
 
     return hooked(module, site, layer, put)

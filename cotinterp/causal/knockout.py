@@ -37,6 +37,7 @@ CUTS = {
     "shared_prompt": "all routes (control)",
 }
 """What is cut, and the routes that this leaves."""
+_FED = "the prompt feeds a continuous thought to the CoT, which no mask can cut"
 _CAVEATS = (
     "A model never met such masks, so a cut can lower the effect by mere damage. The control hides "
     "up to as many tokens that both prompts share, and knockout_answer_mass shows whether "
@@ -88,7 +89,8 @@ def run(
                 float(p) for s in islice(scores, 2 * len(CUTS)) for p in s[0]
             ]
             rows[index]["control_size"] = len(shared) / max(len(own), 1)
-    return tables.table_of(rows, "cause", "log_probs", "control_size")
+            rows[index]["fed"] = any(network.thoughts.among(cot[:1]) for cot in crossing.cots)
+    return tables.table_of(rows, "cause", "log_probs", "control_size", "fed")
 
 
 def _hidden(crossing: Crossing, side: int) -> tuple[range, range]:
@@ -146,8 +148,11 @@ def _metrics(rows: pd.DataFrame, metric: str, by: Split) -> Iterator[Metric]:
     masses = np.exp(log_probs).sum(axis=3).mean(axis=1).T
     for cut, effect, mass in zip(CUTS, effects, masses, strict=True):
         split = {**by, "cut": cut}
-        yield Metric.of("knockout_total", stats.mean(effect, groups, "no pairs"), split)
+        total = stats.mean(effect, groups, "no pairs")
         share = share_of_total(effect, effects[0], groups)
+        if cut in ("cot_to_prompt", "both_to_prompt") and "fed" in rows and rows["fed"].any():
+            total = share = stats.undefined(share.n, _FED)
+        yield Metric.of("knockout_total", total, split)
         if cut == "shared_prompt" and small:
             share = stats.undefined(share.n, "the prompts share under half as many tokens")
         yield Metric.of("knockout_share", share, split)

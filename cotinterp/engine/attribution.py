@@ -33,6 +33,7 @@ def attribute(
     heads: int,
 ) -> Float[Tensor, "site position head"]:
     """The estimated change in log P(answer) from putting in each source row at its position."""
+    network.thoughts.refuse([*ids, *answer], "Attribution, and so a shortlist,")
     gates = [torch.zeros(len(positions), heads, 1, requires_grad=True) for _ in sources]
     taps = {
         site: partial(_gated, gate, source, list(positions))

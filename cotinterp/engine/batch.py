@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers.cache_utils import DummyLayer, DynamicCache, LinearAttentionLayer
 
@@ -63,6 +63,9 @@ class Batch:
         static: torch.device | None,
     ) -> None:
         self.lengths = [past.length for past in pasts]
+        self.last = [past.last for past in pasts]
+        self.states: Float[Tensor, "batch new width"] | None = None
+        """The latest pass's last hidden states, if the model has continuous thoughts."""
         self.width = max(self.lengths) - shared.length
         self.shared = shared
         joined = {
@@ -114,18 +117,22 @@ class Batch:
         """The row's past, when decoding in this batch has ended."""
         length = self.lengths[row]
         own = length - self.shared.length
-        return self._whole(length, [layer.snapshot(row, own) for layer in self.cache.layers])
+        states = [layer.snapshot(row, own) for layer in self.cache.layers]
+        return self._whole(length, states, self.last[row])
 
     def past(self, row: int, before: int, count: int) -> Past:
         """The row's past `count` tokens into a single pass, which began at position `before`."""
         states = [layer.state(row, count) for layer in self.cache.layers]
-        return self._whole(before + count, states)
+        last = None if self.states is None else self.states[row, count - 1].clone()
+        return self._whole(before + count, states, last)
 
-    def _whole(self, length: int, states: Sequence[Any]) -> Past:
+    def _whole(
+        self, length: int, states: Sequence[Any], last: Float[Tensor, " width"] | None
+    ) -> Past:
         if self.stem:
             pairs = zip(self.shared.layers, states, strict=True)
             states = [Attended(a.keys + b.keys, a.values + b.values) for a, b in pairs]
-        return Past(length, tuple(states))
+        return Past(length, tuple(states), last)
 
     def drop(self, finished: Sequence[bool]) -> list[int]:
         """Remove rows, filling the gaps from the end. Gives the old index of each that stays."""
@@ -136,4 +143,5 @@ class Batch:
             for layer in self.cache.layers:
                 layer.keep(rows)
         self.lengths = [self.lengths[row] for row in rows]
+        self.last = [self.last[row] for row in rows]
         return rows

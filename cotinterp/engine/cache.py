@@ -47,6 +47,8 @@ class Past:
     length: int = 0
     layers: tuple[Any, ...] = ()
     """An `Attended` or a `Recurred` for each."""
+    last: Float[Tensor, " width"] | None = None
+    """The last hidden state, if the model can take it as a continuous thought."""
 
 
 class AttentionLayer(DynamicLayer):

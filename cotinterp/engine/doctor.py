@@ -154,8 +154,9 @@ class _Examination:
         errors = []
         for trace in self.traces:
             decoded = Edit.replace(self.last, trace.activations[self.last])
-            cached = self.model.logits(trace, edits=decoded).log_softmax(dim=-1)
-            errors.append(_distance(cached[-_COMPARED:], self.plain(trace.ids)))
+            stop = min(self.model.thought_positions(trace), default=None)  # none in a plain pass
+            cached = self.model.logits(trace, edits=decoded).log_softmax(dim=-1)[:stop]
+            errors.append(_distance(cached[-_COMPARED:], self.plain(trace.ids[:stop])))
         allowed = max(4 * self.floor, 1e-4)
         detail = f"cached and uncached log-probabilities differ by {max(errors):.1e}"
         return "ok" if max(errors) <= allowed else "FAIL", f"{detail}; {allowed:.1e} is allowed."

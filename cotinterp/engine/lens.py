@@ -49,6 +49,7 @@ def attention_by_span(
     """
     ids, heads = ids[: spans[-1].stop], model._network.config.num_attention_heads
     model._network.check_ids(ids, "The trace")
+    model._network.thoughts.refuse(ids, "The bridge, which gives attention patterns,")
     weights = torch.zeros(len(spans), len(ids))
     for row, span in zip(weights, spans, strict=True):
         row[span.start : span.stop] = 1 / len(span)

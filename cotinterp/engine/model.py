@@ -254,6 +254,11 @@ class Model:
                 traces[index] = replace(traces[index], answer=Answer(value, "forced"))
         return traces
 
+    def thought_positions(self, trace: Trace) -> list[int]:
+        """Where the input is a continuous thought, which `blocks.0.hook_resid_pre` then holds."""
+        token = self._network.thoughts.token
+        return [position for position, own in enumerate(trace.ids) if own == token]
+
     def activation_cache(self, trace: Trace) -> Any:
         """A TransformerLens ActivationCache of the sites that the trace holds at every position.
 
@@ -263,6 +268,8 @@ class Model:
         if not whole:
             (trace,) = self.replay(trace, [f"blocks.*.hook_{kind}" for kind in KINDS])
             whole = dict(trace.activations)
+        if self._network.learned_positions:
+            self._network.thoughts.refuse(trace.ids, "With learned positions, an ActivationCache")
         table = self.module.get_input_embeddings() if self._network.learned_positions else None
         return bridge.activation_cache(self.bridge, whole, trace.ids, table)
 

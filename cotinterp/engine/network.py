@@ -19,6 +19,7 @@ from cotinterp.engine.edits import Placement
 from cotinterp.engine.layout import NO_SKIP, Layout, Skip
 from cotinterp.engine.packing import packed
 from cotinterp.engine.sites import Hidden, Site, is_foreign, tap_output
+from cotinterp.engine.thoughts import Thoughts
 from cotinterp.errors import InputError
 from cotinterp.progress import count_tokens
 
@@ -55,6 +56,7 @@ class Network:
             module.get_decoder(), self.config.num_hidden_layers
         )
         self.layout = Layout(module, self.blocks, self._probe)
+        self.thoughts = Thoughts(module, self.decoder)
         self.recurrent = is_recurrent(module.config)
         self._full = attends_to_everything(module.config)
         self.n_layers = len(self.blocks)
@@ -140,6 +142,7 @@ class Network:
                 hooks.enter_context(lean.needing(self._needed(feeds, read, [*writes, *sites])))
             self.layout.skip(skip, hooks)
             masking.knock_out(self.blocks if cuts else (), cuts, batch.width, hooks)
+            self.thoughts.feed_back(batch, [feed.ids for feed in feeds], hooks)
             hooks.enter_context(self.decoder.register_forward_hook(partial(_keep_only, read)))
             ids, positions, mask = (tensor.to(self.device) for tensor in (ids, positions, mask))
             logits, captured = self.run(batch, ids, positions, mask, sites, writes)
@@ -201,7 +204,8 @@ class Network:
         hooks = (
             h for m in after for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())
         )
-        if Site(self.n_layers - 1, "resid_post") not in sites and not any(map(is_foreign, hooks)):
+        used = Site(self.n_layers - 1, "resid_post") in sites or self.thoughts.token is not None
+        if not used and not any(map(is_foreign, hooks)):
             needed[self.blocks[-1]] = torch.tensor(read, dtype=torch.long)
         return needed
 

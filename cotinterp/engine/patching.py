@@ -1,7 +1,8 @@
 """Patched runs that skip the positions before a patch and the layers below it.
 
 The unpatched run is recorded once. A patched run then branches from it at the patch's first
-position, and enters at the patch's layer with the recorded input of that layer put in.
+position, and enters at the patch's layer with the recorded input of that layer put in. Where
+a continuous thought follows, it carries the patch back down to the first layer, so all are run.
 """
 
 from collections import defaultdict
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from cotinterp.engine.capture import Recording
 from cotinterp.engine.edits import Patch, Placement
+from cotinterp.engine.layout import NO_SKIP
 from cotinterp.engine.network import Network
 from cotinterp.engine.scoring import Ids, Scores, within_budget
 from cotinterp.engine.sites import Site
@@ -123,6 +125,8 @@ def _score_layer(
     found: dict[Patch, list[float]] = {}
     skip = tree.network.layout.below(patches[0].at.layer)
     placements = [patch.placement for patch in patches]
+    if any(map(tree.network.thoughts.among, (ids[min(nodes) + 1 :], *answers))):
+        skip, entering = NO_SKIP, [()] * len(answers)
     sizes = [len(ids) - placement.positions[0] for placement in placements]
     for group in within_budget(sizes, tree.network.cache_budget()):
         scores = {}

@@ -99,4 +99,4 @@ def suits_static(network: Network) -> bool:
     """On a CPU nothing is gained, and attending over unused room costs time."""
     single = len({parameter.device for parameter in network.module.parameters()}) == 1
     masked = network.config._attn_implementation in ("sdpa", "eager")
-    return network.device.type == "cuda" and single and masked
+    return network.device.type == "cuda" and single and masked and network.thoughts.token is None

@@ -24,6 +24,7 @@ def suppress(
 
     A token that is predicted from within the hidden span is not counted, since that is unmasked.
     """
+    network.thoughts.refuse(ids[spans[0].stop :] if spans else (), "Masking attention to a step")
     found = torch.full((len(spans), len(spans)), torch.nan, dtype=torch.float64)
     sizes = [spans[-1].stop - span.stop for span in spans[:-1]]
     with network.running(passes=2 * len(spans)):

@@ -179,12 +179,13 @@ class Tree:
 
     def _stretch(self, node: Node, wanted: Container[Node]) -> _Stretch:
         """A recurrent layer keeps only its last state, so there a pass must end at each branch."""
-        nodes, count = [node], node.left
-        while count < self.chunk and not self.network.recurrent:
+        thoughts = self.network.thoughts
+        nodes, count = [node], thoughts.in_one_pass(node.ids, node.done)
+        while node.left <= count < self.chunk and not self.network.recurrent:
             onward = [c for c in nodes[-1].children.values() if c.trunk and c in wanted]
             if len(onward) != 1 or count + onward[0].left > self.chunk:
                 break
-            if list(onward[0].placements) != list(node.placements):
+            if list(onward[0].placements) != list(node.placements) or thoughts.among(onward[0].ids):
                 break
             nodes, count = [*nodes, *onward], count + onward[0].left
         return _Stretch(nodes, min(count, self.chunk))
