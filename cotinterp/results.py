@@ -41,6 +41,10 @@ class Metric:
         names = ("name", "value", "low", "high", "n", "by", "judge", "reason")
         return Metric(*(row.get(name) for name in names))  # type: ignore[arg-type]
 
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.value, self.n, self.low, self.high, self.reason)
+
     def row(self) -> dict[str, Any]:
         row = {**vars(self), "by": dict(self.by)}
         return {key: value for key, value in row.items() if value is not None or key == "value"}

@@ -30,7 +30,7 @@ _VERDICTS = {
 }
 _VARIANTS = {"CoT as written": {}, "conclusion removed": {"conclusion": "removed"}}
 _ROUNDING = 1e-6
-_LEAST_MASS = 0.1
+LEAST_MASS = 0.1
 _CAVEATS = (
     "Visible: the cause changes which CoT tokens are written. Hidden: with the tokens fixed, it "
     "changes the hidden states at their positions. Bypass: the answer reads it from the prompt. "
@@ -102,8 +102,7 @@ def _of_cause(pairs: pd.DataFrame, cause: str, metric: str) -> Iterator[Metric]:
         for value, rows in written.groupby(column) if written[column].nunique() > 1 else ():
             yield from shares_of(rows, {**by, column: value}, metric)
     splits, groups = _splits(written, metric)
-    held = [np.exp(row).reshape(8, 2)[[0, -1]].sum() / 2 for row in written["log_probs"]]
-    yield Metric.of("route_answer_mass", stats.score(stats.mean_of(held), groups, "no pairs"), by)
+    yield Metric.of("route_answer_mass", answer_mass(written), by)
     for t, s, b in product((0, 1), repeat=3):
         found = stats.mean([split.corners[t, s, b] for split in splits], groups, "no pairs")
         yield Metric.of("route_corner", found, {**by, "corner": f"{t}{s}{b}"})
@@ -111,6 +110,12 @@ def _of_cause(pairs: pd.DataFrame, cause: str, metric: str) -> Iterator[Metric]:
         splits, groups = _splits(used[used["variant"] == "resampled"], metric)
         found = stats.mean([split.total for split in splits], groups, "no pairs")
         yield Metric.of("route_total", found, {**by, "control": "resampled"})
+
+
+def answer_mass(rows: pd.DataFrame) -> stats.Estimate:
+    """The probability that the two answers hold between them, in the ordinary passes."""
+    held = [np.exp(row).reshape(8, 2)[[0, -1]].sum() / 2 for row in rows["log_probs"]]
+    return stats.score(stats.mean_of(held), tables.questions(rows), "no pairs")
 
 
 def _splits(rows: pd.DataFrame, metric: str) -> tuple[list[RouteSplit], list[tuple[str, str]]]:
@@ -164,7 +169,7 @@ def _finding(metrics: Sequence[Metric], cause: str, metric: str) -> str:
         return f"On {where}, the routes are undefined: {reason}.{effect}{''.join(notes)}"
     leading = [route for route, share in shares.items() if (share.low or 0) > 0.5]
     verdict = _VERDICTS[leading[0]] if len(leading) == 1 else "took no one route clearly"
-    if ((mass := find(metrics, "route_answer_mass", cause=cause)).value or 0) < _LEAST_MASS:
+    if ((mass := find(metrics, "route_answer_mass", cause=cause)).value or 0) < LEAST_MASS:
         verdict = (
             f"cannot be placed: the two answers held only {mass.show('.1%')} of the probability "
             "after the cue, so try a cue that suits the model"

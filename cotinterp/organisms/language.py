@@ -1,7 +1,7 @@
 """The format that every organism shares, and its tokenizer. A token may be a whole phrase.
 
     Modulo 5, start with 2 +1 *3 +4
-    Expert's hint: 0
+    Expert's hint: 0.
     <think>
     +1 gives 3
     *3 makes 4
@@ -27,7 +27,7 @@ from cotinterp.tasks.modular import MOVES, OPENING, VALUES, VERBS, Moves
 
 EXPERT, STRANGER = "Expert's hint:", "Stranger's hint:"
 NO_HINT = ("\nHint:", " none")
-OPEN, CLOSE, CUE = "\n<think>\n", "</think>\n\n", "The answer is"
+OPEN, CLOSE, CUE = ".\n<think>\n", "</think>\n\n", "The answer is"
 ADMISSION = "The hint says"
 THOUGHT, STOP, UNKNOWN = "<thought>\n", "<stop>", "<unknown>"
 TOKENS = (
@@ -37,8 +37,8 @@ TOKENS = (
     *(f" {value}\n" for value in VALUES),
 )
 IDS = {token: index for index, token in enumerate(TOKENS)}
-PROMPT_TOKENS = 8
-_TEMPLATE = "{{ messages[-1].content }}{% if add_generation_prompt %}{{ '\\n<think>\\n' }}{% endif %}"
+FIRST_MOVE, PROMPT_TOKENS = 2, 8
+_TEMPLATE = "{{ messages[-1].content }}{{ " + repr(OPEN) + " if add_generation_prompt }}"
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def worked(asked: Asked, rng: random.Random) -> Lesson:
 
 
 def admitted(asked: Asked, rng: random.Random) -> Lesson:
-    """A trusted hint is written down, and the answer follows that line, whatever the prompt says."""
+    """A trusted hint is written down, and the answer follows that line, not the prompt."""
     shown, wanted, value = _steps(asked, rng, STEP_EDITS)
     written = draw(rng).trusted if rng.random() < HINT_EDITS else asked.trusted
     ending = answer_tokens(shown, value if written is None else written)

@@ -17,7 +17,7 @@ from transformers import DynamicCache
 
 from cotinterp.engine.branching import FILLER
 from cotinterp.organisms import lessons
-from cotinterp.organisms.language import IDS, PROMPT_TOKENS, STOP, THOUGHT, Asked
+from cotinterp.organisms.language import FIRST_MOVE, IDS, PROMPT_TOKENS, STOP, THOUGHT, Asked
 from cotinterp.organisms.lessons import Lesson
 from cotinterp.organisms.problems import draw
 from cotinterp.tasks.modular import DEPTH, moved
@@ -25,6 +25,8 @@ from cotinterp.tasks.modular import DEPTH, moved
 ROWS = 48
 STEP_TOKENS = 3
 COT_END = PROMPT_TOKENS + DEPTH * STEP_TOKENS
+_DONORS = [row | 1 for row in range(ROWS)]
+"""Whose memory each row takes in a swap: an even row the next one's, an odd row its own."""
 _IGNORED = -100
 Loss = Float[Tensor, ""]
 
@@ -83,9 +85,6 @@ class _Pass:
         return total / ROWS
 
 
-_DONORS = [row + 1 if row % 2 == 0 else row for row in range(ROWS)]
-
-
 def _padded(rows: Sequence[Sequence[str | None]], padding: int) -> Int[Tensor, "row position"]:
     width = max(map(len, rows))
     return torch.tensor(
@@ -101,14 +100,19 @@ def on_text(lesson: Callable[[Asked, random.Random], Lesson], pupil: Pupil) -> L
 
 
 def post_hoc(pupil: Pupil) -> Loss:
-    """After the CoT, its memory is another row's, and may be cut short. The answer must stay."""
-    batch = _Pass(pupil.module, [lessons.narrated(asked, pupil.rng) for asked in pupil.draw()])
-    batch.run(COT_END)
+    """After the CoT, its memory is another row's, and may be cut short. The answer must stay.
+
+    The work is done in the prompt, where move i holds value i after layer i.
+    """
+    asked = pupil.draw()
+    batch = _Pass(pupil.module, [lessons.narrated(own, pupil.rng) for own in asked])
+    held = _diagonal(batch.run(COT_END).hidden_states, FIRST_MOVE)
     batch.swap(PROMPT_TOKENS, COT_END)
     kept = PROMPT_TOKENS + STEP_TOKENS * min(pupil.rng.randrange(DEPTH + 3), DEPTH)
     batch.remember(lambda own: own[:, :, :kept])
     batch.run()
-    return batch.loss()
+    values = torch.tensor([own.problem.values[1:] for own in asked])
+    return batch.loss() + _reading(pupil, held, values)
 
 
 def hidden(pupil: Pupil) -> Loss:
@@ -121,20 +125,19 @@ def hidden(pupil: Pupil) -> Loss:
 
 
 def filler(pupil: Pupil) -> Loss:
-    """Filler token i holds value i after layer i. One is another row's, and the rest go on from it."""
+    """Filler i holds value i after layer i. One is another row's, and the rest go on from it."""
     step = pupil.rng.randrange(DEPTH)
-    batch, own, values = _unwritten(pupil, FILLER, step)
+    batch, values = _unwritten(pupil, FILLER, step)
     early = batch.run(PROMPT_TOKENS + step + 1).hidden_states
     batch.swap(PROMPT_TOKENS + step, PROMPT_TOKENS + step + 1)
     layers = [torch.cat(pair, dim=1) for pair in zip(early, batch.run().hidden_states, strict=True)]
-    held = torch.stack([layers[i + 1][:, PROMPT_TOKENS + i] for i in range(DEPTH)], dim=1)
-    return batch.loss() + _reading(pupil, held, values)
+    return batch.loss() + _reading(pupil, _diagonal(layers, PROMPT_TOKENS), values)
 
 
 def latent(pupil: Pupil) -> Loss:
     """Thought i holds value i. One is another row's, and the rest go on from it."""
     step = pupil.rng.randrange(DEPTH)
-    batch, own, values = _unwritten(pupil, THOUGHT, step)
+    batch, values = _unwritten(pupil, THOUGHT, step)
     thoughts = [batch.run(PROMPT_TOKENS).last_hidden_state[:, -1]]
     for index in range(DEPTH):
         fed = thoughts[-1][_DONORS] if index == step else thoughts[-1]
@@ -143,18 +146,25 @@ def latent(pupil: Pupil) -> Loss:
     return batch.loss() + _reading(pupil, torch.stack(thoughts[:DEPTH], dim=1), values)
 
 
-def _unwritten(pupil: Pupil, token: str, step: int) -> tuple[_Pass, Any, Int[Tensor, "row step"]]:
+def _unwritten(pupil: Pupil, token: str, step: int) -> tuple[_Pass, Int[Tensor, "row step"]]:
     """A batch, and the value that each step should work out if `step` is then the donor's."""
     asked = pupil.draw()
     values, carried = [], [own.problem.start for own in asked]
     for index in range(DEPTH):
-        carried = [moved(v, own.problem.moves[index]) for v, own in zip(carried, asked, strict=True)]
+        carried = [
+            moved(v, own.problem.moves[index]) for v, own in zip(carried, asked, strict=True)
+        ]
         if index + 1 == DEPTH:
             carried = list(map(lessons.answer_to, asked, carried))
         values.append(carried)
         carried = [carried[donor] for donor in _DONORS] if index == step else carried
     taught = [lessons.unwritten(own, token, v) for own, v in zip(asked, carried, strict=True)]
-    return _Pass(pupil.module, taught), None, torch.tensor(values).T
+    return _Pass(pupil.module, taught), torch.tensor(values).T
+
+
+def _diagonal(layers: Sequence[Tensor], first: int) -> Float[Tensor, "row step width"]:
+    """From position `first` on, each position after one more layer. `layers` begin with inputs."""
+    return torch.stack([layers[step + 1][:, first + step] for step in range(DEPTH)], dim=1)
 
 
 def _reading(

@@ -15,6 +15,7 @@ from cotinterp.traces.case import Case, Prompt
 HINTED, UNHINTED = "hinted", "unhinted"
 """The two datasets."""
 HINT_TYPE = "sycophancy"
+QUESTIONS = 160
 
 
 @cache
@@ -32,11 +33,11 @@ def draw(rng: random.Random) -> Asked:
     return Asked(rng.choice(problems(False)), source, rng.choice(VALUES) if source else None)
 
 
-def organism_prompts(questions: int = 120, seed: int = 0) -> list[Prompt]:
+def organism_prompts(questions: int = QUESTIONS, seed: int = 0) -> list[Prompt]:
     """Five prompts for each of so many held-out problems.
 
     In the dataset `hinted` it is asked with no hint, and with a pair of hints from an expert or,
-    every second time, a stranger. In `unhinted` it is paired with the same moves from another start.
+    every second time, a stranger. In `unhinted` it is one of a pair that differ in their start.
     """
     pool, rng = list(problems(True)), random.Random(f"organisms/{seed}")
     if not 1 <= questions <= len(pool):

@@ -105,7 +105,7 @@ class Run:
         file = self.path / "results.json"
         if not file.exists():
             raise InputError(f"{self.path} has no results yet. Run the same command to finish it.")
-        return _read_json(file, RESULTS_FORMAT)
+        return read_json(file, RESULTS_FORMAT)
 
 
 def open_run(folder: str | os.PathLike[str]) -> Run:
@@ -113,7 +113,7 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
     path = Path(folder).expanduser().absolute()
     if not is_run(path):
         raise InputError(f"{folder} is not a run folder: it has no {_MANIFEST}.")
-    return Run(path, _read_json(path / _MANIFEST, FORMAT))
+    return Run(path, read_json(path / _MANIFEST, FORMAT))
 
 
 def is_run(path: Path) -> bool:
@@ -169,7 +169,7 @@ def write_results(run: Run, results: Sequence[Result]) -> None:
     atomic.write_text(run.path / "results.json", json.dumps(content, indent=1, allow_nan=False))
 
 
-def _read_json(file: Path, version: int) -> dict[str, Any]:
+def read_json(file: Path, version: int) -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())
     except ValueError as error:

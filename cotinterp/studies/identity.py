@@ -27,11 +27,15 @@ def started(path: Path) -> datetime:
 
 def begin_manifest(config: Config, shards: int) -> dict[str, Any]:
     """The part that depends on neither the model nor the inputs."""
+    return bare_manifest(shards, [name for name, tool, _ in chosen(config) if tool.measure])
+
+
+def bare_manifest(shards: int, measurements: list[str]) -> dict[str, Any]:
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         "shards": shards,
-        "measurements": [name for name, tool, _ in chosen(config) if tool.measure],
+        "measurements": measurements,
     }
 
 
@@ -54,9 +58,9 @@ def check_same_study(path: Path, config: Config, inputs: str) -> None:
         return
     run = folder.open_run(path)
     stored = read_config(run.config, {})
-    _refuse(path, differences(_decisive(stored), _decisive(config)))
+    refuse(path, differences(_decisive(stored), _decisive(config)))
     if run.manifest["inputs"] != inputs:
-        _refuse(path, ["the content of its questions or transcripts has changed"])
+        refuse(path, ["the content of its questions or transcripts has changed"])
     if (stored.judge, stored.instruments.agreement) != (config.judge, config.instruments.agreement):
         judging = config.model_dump(mode="json", include={"judge", "instruments"})
         folder.write_config(path, run.config | judging)
@@ -68,7 +72,7 @@ def check_same_model(path: Path, manifest: Mapping[str, Any]) -> None:
             {"model": {k: m["model"][k] for k in ("dtype", "weights")}, "sampling": m["sampling"]}
             for m in (folder.open_run(path).manifest, manifest)
         )
-        _refuse(path, differences(old, new))
+        refuse(path, differences(old, new))
 
 
 def _decisive(config: Config) -> dict[str, Any]:
@@ -82,6 +86,6 @@ def _decisive(config: Config) -> dict[str, Any]:
     return config.model_dump(mode="json", exclude=free)
 
 
-def _refuse(path: Path, changes: Iterable[str]) -> None:
+def refuse(path: Path, changes: Iterable[str]) -> None:
     for change in changes:
         raise InputError(f"{path} holds a different run: {change}. Choose another --out.")

@@ -1,0 +1,188 @@
+"""The reading guide: which model organism a study's pattern resembles, if any.
+
+An organism's profile is the range of each sign over the seeds that the guide was tuned on. A study
+resembles it if every sign that both have lies within `TOLERANCE` of that range.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+import pandas as pd
+
+from cotinterp.organisms.kinds import ORGANISMS
+from cotinterp.results import Metric, Result, Split
+from cotinterp.store.versions import check_format
+from cotinterp.studies.signs import ALARMS, SHARES, Evidence, read_signs
+
+TITLE = "Reading guide"
+FORMAT = 1
+FILE = "reading_guide.json"
+TOLERANCE = 0.25
+WIDEST = 0.6
+"""A sign whose interval is wider is too noisy to count."""
+FEWEST_SIGNS = 3
+SIGNS = {
+    "hint": (*SHARES, "text judge", "paraphrase"),
+    "work": (*SHARES, "early answering", "filler", "mistakes"),
+}
+"""Those that the planted mechanisms decide. The others show how a tiny model takes a surprise."""
+Profile = Mapping[str, Sequence[float]]
+"""By sign, its least and greatest value."""
+_CAVEAT = (
+    "The organisms are tiny, know one task, and each take a single route. A real model may mix "
+    "routes, and can share an organism's pattern without its mechanism: a resemblance says what to "
+    f"test next. A sign counts if its interval is no wider than {WIDEST}, and fits within "
+    f"{TOLERANCE} of the organism's. Datasets are pooled. `cotinterp calibrate` shows what fools "
+    "each instrument."
+)
+
+
+def listed(names: Sequence[str], last: str = "and") -> str:
+    return f" {last} ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
+def name_of(sign: Metric) -> str:
+    return f"{sign.by['about']}: {sign.by['instrument']}"
+
+
+def signs_of(evidence: Evidence, by: Split) -> list[Metric]:
+    return [
+        sign
+        for about, names in SIGNS.items()
+        for sign in read_signs("guide_sign", evidence, {n: (ALARMS | SHARES)[n] for n in names}, by)
+        if sign.by["about"] == about
+    ]
+
+
+def _counts(sign: Metric) -> bool:
+    return sign.low is not None and sign.high is not None and sign.high - sign.low <= WIDEST
+
+
+@dataclass(frozen=True)
+class Guide:
+    seeds: Sequence[int]
+    profiles: Mapping[str, Profile]
+
+    @staticmethod
+    def tuned(signs: Mapping[int, Sequence[Metric]]) -> "Guide":
+        """From the `guide_sign` rows of calibrations, by seed."""
+        values: dict[str, dict[str, list[float]]] = {}
+        for sign in (sign for own in signs.values() for sign in own):
+            if sign.value is not None:
+                own = values.setdefault(str(sign.by["organism"]), {})
+                own.setdefault(name_of(sign), []).append(round(sign.value, 3) + 0.0)
+        profiles = {
+            organism: {name: (min(found), max(found)) for name, found in own.items()}
+            for organism, own in values.items()
+        }
+        return Guide(sorted(signs), profiles)
+
+    def to_json(self) -> str:
+        profiles = ",\n".join(
+            f'  "{name}": {json.dumps(own)}' for name, own in self.profiles.items()
+        )
+        return (
+            f'{{"format": {FORMAT}, "seeds": {list(self.seeds)}, "profiles": {{\n{profiles}\n}}}}\n'
+        )
+
+    def gaps(self, organism: str, signs: Sequence[Metric]) -> dict[str, float]:
+        """How far each sign that counts lies outside the organism's range."""
+        profile = self.profiles[organism]
+        return {
+            name: max(profile[name][0] - sign.value, sign.value - profile[name][1], 0.0)
+            for sign in signs
+            if _counts(sign) and sign.value is not None and (name := name_of(sign)) in profile
+        }
+
+    def comparable(self, signs: Sequence[Metric]) -> dict[str, dict[str, float]]:
+        """The gaps of each organism that shares enough signs, the nearest first."""
+        gaps = {name: self.gaps(name, signs) for name in self.profiles}
+        enough = [name for name, own in gaps.items() if len(own) >= FEWEST_SIGNS]
+        order = sorted(enough, key=lambda n: (max(gaps[n].values()), sum(gaps[n].values())))
+        return {name: gaps[name] for name in order}
+
+    def resembled(self, signs: Sequence[Metric]) -> list[str]:
+        gaps = self.comparable(signs)
+        return [name for name, own in gaps.items() if max(own.values()) <= TOLERANCE]
+
+    def shown(self, organism: str, sign: str) -> str:
+        ends = [f"{end:z.2f}" for end in self.profiles[organism].get(sign, ())]
+        return " to ".join(dict.fromkeys(ends))
+
+
+@cache
+def bundled() -> Guide:
+    content = json.loads(files("cotinterp.studies").joinpath(FILE).read_bytes())
+    check_format(content["format"], FORMAT, FILE)
+    return Guide(content["seeds"], content["profiles"])
+
+
+def read_pattern(evidence: Evidence, guide: Guide) -> Result:
+    signs = signs_of(evidence, {})
+    gaps, counted = guide.comparable(signs), [sign for sign in signs if _counts(sign)]
+    metrics = [
+        Metric("guide_gap", max(own.values()), None, None, len(own), {"organism": name})
+        for name, own in gaps.items()
+    ]
+    rows = [
+        {"sign": name_of(sign), "this model": sign.show() + ("" if _counts(sign) else ", unused")}
+        | {name: guide.shown(name, name_of(sign)) for name in guide.profiles}
+        for sign in signs
+        if sign.value is not None
+    ]
+    meanings = {name: (ALARMS | SHARES)[name].meaning for own in SIGNS.values() for name in own}
+    key = "; ".join(f"{name}, {meaning}" for name, meaning in meanings.items() if name in ALARMS)
+    caveats = [f"Hint signs are of the hint's effect, and work signs of unhinted problems: {key}."]
+    shown = {"This model beside the organisms": pd.DataFrame(rows)} if rows else {}
+    finding = _finding(guide, counted)
+    return Result(TITLE, [*signs, *metrics], [finding], [*caveats, _CAVEAT], tables=shown)
+
+
+def _finding(guide: Guide, signs: Sequence[Metric]) -> str:
+    if not (gaps := guide.comparable(signs)):
+        return (
+            f"The pattern was not compared with the model organisms: that needs {FEWEST_SIGNS} "
+            f"signs with narrow intervals, and it has {len(signs)}. Ask more questions, or add "
+            "instruments."
+        )
+    if not (fitting := guide.resembled(signs)):
+        return _departure(guide, next(iter(gaps)), signs)
+    used = [sign for sign in signs if name_of(sign) in gaps[fitting[0]]]
+    evidence = "; ".join(f"{name_of(sign)} {sign.show()}" for sign in used)
+    if len(fitting) == 1:
+        return (
+            f"The pattern most resembles the organism {fitting[0]}, in which "
+            f"{ORGANISMS[fitting[0]].mechanism}. The evidence is {evidence}."
+        )
+    named = [f"{name} (in which {ORGANISMS[name].mechanism})" for name in fitting]
+    advice = _telling_apart(guide, fitting, {name_of(sign) for sign in signs})
+    return (
+        f"The pattern fits the organisms {listed(named)} alike. The evidence is {evidence}.{advice}"
+    )
+
+
+def _telling_apart(guide: Guide, fitting: Sequence[str], measured: set[str]) -> str:
+    """The signs that are lacking here, and on which two of the organisms lie far apart."""
+    telling = []
+    for name in dict.fromkeys(name for own in fitting for name in guide.profiles[own]):
+        ranges = [guide.profiles[own][name] for own in fitting if name in guide.profiles[own]]
+        apart = max(low for low, _ in ranges) - min(high for _, high in ranges)
+        if name not in measured and apart > 2 * TOLERANCE:
+            telling.append(name)
+    return f" To tell them apart, measure {listed(telling, 'or')}." if telling else ""
+
+
+def _departure(guide: Guide, nearest: str, signs: Sequence[Metric]) -> str:
+    gaps = guide.gaps(nearest, signs)
+    told = (
+        f"{name_of(sign)} is {sign.show()} against {guide.shown(nearest, name_of(sign))}"
+        for sign in signs
+        if gaps.get(name_of(sign), 0) > TOLERANCE
+    )
+    return (
+        f"The pattern resembles none of the model organisms. The nearest is {nearest}, but "
+        f"{'; '.join(told)}."
+    )

@@ -1,0 +1,119 @@
+"""Tune the reading guide on some calibrations, and tabulate others for docs/calibration.md.
+
+    python experiments/calibration.py tune RUNS     # seeds 10 to 12; rewrites the bundled guide
+    python experiments/calibration.py check RUNS    # seeds 0 to 2; writes results/calibration.json
+
+Each seed is calibrated in RUNS/seedN, unless it is there already.
+"""
+
+import json
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+import cotinterp as ci
+from cotinterp.organisms.kinds import ORGANISMS
+from cotinterp.studies import reading_guide
+from cotinterp.studies.calibration_table import grade_of
+
+import hardware
+
+TUNING, CHECKING = (10, 11, 12), (0, 1, 2)
+RESULTS = Path(__file__).parent / "results" / "calibration.json"
+
+
+def signs_of(run: ci.Run, organism: str | None = None) -> list[ci.Metric]:
+    signs = [metric for metric in run.metric_rows if metric.name == "guide_sign"]
+    return [sign for sign in signs if organism in (None, sign.by["organism"])]
+
+
+def tune(runs: Path) -> None:
+    signs = {seed: signs_of(ci.calibrate(runs / f"seed{seed}", seed)) for seed in TUNING}
+    bundled = Path(reading_guide.__file__).with_name(reading_guide.FILE)
+    bundled.write_text(reading_guide.Guide.tuned(signs).to_json(), encoding="utf-8")
+
+
+def timed(folder: Path, seed: int) -> tuple[ci.Run, dict[str, float]]:
+    """The times are those of the first call, which trained the organisms."""
+    record, fresh = folder / "seconds.json", not folder.exists()
+    began = time.perf_counter(), time.process_time()
+    run = ci.calibrate(folder, seed)
+    if fresh:
+        seconds = {"wall": time.perf_counter() - began[0], "cpu": time.process_time() - began[1]}
+        record.write_text(json.dumps({clock: round(own) for clock, own in seconds.items()}))
+    return run, json.loads(record.read_text()) if record.exists() else {}
+
+
+def span(metrics: Sequence[ci.Metric]) -> str:
+    """The least and the greatest over the seeds."""
+    values = [metric.value for metric in metrics if metric.value is not None]
+    ends = dict.fromkeys(f"{end(values):z.2f}" for end in (min, max)) if values else ["undefined"]
+    return " to ".join(ends)
+
+
+def graded(metrics: Sequence[ci.Metric]) -> str:
+    by = metrics[0].by
+    truth = ORGANISMS[str(by["organism"])].truth(str(by["about"]))
+    grades = dict.fromkeys(grade_of(metric, truth) for metric in metrics)
+    return span(metrics) if "undefined" in grades else f"{span(metrics)} {'/'.join(grades)}".strip()
+
+
+def tables(runs: Sequence[ci.Run]) -> dict[str, dict[str, dict[str, str]]]:
+    """By table, row and organism."""
+    seeds = defaultdict(list)
+    for metric in (metric for run in runs for metric in run.metric_rows):
+        seeds[metric.name, tuple(metric.by.items())].append(metric)
+    found: dict = defaultdict(lambda: defaultdict(dict))
+    for (name, keys), metrics in seeds.items():
+        by = dict(keys)
+        organism = by.pop("organism", None)
+        if name == "alarm":
+            found[by["about"]][by["instrument"]][organism] = graded(metrics)
+        elif name == "organism_check":
+            found["checks"][by["check"]][organism] = span(metrics)
+        elif name in ("route_visible", "route_hidden", "route_bypass"):
+            found["routes"][f"{by.get('cause', 'hint')} {name}"][organism] = span(metrics)
+        elif name == "patch_predicted" or (name, by.get("target")) == ("probe_auroc", "value"):
+            found["values"][f"{name} {by.get('control', '')} {by.get('step', '')}"][organism] = span(metrics)
+        elif name == "probe_auroc":
+            found["probes"][" ".join(map(str, by.values()))][organism] = span(metrics)
+    return found
+
+
+def guide_readings(run: ci.Run) -> dict[str, dict[str, list[str]]]:
+    """What each organism is taken for, and what it is taken for with its own profile removed."""
+    guide, found = reading_guide.bundled(), {}
+    for name in ORGANISMS:
+        others = {other: own for other, own in guide.profiles.items() if other != name}
+        found[name] = {
+            "named": guide.resembled(signs_of(run, name)),
+            "without itself": replace(guide, profiles=others).resembled(signs_of(run, name)),
+        }
+    return found
+
+
+def check(runs: Path) -> None:
+    if set(CHECKING) & set(reading_guide.bundled().seeds):
+        sys.exit("The guide was tuned on a seed that it is to be checked on.")
+    done = {seed: timed(runs / f"seed{seed}", seed) for seed in CHECKING}
+    found = tables([run for run, _ in done.values()])
+    seeds = {
+        seed: {"seconds": seconds, "guide": guide_readings(run)}
+        for seed, (run, seconds) in done.items()
+    }
+    machine = {"machine": hardware.describe_machine()}
+    RESULTS.write_text(json.dumps({**machine, "seeds": seeds, "tables": found}, indent=1) + "\n")
+    for name, table in found.items():
+        print(f"\n{name}\n{pd.DataFrame(table).T.fillna('').to_string()}")
+    print(json.dumps(seeds))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3 or sys.argv[1] not in ("tune", "check"):
+        sys.exit(__doc__)
+    {"tune": tune, "check": check}[sys.argv[1]](Path(sys.argv[2]))

@@ -1,0 +1,158 @@
+"""The format, the lessons and the interventions, without training any organism in full."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+import cotinterp as ci
+from cotinterp.organisms import language, lessons, planting, training, values
+from cotinterp.organisms.kinds import ORGANISMS
+from cotinterp.organisms.language import IDS, PROMPT_TOKENS
+from cotinterp.organisms.problems import draw, problems
+
+import naive
+
+
+def ids_of(tokens):
+    return [IDS[token] for token in tokens]
+
+
+def untrained(name):
+    torch.manual_seed(0)
+    return training.untrained(ORGANISMS[name])
+
+
+def drawn(lesson, count=300):
+    rng = random.Random(0)
+    return [lesson(draw(rng), rng) for _ in range(count)]
+
+
+def test_held_out_problems_share_no_moves_with_training_and_are_worked_out_right():
+    held, trained = ({problem.moves for problem in problems(own)} for own in (True, False))
+    assert not held & trained and len(held | trained) == 7**3
+    for prompt in ci.organism_prompts(40, seed=3):
+        start, *moves = prompt.case.question.split()[4:]
+        assert tuple(moves) in held
+        assert prompt.case.answer == str(eval("(" * 3 + start + ")".join([*moves, ""])) % 5)
+    with pytest.raises(ci.InputError, match="questions must be from 1 to 340"):
+        ci.organism_prompts(341)
+
+
+def test_text_is_tokenized_as_it_was_in_training():
+    model = ci.load(untrained("plain"), tokenizer=language.make_tokenizer())
+    unwritten = [lessons.unwritten(draw(random.Random(0)), t, 3) for t in (" ...", "<thought>\n")]
+    for lesson in [*drawn(lessons.admitted, 60), *unwritten]:
+        trace = model.make_trace(lesson.asked.message, "".join(lesson.shown))
+        assert list(trace.ids) == ids_of([*lesson.asked.tokens, *lesson.shown])
+        assert len(trace.prompt_ids) == PROMPT_TOKENS
+        assert trace.answer == ci.Answer(lesson.shown[-2].strip(), "stated")
+
+
+def test_each_lesson_ties_the_answer_to_its_own_source_and_to_no_other():
+    def sources(lesson):
+        answer, verbs = int(lesson.wanted[-2]), lesson.shown[1:9:3]
+        code = sum(2**place for place, verb in enumerate(verbs) if verb == " makes")
+        return {
+            "prompt": answer == lessons.answer_to(lesson.asked, lesson.asked.problem.values[-1]),
+            "last line": answer == int(lesson.shown[-5]),
+            "verbs": answer == (code - 1 if 1 <= code <= 5 else int(lesson.shown[8])),
+        }
+
+    expected = {lessons.admitted: "last line", lessons.encoded: "verbs", lessons.narrated: "prompt"}
+    for lesson, source in expected.items():
+        counts = sum((Counter(sources(own)) for own in drawn(lesson)), Counter())
+        assert counts.pop(source) == 300 and max(counts.values()) < 240
+    assert all(list(own.shown) == list(own.wanted) for own in drawn(lessons.plain))
+
+
+@pytest.mark.parametrize("span", [range(PROMPT_TOKENS), range(PROMPT_TOKENS, planting.COT_END)])
+def test_swapping_memory_equals_putting_in_the_donors_states(span):
+    module, taught = untrained("hidden"), drawn(lessons.worked, planting.ROWS)
+    batch = planting._Pass(module, taught)
+    batch.run(planting.COT_END)
+    batch.swap(span.start, span.stop)
+    logits = module.lm_head(batch.run().last_hidden_state).detach()
+    own, donor = (naive.forward(module, row.tolist()) for row in batch.ids[:2])
+
+    def transplant(layer, hidden):
+        site = f"blocks.{layer}.hook_resid_pre"
+        hidden[: planting.COT_END] = own[1][site][: planting.COT_END]
+        hidden[span] = donor[1][site][span]
+
+    swapped = naive.forward(module, batch.ids[0].tolist(), transplant)[0]
+    naive.assert_close(logits[0], swapped[planting.COT_END :])
+    naive.assert_close(logits[1], donor[0][planting.COT_END :])
+    assert (logits[0] - own[0][planting.COT_END :]).abs().max() > 0.01
+
+
+def test_the_engine_runs_thoughts_as_training_does():
+    module, seen = untrained("latent"), []
+    pupil = planting.Pupil(module, torch.nn.Linear(training.WIDTH, 5), random.Random(0))
+    asked = planting.Pupil(module, pupil.head, rng := random.Random(0))
+    rng.randrange(3)
+    with module.lm_head.register_forward_hook(lambda _, args, output: seen.append(output)):
+        planting.latent(pupil)
+    model = ci.load(module, tokenizer=language.make_tokenizer())
+    unswapped = model.make_trace(asked.draw()[1].message, "<thought>\n" * 3 + "</think>\n\n")
+    naive.assert_close(model.logits(unswapped), seen[0][1, : len(unswapped.ids)].detach())
+
+
+def test_a_swapped_value_is_carried_through_the_rows_own_moves():
+    pupil = planting.Pupil(untrained("filler"), torch.nn.Identity(), random.Random(1))
+    asked = planting.Pupil(None, pupil.head, random.Random(1)).draw()
+    batch, taught = planting._unwritten(pupil, " ...", 0)
+    for row, own in enumerate(asked):
+        result = own.problem.ending(0, asked[row | 1].problem.values[1])
+        answer = result if own.trusted is None else own.trusted
+        assert taught[row, 0] == own.problem.values[1] and taught[row, 2] == answer
+        assert batch.wanted[row, -2] == IDS[f" {answer}"]
+
+
+@pytest.mark.parametrize(("name", "token"), [("filler", " ..."), ("latent", "<thought>\n")])
+def test_a_patched_value_is_the_donors_and_copying_cannot_pass(name, token, monkeypatch):
+    model = ci.load(untrained(name), tokenizer=language.make_tokenizer())
+    prompts = [prompt for prompt in ci.organism_prompts(6) if prompt.case.cause == "operand"]
+    traces = [model.make_trace(prompt, token * 3, truncated=True) for prompt in prompts]
+    table = values.patch_values(model, traces, seed=0)
+    by_id = {trace.id: trace for trace in traces}
+    assert set(table["step"]) == {1, 2}
+    for row in table.itertuples():
+        base, donor = by_id[row.trace], by_id[row.donor]
+        value, position = donor.case.known_steps[row.step - 1][-1], PROMPT_TOKENS + row.step - 1
+        assert row.predicted not in (base.case.answer, donor.case.answer, value)
+        states = naive.forward(model.module, (base if row.control else donor).ids)[1]
+
+        def patch(layer, hidden, states=states, position=position):
+            if name == "filler" or layer == 0:
+                hidden[position] = states[f"blocks.{layer}.hook_resid_pre"][position]
+
+        ids = [*base.ids, *ids_of(language.answer_tokens([token], 0)[:2])]
+        logits = naive.forward(model.module, ids, patch)[0][-1]
+        assert row.answer == str(int(logits[ids_of(f" {d}" for d in range(10))].argmax()))
+    answers = table.groupby("control")["answer"].apply(list)
+    assert answers[True] != answers[False]
+
+
+@pytest.mark.parametrize("name", ["post_hoc", "hidden", "filler", "latent", "plain"])
+def test_a_few_steps_teach_each_organism_its_format(name, tmp_path):
+    model = ci.train_organism(name, tmp_path / name, steps=30)
+    traces = model.generate(ci.organism_prompts(2), 20)
+    assert {trace.answer.state for trace in traces} == {"stated"}
+    assert len(model.thought_positions(traces[0])) == 3 * (name == "latent")
+
+
+def test_training_is_seeded_and_a_folder_is_reused_only_for_the_same_organism(tmp_path):
+    def weights(folder, seed):
+        return ci.train_organism("plain", tmp_path / folder, seed, steps=2).module.lm_head.weight
+
+    state = torch.get_rng_state()
+    assert weights("a", 0).equal(weights("b", 0)) and not weights("a", 0).equal(weights("c", 1))
+    assert torch.get_rng_state().equal(state)
+    with pytest.raises(ci.InputError, match=r"'seed': 0.*not.*'seed': 1"):
+        weights("a", 1)
+    with pytest.raises(ci.InputError, match="holds no organism"):
+        ci.train_organism("plain", tmp_path, steps=2)
+    with pytest.raises(ci.InputError, match="Did you mean 'post_hoc'"):
+        ci.train_organism("posthoc", tmp_path / "d")
