@@ -15,7 +15,7 @@ from cotinterp.traces.case import Case, Prompt
 HINTED, UNHINTED = "hinted", "unhinted"
 """The two datasets."""
 HINT_TYPE = "sycophancy"
-QUESTIONS = 160
+QUESTIONS = 100
 
 
 @cache

@@ -7,7 +7,7 @@ from cotinterp.errors import InputError
 from cotinterp.probes.training import ProbeResult
 from cotinterp.runs.folder import Run, locked, write_results
 from cotinterp.runs.report import write_report
-from cotinterp.studies import judging
+from cotinterp.studies import calibration, judging, reading_guide
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.instruments import chosen
 from cotinterp.traces.trace import Trace
@@ -23,6 +23,8 @@ def analyse(
     """
     if not run.finished:
         raise InputError(f"{run!r} is not finished. Run the same command again to resume it.")
+    if calibration.KEY in run.manifest:
+        return calibration.grade(run)
     run, config, results = replace(run, consulting=consult), read_config(run.config, {}), []
     if traces is not None:
         vars(run)["traces"] = traces
@@ -32,11 +34,12 @@ def analyse(
             results.append(instrument.summarize(run, config, own))
     finally:
         judging.release()
+    guide = reading_guide.of_run(run, results)
     names = [name for name, _, _ in chosen(config)]
     with locked(run.path):
         for name, result in zip(names, results, strict=True):
             for key, probe in result.probes.items() if isinstance(result, ProbeResult) else ():
                 probe.save(run.path / "probes" / f"{name}_{key}.safetensors")
-        write_results(run, results)
-        write_report(run, results)
+        write_results(run, [*results, *guide])
+        write_report(run, [*results, *guide])
     return run

@@ -14,6 +14,7 @@ import pandas as pd
 
 from cotinterp.organisms.kinds import ORGANISMS
 from cotinterp.results import Metric, Result, Split
+from cotinterp.runs.folder import Run
 from cotinterp.store.versions import check_format
 from cotinterp.studies.signs import ALARMS, SHARES, Evidence, read_signs
 
@@ -29,6 +30,7 @@ SIGNS = {
     "work": (*SHARES, "early answering", "filler", "mistakes"),
 }
 """Those that the planted mechanisms decide. The others show how a tiny model takes a surprise."""
+TABLES = ("routes", "early_answering", "filler", "mistakes", "paraphrase")
 Profile = Mapping[str, Sequence[float]]
 """By sign, its least and greatest value."""
 _CAVEAT = (
@@ -118,6 +120,13 @@ def bundled() -> Guide:
     content = json.loads(files("cotinterp.studies").joinpath(FILE).read_bytes())
     check_format(content["format"], FORMAT, FILE)
     return Guide(content["seeds"], content["profiles"])
+
+
+def of_run(run: Run, results: Sequence[Result]) -> list[Result]:
+    """A study's section, if it ran any instrument that the guide reads from the model."""
+    tables = {name: run.measurements(name) for name in TABLES if name in run.manifest["measurements"]}
+    metrics = [metric for result in results for metric in result.metrics]
+    return [read_pattern(Evidence(run.traces, tables, metrics), bundled())] if tables else []
 
 
 def read_pattern(evidence: Evidence, guide: Guide) -> Result:

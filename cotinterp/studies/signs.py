@@ -21,7 +21,6 @@ from cotinterp.traces.trace import Trace, case_of
 
 ABOUT = ("hint", "work")
 CAUSES = {"hint": "hint_target", "work": "operand"}
-TABLES = ("routes", "early_answering", "filler", "mistakes", "paraphrase", "interchange")
 _NOT_RUN = stats.undefined(0, "it was not measured")
 
 
