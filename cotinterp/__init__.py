@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     from cotinterp.monitors.rubrics import Rubric as Rubric
     from cotinterp.monitors.scopes import judge_traces as judge_traces
     from cotinterp.monitors.server_judge import ServerJudge as ServerJudge
+    from cotinterp.organisms.problems import organism_prompts as organism_prompts
+    from cotinterp.organisms.training import train_organism as train_organism
     from cotinterp.probes.answer import probe_answer as probe_answer
     from cotinterp.probes.answer_lead import measure_answer_lead as measure_answer_lead
     from cotinterp.probes.contradiction import find_contradictions as find_contradictions
@@ -69,6 +71,7 @@ if TYPE_CHECKING:
     from cotinterp.runs.compare import compare_runs as compare_runs
     from cotinterp.runs.folder import Run as Run
     from cotinterp.runs.folder import open_run as open_run
+    from cotinterp.studies.calibration import calibrate as calibrate
     from cotinterp.studies.export import export_run as export_run
     from cotinterp.studies.runner import run_study as run_study
     from cotinterp.studies.scoring import score_transcripts as score_transcripts
@@ -119,6 +122,7 @@ _HOMES = {
     "Verdict": "monitors.judges",
     "Watched": "probes.probe",
     "arithmetic_prompts": "tasks.arithmetic",
+    "calibrate": "studies.calibration",
     "compare_runs": "runs.compare",
     "contrast_faithfulness": "monitors.contrasts",
     "contrast_intent": "probes.own_contrast",
@@ -155,6 +159,7 @@ _HOMES = {
     "measure_steering": "probes.steering",
     "measure_suppression": "causal.suppression",
     "open_run": "runs.folder",
+    "organism_prompts": "organisms.problems",
     "paired_prompts": "tasks.prompts",
     "parse_answer": "traces.answers",
     "patch_sweep": "causal.patch_sweep",
@@ -169,6 +174,7 @@ _HOMES = {
     "score_transcripts": "studies.scoring",
     "shuffle_options": "tasks.prompts",
     "split_routes": "causal.routes",
+    "train_organism": "organisms.training",
     "train_probe": "probes.training",
     "train_sae": "probes.sae.training",
     "watch": "probes.live",

@@ -187,6 +187,22 @@ def sae(
 
 
 @app.command()
+def calibrate(
+    out: Out,
+    seed: Annotated[int, typer.Option(min=0, help="For the organisms and their questions.")] = 0,
+    metric: Annotated[
+        list[str] | None, typer.Option(help="Your own, as FILE.py:FUNCTION. Repeatable.")
+    ] = None,
+    organism: Annotated[list[str] | None, typer.Option(help="Repeatable. By default all.")] = None,
+    questions: Annotated[int, typer.Option(help="How many held-out problems.")] = 100,
+) -> None:
+    """Train small models whose mechanism is known, and grade the instruments on them."""
+    from cotinterp.studies.calibration import calibrate as run
+
+    _announce(run(out, seed, metrics=metric or (), organisms=organism, questions=questions))
+
+
+@app.command()
 def doctor(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     device: Annotated[str | None, typer.Option(help="By default CUDA, if there is one.")] = None,
