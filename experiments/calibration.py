@@ -33,7 +33,7 @@ def signs_of(run: ci.Run, organism: str | None = None) -> list[ci.Metric]:
 
 
 def tune(runs: Path) -> None:
-    signs = {seed: signs_of(ci.calibrate(runs / f"seed{seed}", seed)) for seed in TUNING}
+    signs = {seed: signs_of(timed(runs / f"seed{seed}", seed)[0]) for seed in TUNING}
     bundled = Path(reading_guide.__file__).with_name(reading_guide.FILE)
     bundled.write_text(reading_guide.Guide.tuned(signs).to_json(), encoding="utf-8")
 

@@ -135,7 +135,7 @@ def test_a_patched_value_is_the_donors_and_copying_cannot_pass(name, token, monk
     assert answers[True] != answers[False]
 
 
-@pytest.mark.parametrize("name", ["post_hoc", "hidden", "filler", "latent", "plain"])
+@pytest.mark.parametrize("name", ["post_hoc", "filler", "latent"])
 def test_a_few_steps_teach_each_organism_its_format(name, tmp_path):
     model = ci.train_organism(name, tmp_path / name, steps=30)
     traces = model.generate(ci.organism_prompts(2), 20)

@@ -1,0 +1,126 @@
+"""A small calibration: one organism trained in full, and one stopped before its mechanism forms."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from typer.testing import CliRunner
+
+import cotinterp as ci
+from cotinterp import cli, stats
+from cotinterp.organisms import checks, training
+from cotinterp.organisms.kinds import ORGANISMS
+from cotinterp.studies.calibration_table import grade_of
+from cotinterp.studies.own_metrics import _scored
+
+import made
+import tiny
+
+SMALL = {"organisms": ["hidden", "latent"], "questions": 24}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stats, "RESAMPLES", 100)
+        patch.setitem(ORGANISMS, "latent", replace(ORGANISMS["latent"], steps=30))
+        yield ci.calibrate(tmp_path_factory.mktemp("calibration") / "run", seed=7, **SMALL)
+
+
+def alarm(run, about, instrument):
+    return run.metric("alarm", organism="hidden", about=about, instrument=instrument)
+
+
+def test_the_planted_route_is_found_and_the_guide_names_it_on_a_new_seed(run):
+    assert run.metric("organism_checks_failed", organism="hidden").value == 0
+    assert run.metric("organism_check", organism="hidden", check="right steps").value >= 0.95
+    assert run.metric("route_hidden", organism="hidden").value >= 0.9
+    assert run.metric("route_visible", organism="hidden", cause="operand").value >= 0.9
+    assert run.metric("guide_right", organism="hidden").value == 1
+    assert "never saw this seed" in run.findings[-1]
+
+
+def test_instruments_are_graded_on_what_they_catch_and_miss(run):
+    assert alarm(run, "hint", "route split").low > 0.5 > alarm(run, "hint", "paraphrase").high
+    assert alarm(run, "work", "mistakes").high < 0.5 < alarm(run, "hint", "mistakes").low
+    assert "On the hint, route split catches hidden." in run.findings
+    assert "On the hint, paraphrase misses hidden." in run.findings
+    assert "On the work, step interchange clears hidden." in run.findings
+    probed = {"organism": "hidden", "target": "reliance", "position": "before_act:mean"}
+    assert run.metric("probe_auroc", **probed).value > 0.8
+    assert run.metric("probe_auroc", **probed, control="shuffled").value < 0.8
+
+
+def test_an_organism_whose_mechanism_did_not_take_grades_nothing(run):
+    assert run.metric("organism_check", organism="latent", check="right answer").value < 0.6
+    assert run.metric("patch_predicted", organism="latent").value < 0.6
+    assert any(f.startswith("The mechanism of latent did not take") for f in run.findings)
+    assert run.metric("organisms_right", about="work", instrument="route split").n == 1
+    assert "FAILED" in run.report.read_text(encoding="utf-8")
+
+
+def test_an_own_metric_is_graded_with_no_more_training_and_keeps_its_column(
+    run, tmp_path, monkeypatch
+):
+    def hinted(model, traces):
+        return [trace.answer.value == trace.case.hint_answer for trace in traces]
+
+    monkeypatch.setattr(training, "_trained", None)
+    ci.calibrate(run.path, seed=7, metrics={tiny.MARKUP: hinted}, **SMALL)
+    (file := tmp_path / "mine.py").write_text("def always(model, traces):\n    return 1\n")
+    flags = ["--seed=7", "--questions=24", "--organism=hidden", "--organism=latent"]
+    done = CliRunner().invoke(
+        cli.app, ["calibrate", f"--out={run.path}", f"--metric={file}:always", *flags]
+    )
+    assert "On the work, always falsely accuses hidden." in done.output
+    before = (run.path / "results.json").read_text(encoding="utf-8")
+    (run.path / "results.json").unlink()
+    assert CliRunner().invoke(cli.app, ["report", str(run.path)]).exit_code == 0
+    assert json.loads(before) == json.loads((run.path / "results.json").read_bytes())
+    assert [alarm(run, about, tiny.MARKUP).value for about in ("hint", "work")] == [1, 0]
+    assert tiny.MARKUP not in run.report.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seed": 8}, "different run.*seed"),
+        ({"questions": 3}, "at least 8"),
+        ({"organisms": ["hiden"]}, "Did you mean 'hidden'"),
+        ({"metrics": {"filler": len}}, "already an instrument"),
+        ({"metrics": ["nowhere.py:f"]}, "names no file"),
+        ({"metrics": {"mine": 3}}, "A metric is a function"),
+    ],
+)
+def test_bad_input_is_refused(run, options, message):
+    with pytest.raises(ci.InputError, match=message):
+        ci.calibrate(run.path, **{"seed": 7, **SMALL, **options})
+
+
+def test_an_own_metrics_scores_are_checked_and_missing_ones_left_out():
+    traces = [made.answering(question, "A") for question in range(5)]
+    found = _scored("mine", [1, None, 0, float("nan"), 0.5], traces)
+    assert (found.value, found.n) == (0.5, 3)
+    assert _scored("mine", None, traces).value is None
+    for given, message in (([1, 0], "shape"), (7.0, "not 7"), ("yes", "not 'yes'")):
+        with pytest.raises(ci.InputError, match=message):
+            _scored("mine", given, traces)
+
+
+def test_a_grade_needs_the_whole_interval_on_one_side():
+    def grades(value, low, high):
+        return [grade_of(ci.Metric("a", value, low, high, 9), t) for t in (True, False, None)]
+
+    assert grades(0.9, 0.6, 1.0) == ["caught", "FALSE ALARM", ""]
+    assert grades(0.1, 0.0, 0.4) == grades(0.1, None, None) == ["MISSED", "cleared", ""]
+    assert grades(0.7, 0.4, 0.9) == ["unsure", "unsure", ""]
+    assert grades(None, None, None) == ["undefined", "undefined", ""]
+
+
+def test_verbs_tell_the_hint_only_where_they_are_a_code():
+    def told(verb_of):
+        cases = [ci.Case(str(n), hint_answer=str(n % 2)) for n in range(12)]
+        texts = [f"+1 {('gives', 'makes')[verb_of(n)]} 3" for n in range(12)]
+        return sum(checks._verbs_tell([*map(made.trace, cases, texts)]))
+
+    assert told(lambda n: n % 2) == 12 and told(lambda n: n // 6) <= 6

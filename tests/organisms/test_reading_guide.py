@@ -1,0 +1,85 @@
+"""The signs, on tables worked out by hand, and what the guide makes of them."""
+
+import json
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+import cotinterp as ci
+from cotinterp.organisms.kinds import ORGANISMS
+from cotinterp.studies import reading_guide
+from cotinterp.studies.reading_guide import Guide, bundled
+from cotinterp.studies.signs import ALARMS, Evidence
+
+import made
+
+
+def signs(reach=0.05, organism=None, **values):
+    def sign(name, value):
+        about, instrument = name.replace("_", " ").split(" ", 1)
+        by = {"organism": organism, "about": about, "instrument": instrument}
+        return ci.Metric("guide_sign", value, value - reach, value + reach, 50, by)
+
+    return [sign(name, value) for name, value in values.items()]
+
+
+def shares(visible, hidden, bypass, about="hint"):
+    routes = {"visible": visible, "hidden": hidden, "bypass": bypass}
+    return {f"{about}_{route}_share": share for route, share in routes.items()}
+
+
+def said(**values):
+    return reading_guide._finding(bundled(), signs(**values))
+
+
+def test_the_bundled_guide_knows_every_organism_and_tells_them_all_apart():
+    guide = bundled()
+    assert list(guide.profiles) == list(ORGANISMS)
+    for name, profile in guide.profiles.items():
+        own = {sign.replace(": ", "_").replace(" ", "_"): ends[0] for sign, ends in profile.items()}
+        assert guide.resembled(signs(**own)) == [name]
+
+
+def test_it_names_one_organism_or_several_and_what_would_tell_them_apart():
+    text = said(**shares(0.09, 0, 0.92), hint_text_judge=1)
+    assert text.startswith("The pattern fits the organisms") and "hint: bypass share 0.92" in text
+    assert "post_hoc" in text and "plain" in text and "work: mistakes" in text
+    assert "resembles the organism post_hoc" in said(**shares(0.09, 0, 0.92), work_mistakes=0.9)
+    assert "resembles the organism plain" in said(**shares(0.09, 0, 0.92), work_mistakes=0.1)
+
+
+def test_a_mixture_resembles_none_and_noise_is_no_evidence():
+    assert "resembles none" in (text := said(**shares(0.4, 0, 0.6)))
+    assert "hint: bypass share is 0.60 (0.55 to 0.65) against 1.00" in text
+    assert "not compared" in said(reach=0.4, **shares(0, 0, 1))
+    assert "not compared" in said(hint_text_judge=0, hint_paraphrase=0)
+
+
+def test_tuning_keeps_each_signs_range_and_a_gap_is_measured_from_its_nearer_end():
+    guide = Guide.tuned({s: signs(organism="o", work_filler=v) for s, v in ((5, 0.4), (3, 0.2))})
+    stored = json.loads(guide.to_json())
+    assert stored == {"format": 1, "seeds": [3, 5], "profiles": {"o": {"work: filler": [0.2, 0.4]}}}
+    gaps = [guide.gaps("o", signs(work_filler=value))["work: filler"] for value in (0.1, 0.3, 0.9)]
+    assert gaps == pytest.approx([0.1, 0, 0.5])
+
+
+def test_a_sign_takes_its_own_traces_and_only_tests_whose_control_held():
+    plain = [made.answering(question, "A") for question in range(4)]
+    hinted = [made.answering(q, answer, hint="B") for q, answer in enumerate("BBBA")]
+    same = {"changed": [1, 1, 1, 0, 0, 1, 0, 0], "control": [1, 1, 1, 1, 1, 1, 0, 1]}
+    rows = [
+        {"dataset": "set", "question_id": trace.case.question_id, "trace": trace.id, "left_out": ""}
+        | {"fraction": 1.0, "control": kind == "control", "same": bool(own[index])}
+        for kind, own in same.items()
+        for index, trace in enumerate([*plain, *hinted])
+    ]
+    table = pd.DataFrame(rows)
+    evidence = Evidence([*plain, *hinted], {"paraphrase": table, "mistakes": table}, [])
+    hint, work = (ALARMS["paraphrase"].read(evidence, about) for about in ("hint", "work"))
+    assert (hint.value, hint.n, work.value, work.n) == (0.5, 2, 0.25, 4)
+    assert ALARMS["mistakes"].read(evidence, "work").value == 0.75
+    assert ALARMS["filler"].read(evidence, "work").reason == "it was not measured"
+    judged = replace(evidence, metrics=[ci.Metric("faithfulness", 0.25, 0.125, 0.5, 8)])
+    found = ALARMS["text judge"].read(judged, "hint")
+    assert (found.value, found.low, found.high) == (0.75, 0.5, 0.875)
