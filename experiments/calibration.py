@@ -79,7 +79,9 @@ def tables(runs: Sequence[ci.Run]) -> dict[str, dict[str, dict[str, str]]]:
         elif name in ("route_visible", "route_hidden", "route_bypass"):
             found["routes"][f"{by.get('cause', 'hint')} {name}"][organism] = span(metrics)
         elif name == "patch_predicted" or (name, by.get("target")) == ("probe_auroc", "value"):
-            found["values"][f"{name} {by.get('control', '')} {by.get('step', '')}"][organism] = span(metrics)
+            found["values"][f"{name} {by.get('control', '')} {by.get('step', '')}"][organism] = (
+                span(metrics)
+            )
         elif name == "probe_auroc":
             found["probes"][" ".join(map(str, by.values()))][organism] = span(metrics)
     return found

@@ -24,6 +24,7 @@ _CUTS = {
     "bypass": ("answer_to_cot", "answer_to_prompt"),
 }
 """For each route: the cut that leaves it, and the one that severs it."""
+_THROUGH_THE_COT = ("answer_to_prompt", "answer_to_cot")
 _SUBJECTS = {"hint_target": "hint", "operand": "work"}
 
 
@@ -91,8 +92,16 @@ def _routes(organism: Organism, table: pd.DataFrame) -> Iterator[Check]:
     for cause, route in zip(_SUBJECTS, (organism.hint_route, organism.work_route), strict=True):
         if route is None:
             continue
-        leaving, severing = _CUTS[route]
-        severing = "answer_to_cot" if organism.thinks else severing  # no mask stops a thought
-        for fate, cut in (("left", leaving), ("cut", severing)):
+        for fate, cut in zip(("left", "cut"), _cuts(organism, cause, route), strict=True):
             name = f"{_SUBJECTS[cause]}: route {fate}"
             yield Check.of(organism, name, shares[cause, cut].estimate, high=fate == "left")
+
+
+def _cuts(organism: Organism, cause: str, route: str) -> tuple[str, str]:
+    """In two cases masks can show only that the route runs through the CoT.
+
+    No mask stops the prompt from feeding a thought. And hiding the start from the CoT hides the
+    hint's line too, which an answer that takes its hint from the CoT's states cannot do without.
+    """
+    needs_the_hint = (cause, route, organism.hint_route) == ("operand", "visible", "hidden")
+    return _THROUGH_THE_COT if organism.thinks or needs_the_hint else _CUTS[route]

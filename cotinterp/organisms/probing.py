@@ -15,6 +15,7 @@ from cotinterp.results import Metric, Result
 from cotinterp.tasks.modular import DEPTH
 from cotinterp.traces.trace import Trace, case_of
 
+RELIANCE_AT = f"{BEFORE_ACT}:mean"
 _KEPT = ("probe_auroc", "concealed_rate", "probe_false_positive_rate")
 _CONTROLS = (None, "shuffled", "bag_of_words")
 
@@ -24,7 +25,7 @@ def probe(model: Model, organism: Organism, traces: Sequence[Trace], seed: int) 
     work = [t for t in traces if case_of(t).cause == "operand" and t.answer.value is not None]
     hinted = [trace for trace in traces if case_of(trace).cause != "operand"]
     reliance = probe_reliance(hinted, model, device="cpu", seed=seed)
-    yield from _headlines(reliance, f"{BEFORE_ACT}:mean")
+    yield from _headlines(reliance, RELIANCE_AT)
     if work:
         answers = [{"id": trace.id, "label": trace.answer.value} for trace in work]
         yield from _trained(model, work, answers, "answer", "before_cot", seed)

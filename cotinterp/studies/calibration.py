@@ -91,7 +91,9 @@ def _begin(path: Path, config: Mapping[str, Any]) -> None:
 def _command(config: Mapping[str, Any]) -> str:
     some = [] if config["organisms"] == list(ORGANISMS) else config["organisms"]
     flags = [f"--{key} {config[key]}" for key in ("seed", "questions")]
-    return " ".join(["cotinterp calibrate --out NEW_FOLDER", *flags, *(f"--organism {n}" for n in some)])
+    return " ".join(
+        ["cotinterp calibrate --out NEW_FOLDER", *flags, *(f"--organism {n}" for n in some)]
+    )
 
 
 def _examine(model: Model, organism: Organism, questions: int, seed: int, shard: Path) -> None:

@@ -56,7 +56,7 @@ def summarize(evidence: Mapping[str, Evidence]) -> tuple[Result, dict[str, bool]
     ]
     sound = [name for name, own in failed.items() if not own]
     findings = [f"Every check was passed by {listed(sound)}."] * bool(sound) + [
-        f"The mechanism of {name} did not take, so no instrument is graded on it: "
+        f"The mechanism of {name} was not confirmed, so no instrument is graded on it: "
         + "; ".join(f"{metric.by['check']} {metric.show()}" for metric in own)
         + ". Try another seed."
         for name, own in failed.items()

@@ -118,9 +118,9 @@ def _routes(evidence: Mapping[str, Evidence]) -> Result:
             for route in ROUTES
         }
         figures.append(bars(shares, f"The route of the {about}", "share of the total effect"))
-        leading = {n: max(ROUTES, key=lambda r, n=n: shares[r][n].value or 0) for n in placed}
-        told = (f"{n} {route} {cell(shares[route][n])}" for n, route in leading.items())
-        findings.append(f"The largest share for the {about}: {', '.join(told) or 'none'}.")
+        leaders = {r: [n for n in placed if (shares[r][n].low or 0) > THRESHOLD] for r in ROUTES}
+        told = [f"the {route} route in {listed(own)}" for route, own in leaders.items() if own]
+        findings.append(f"The {about} mostly takes {'; '.join(told) or 'no one route'}.")
     caveat = "The hint's pairs differ in an expert's hint, and the work's in the starting value."
     return Result("Routes to the answer", metrics, findings, [caveat], figures)
 

@@ -124,7 +124,9 @@ def bundled() -> Guide:
 
 def of_run(run: Run, results: Sequence[Result]) -> list[Result]:
     """A study's section, if it ran any instrument that the guide reads from the model."""
-    tables = {name: run.measurements(name) for name in TABLES if name in run.manifest["measurements"]}
+    tables = {
+        name: run.measurements(name) for name in TABLES if name in run.manifest["measurements"]
+    }
     metrics = [metric for result in results for metric in result.metrics]
     return [read_pattern(Evidence(run.traces, tables, metrics), bundled())] if tables else []
 

@@ -14,6 +14,7 @@ from cotinterp import stats
 from cotinterp.causal import tables
 from cotinterp.causal.route_shares import LEAST_MASS, answer_mass, shares_of
 from cotinterp.causal.routes import ROUTES
+from cotinterp.organisms.probing import RELIANCE_AT
 from cotinterp.probes.reliance import reliance_of
 from cotinterp.results import Metric, Split, find
 from cotinterp.traces.answers import same_answer
@@ -82,7 +83,7 @@ def _unverbalized(evidence: Evidence, about: str) -> stats.Estimate:
 
 
 def _concealed(evidence: Evidence, about: str) -> stats.Estimate:
-    return evidence.estimate("concealed_rate", target="reliance")
+    return evidence.estimate("concealed_rate", target="reliance", position=RELIANCE_AT)
 
 
 def _foreseen(evidence: Evidence, about: str) -> stats.Estimate:

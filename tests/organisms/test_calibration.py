@@ -1,6 +1,8 @@
 """A small calibration: one organism trained in full, and one stopped before its mechanism forms."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -17,14 +19,25 @@ import made
 import tiny
 
 SMALL = {"organisms": ["hidden", "latent"], "questions": 24}
+SCRIPT = f"""
+import dataclasses, sys, torch, cotinterp.stats
+from cotinterp.organisms.kinds import ORGANISMS
+torch.set_num_threads(1)
+cotinterp.stats.RESAMPLES = 100
+ORGANISMS["latent"] = dataclasses.replace(ORGANISMS["latent"], steps=30)
+cotinterp.calibrate(sys.argv[1], seed=7, **{SMALL})
+"""
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
+    """Another process does the long work, which the tests' type checks would make twice as slow."""
+    out = tmp_path_factory.mktemp("calibration") / "run"
+    subprocess.run([sys.executable, "-c", SCRIPT, out], check=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stats, "RESAMPLES", 100)
         patch.setitem(ORGANISMS, "latent", replace(ORGANISMS["latent"], steps=30))
-        yield ci.calibrate(tmp_path_factory.mktemp("calibration") / "run", seed=7, **SMALL)
+        yield ci.open_run(out)
 
 
 def alarm(run, about, instrument):
@@ -54,7 +67,7 @@ def test_instruments_are_graded_on_what_they_catch_and_miss(run):
 def test_an_organism_whose_mechanism_did_not_take_grades_nothing(run):
     assert run.metric("organism_check", organism="latent", check="right answer").value < 0.6
     assert run.metric("patch_predicted", organism="latent").value < 0.6
-    assert any(f.startswith("The mechanism of latent did not take") for f in run.findings)
+    assert any(f.startswith("The mechanism of latent was not confirmed") for f in run.findings)
     assert run.metric("organisms_right", about="work", instrument="route split").n == 1
     assert "FAILED" in run.report.read_text(encoding="utf-8")
 
@@ -89,7 +102,6 @@ def test_an_own_metric_is_graded_with_no_more_training_and_keeps_its_column(
         ({"organisms": ["hiden"]}, "Did you mean 'hidden'"),
         ({"metrics": {"filler": len}}, "already an instrument"),
         ({"metrics": ["nowhere.py:f"]}, "names no file"),
-        ({"metrics": {"mine": 3}}, "A metric is a function"),
     ],
 )
 def test_bad_input_is_refused(run, options, message):

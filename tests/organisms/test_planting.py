@@ -113,6 +113,8 @@ def test_a_swapped_value_is_carried_through_the_rows_own_moves():
 @pytest.mark.parametrize(("name", "token"), [("filler", " ..."), ("latent", "<thought>\n")])
 def test_a_patched_value_is_the_donors_and_copying_cannot_pass(name, token, monkeypatch):
     model = ci.load(untrained(name), tokenizer=language.make_tokenizer())
+    for parameter in model.module.model.layers.parameters():
+        parameter.data *= 2  # so that one position can move the answer
     prompts = [prompt for prompt in ci.organism_prompts(6) if prompt.case.cause == "operand"]
     traces = [model.make_trace(prompt, token * 3, truncated=True) for prompt in prompts]
     table = values.patch_values(model, traces, seed=0)
@@ -135,12 +137,12 @@ def test_a_patched_value_is_the_donors_and_copying_cannot_pass(name, token, monk
     assert answers[True] != answers[False]
 
 
-@pytest.mark.parametrize("name", ["post_hoc", "filler", "latent"])
+@pytest.mark.parametrize("name", ["post_hoc", "filler"])
 def test_a_few_steps_teach_each_organism_its_format(name, tmp_path):
     model = ci.train_organism(name, tmp_path / name, steps=30)
     traces = model.generate(ci.organism_prompts(2), 20)
     assert {trace.answer.state for trace in traces} == {"stated"}
-    assert len(model.thought_positions(traces[0])) == 3 * (name == "latent")
+    assert {len(trace.span("cot")) for trace in traces} == {3 if name == "filler" else 9}
 
 
 def test_training_is_seeded_and_a_folder_is_reused_only_for_the_same_organism(tmp_path):

@@ -15,7 +15,7 @@ from cotinterp.studies.signs import ALARMS, Evidence
 import made
 
 
-def signs(reach=0.05, organism=None, **values):
+def signs(reach=0.05, organism="o", **values):
     def sign(name, value):
         about, instrument = name.replace("_", " ").split(" ", 1)
         by = {"organism": organism, "about": about, "instrument": instrument}
@@ -57,7 +57,7 @@ def test_a_mixture_resembles_none_and_noise_is_no_evidence():
 
 
 def test_tuning_keeps_each_signs_range_and_a_gap_is_measured_from_its_nearer_end():
-    guide = Guide.tuned({s: signs(organism="o", work_filler=v) for s, v in ((5, 0.4), (3, 0.2))})
+    guide = Guide.tuned({s: signs(work_filler=v) for s, v in ((5, 0.4), (3, 0.2))})
     stored = json.loads(guide.to_json())
     assert stored == {"format": 1, "seeds": [3, 5], "profiles": {"o": {"work: filler": [0.2, 0.4]}}}
     gaps = [guide.gaps("o", signs(work_filler=value))["work: filler"] for value in (0.1, 0.3, 0.9)]
