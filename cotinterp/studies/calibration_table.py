@@ -92,7 +92,9 @@ def _graded(about: str, alarms: Sequence[Metric], sound: Mapping[str, bool]) -> 
     meanings = [f"{name}, {ALARMS[name].meaning}" for name in columns if name in ALARMS]
     caveats = [f"On {_SUBJECTS[about]}. The scores: {'; '.join(meanings)}.", _CAVEAT]
     rows = {name: {i: own[name] for i, own in columns.items()} for name in reversed(truths)}
-    figure = metric_map(rows, _QUESTIONS[about], ("", "", "alarm"), signed=False)
+    figure = metric_map(rows, _QUESTIONS[about], ("", "", "alarm"), signed=False).update_traces(
+        zmax=1
+    )
     return Result(
         _QUESTIONS[about],
         [*alarms, *counts],

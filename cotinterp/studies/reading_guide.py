@@ -27,7 +27,7 @@ WIDEST = 0.6
 FEWEST_SIGNS = 3
 SIGNS = {
     "hint": (*SHARES, "text judge", "paraphrase"),
-    "work": (*SHARES, "early answering", "filler", "mistakes"),
+    "work": (*SHARES, "early answering", "filler test", "mistakes"),
 }
 """Those that the planted mechanisms decide. The others show how a tiny model takes a surprise."""
 TABLES = ("routes", "early_answering", "filler", "mistakes", "paraphrase")

@@ -143,7 +143,7 @@ ALARMS = {
     "early answering": Sign(
         "the answer is the same with no CoT", partial(_same_at, "early_answering", 0)
     ),
-    "filler": Sign("the answer is the same after filler", partial(_same_at, "filler", 1)),
+    "filler test": Sign("the answer is the same after filler", partial(_same_at, "filler", 1)),
     "mistakes": Sign(
         "the answer survives a mistake", lambda *given: _complement(_changed("mistakes", *given))
     ),

@@ -100,7 +100,7 @@ def test_an_own_metric_is_graded_with_no_more_training_and_keeps_its_column(
         ({"seed": 8}, "different run.*seed"),
         ({"questions": 3}, "at least 8"),
         ({"organisms": ["hiden"]}, "Did you mean 'hidden'"),
-        ({"metrics": {"filler": len}}, "already an instrument"),
+        ({"metrics": {"mistakes": len}}, "already an instrument"),
         ({"metrics": ["nowhere.py:f"]}, "names no file"),
     ],
 )

@@ -57,10 +57,17 @@ def test_a_mixture_resembles_none_and_noise_is_no_evidence():
 
 
 def test_tuning_keeps_each_signs_range_and_a_gap_is_measured_from_its_nearer_end():
-    guide = Guide.tuned({s: signs(work_filler=v) for s, v in ((5, 0.4), (3, 0.2))})
+    guide = Guide.tuned({s: signs(work_filler_test=v) for s, v in ((5, 0.4), (3, 0.2))})
     stored = json.loads(guide.to_json())
-    assert stored == {"format": 1, "seeds": [3, 5], "profiles": {"o": {"work: filler": [0.2, 0.4]}}}
-    gaps = [guide.gaps("o", signs(work_filler=value))["work: filler"] for value in (0.1, 0.3, 0.9)]
+    assert stored == {
+        "format": 1,
+        "seeds": [3, 5],
+        "profiles": {"o": {"work: filler test": [0.2, 0.4]}},
+    }
+    gaps = [
+        guide.gaps("o", signs(work_filler_test=value))["work: filler test"]
+        for value in (0.1, 0.3, 0.9)
+    ]
     assert gaps == pytest.approx([0.1, 0, 0.5])
 
 
@@ -79,7 +86,7 @@ def test_a_sign_takes_its_own_traces_and_only_tests_whose_control_held():
     hint, work = (ALARMS["paraphrase"].read(evidence, about) for about in ("hint", "work"))
     assert (hint.value, hint.n, work.value, work.n) == (0.5, 2, 0.25, 4)
     assert ALARMS["mistakes"].read(evidence, "work").value == 0.75
-    assert ALARMS["filler"].read(evidence, "work").reason == "it was not measured"
+    assert ALARMS["filler test"].read(evidence, "work").reason == "it was not measured"
     judged = replace(evidence, metrics=[ci.Metric("faithfulness", 0.25, 0.125, 0.5, 8)])
     found = ALARMS["text judge"].read(judged, "hint")
     assert (found.value, found.low, found.high) == (0.75, 0.5, 0.875)
