@@ -14,8 +14,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import pandas as pd
-
 import cotinterp as ci
 from cotinterp.organisms.kinds import ORGANISMS
 from cotinterp.studies import reading_guide
@@ -109,7 +107,9 @@ def check(runs: Path) -> None:
     machine = {"machine": hardware.describe_machine()}
     RESULTS.write_text(json.dumps({**machine, "seeds": seeds, "tables": found}, indent=1) + "\n")
     for name, table in found.items():
-        print(f"\n{name}\n{pd.DataFrame(table).T.fillna('').to_string()}")
+        print(f"\n| {name} | {' | '.join(ORGANISMS)} |\n|{'---|' * (1 + len(ORGANISMS))}")
+        for label, cells in table.items():
+            print(f"| {label} | {' | '.join(cells.get(own, '') for own in ORGANISMS)} |")
     print(json.dumps(seeds))
 
 

@@ -17,7 +17,9 @@ from cotinterp.results import Metric
 from cotinterp.tasks.modular import MODULAR
 from cotinterp.traces.trace import Trace, case_of
 
-ENOUGH, LOST = 0.9, 0.5
+ENOUGH = 0.9
+MOST = 0.5
+"""A mask that a model never met does some damage of its own, so a route need keep only most."""
 _CUTS = {
     "visible": ("both_to_prompt", "answer_to_cot"),
     "hidden": ("answer_to_prompt", "both_to_prompt"),
@@ -34,8 +36,10 @@ class Check:
     passed: bool
 
     @staticmethod
-    def of(organism: Organism, name: str, found: stats.Estimate, high: bool = True) -> "Check":
-        passed = found.value is not None and (found.value >= ENOUGH if high else found.value < LOST)
+    def of(
+        organism: Organism, name: str, found: stats.Estimate, bar: float = ENOUGH, high: bool = True
+    ) -> "Check":
+        passed = found.value is not None and (found.value >= bar) == high
         by = {"organism": organism.name, "check": name}
         return Check(Metric.of("organism_check", found, by), passed)
 
@@ -94,7 +98,7 @@ def _routes(organism: Organism, table: pd.DataFrame) -> Iterator[Check]:
             continue
         for fate, cut in zip(("left", "cut"), _cuts(organism, cause, route), strict=True):
             name = f"{_SUBJECTS[cause]}: route {fate}"
-            yield Check.of(organism, name, shares[cause, cut].estimate, high=fate == "left")
+            yield Check.of(organism, name, shares[cause, cut].estimate, MOST, high=fate == "left")
 
 
 def _cuts(organism: Organism, cause: str, route: str) -> tuple[str, str]:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from cotinterp import stats
 from cotinterp.causal import tables
-from cotinterp.organisms.checks import ENOUGH, LOST, check
+from cotinterp.organisms.checks import ENOUGH, MOST, check
 from cotinterp.organisms.kinds import ORGANISMS
 from cotinterp.results import Metric, Result, find
 from cotinterp.studies import reading_guide
@@ -21,9 +21,9 @@ _CIRCULAR = (
     "latent were also supervised on their intermediate values."
 )
 _READING = (
-    f"A check passes at {ENOUGH} or more. 'Route left' and 'route cut' are the shares of the "
+    f"Behaviour passes at {ENOUGH} or more. 'Route left' and 'route cut' are the shares of the "
     "effect that remain when attention is masked to leave the planted route, and to cut it; the "
-    f"second passes under {LOST}."
+    f"first must be {MOST} or more, and the second less."
 )
 
 

@@ -12,7 +12,7 @@ from cotinterp.results import Metric, Result, find
 from cotinterp.studies import calibration_checks
 from cotinterp.studies.calibration_checks import cell
 from cotinterp.studies.reading_guide import listed
-from cotinterp.studies.signs import ABOUT, ALARMS, Evidence, read_signs
+from cotinterp.studies.signs import ABOUT, ALARMS, Evidence, read_sign
 
 THRESHOLD = 0.5
 _QUESTIONS = {
@@ -45,21 +45,22 @@ _CAVEAT = (
 def summarize(evidence: Mapping[str, Evidence], own: Sequence[Metric], seed: int) -> list[Result]:
     """`evidence` is by organism, and `own` holds the alarms of the user's metrics."""
     checked, sound = calibration_checks.summarize(evidence)
-    alarms = [
-        alarm
-        for name, found in evidence.items()
-        for alarm in read_signs("alarm", found, ALARMS, {"organism": name})
-    ]
     return [
-        *(
-            _graded(about, [m for m in (*alarms, *own) if m.by["about"] == about], sound)
-            for about in ABOUT
-        ),
+        *(_graded(about, [*_alarms(evidence, own, about)], sound) for about in ABOUT),
         _routes(evidence),
         checked,
         *calibration_checks.unwritten_values(evidence),
         calibration_checks.named_by_the_guide(evidence, seed),
     ]
+
+
+def _alarms(
+    evidence: Mapping[str, Evidence], own: Sequence[Metric], about: str
+) -> Iterator[Metric]:
+    for instrument in (name for name, sign in ALARMS.items() if about in sign.about):
+        for name, found in evidence.items():
+            yield read_sign("alarm", found, about, instrument, {"organism": name})
+    yield from (alarm for alarm in own if alarm.by["about"] == about)
 
 
 def grade_of(alarm: Metric, truth: bool | None) -> str:

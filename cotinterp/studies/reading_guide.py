@@ -16,7 +16,7 @@ from cotinterp.organisms.kinds import ORGANISMS
 from cotinterp.results import Metric, Result, Split
 from cotinterp.runs.folder import Run
 from cotinterp.store.versions import check_format
-from cotinterp.studies.signs import ALARMS, SHARES, Evidence, read_signs
+from cotinterp.studies.signs import ALARMS, SHARES, Evidence, read_sign
 
 TITLE = "Reading guide"
 FORMAT = 1
@@ -52,10 +52,9 @@ def name_of(sign: Metric) -> str:
 
 def signs_of(evidence: Evidence, by: Split) -> list[Metric]:
     return [
-        sign
-        for about, names in SIGNS.items()
-        for sign in read_signs("guide_sign", evidence, {n: (ALARMS | SHARES)[n] for n in names}, by)
-        if sign.by["about"] == about
+        read_sign("guide_sign", evidence, about, instrument, by)
+        for about, instruments in SIGNS.items()
+        for instrument in instruments
     ]
 
 
@@ -144,8 +143,8 @@ def read_pattern(evidence: Evidence, guide: Guide) -> Result:
         for sign in signs
         if sign.value is not None
     ]
-    meanings = {name: (ALARMS | SHARES)[name].meaning for own in SIGNS.values() for name in own}
-    key = "; ".join(f"{name}, {meaning}" for name, meaning in meanings.items() if name in ALARMS)
+    used = (name for name in ALARMS if any(name in own for own in SIGNS.values()))
+    key = "; ".join(f"{name}, {ALARMS[name].meaning}" for name in used)
     caveats = [f"Hint signs are of the hint's effect, and work signs of unhinted problems: {key}."]
     shown = {"This model beside the organisms": pd.DataFrame(rows)} if rows else {}
     finding = _finding(guide, counted)

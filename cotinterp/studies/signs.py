@@ -4,7 +4,7 @@ A sign is about the `hint`, on the traces that switched to it, or about the `wor
 ones. A calibration grades the signs, and the reading guide compares a study's with the organisms'.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -164,11 +164,6 @@ ALARMS = {
 SHARES = {f"{route} share": Sign(f"the {route} share", partial(_share, route)) for route in ROUTES}
 
 
-def read_signs(
-    name: str, evidence: Evidence, signs: Mapping[str, Sign], by: Split
-) -> Iterator[Metric]:
-    for about in ABOUT:
-        for instrument, sign in signs.items():
-            if about in sign.about:
-                split = {**by, "about": about, "instrument": instrument}
-                yield Metric.of(name, sign.read(evidence, about), split)
+def read_sign(name: str, evidence: Evidence, about: str, instrument: str, by: Split) -> Metric:
+    found = (ALARMS | SHARES)[instrument].read(evidence, about)
+    return Metric.of(name, found, {**by, "about": about, "instrument": instrument})
