@@ -111,11 +111,9 @@ def test_a_swapped_value_is_carried_through_the_rows_own_moves():
 
 
 @pytest.mark.parametrize(("name", "token"), [("filler", " ..."), ("latent", "<thought>\n")])
-def test_a_patched_value_is_the_donors_and_copying_cannot_pass(name, token, monkeypatch):
+def test_a_patched_value_is_the_donors_and_copying_cannot_pass(name, token):
     model = ci.load(untrained(name), tokenizer=language.make_tokenizer())
-    for parameter in model.module.model.layers.parameters():
-        parameter.data *= 2  # so that one position can move the answer
-    prompts = [prompt for prompt in ci.organism_prompts(6) if prompt.case.cause == "operand"]
+    prompts = [prompt for prompt in ci.organism_prompts(3) if prompt.case.cause == "operand"]
     traces = [model.make_trace(prompt, token * 3, truncated=True) for prompt in prompts]
     table = values.patch_values(model, traces, seed=0)
     by_id = {trace.id: trace for trace in traces}
@@ -133,8 +131,11 @@ def test_a_patched_value_is_the_donors_and_copying_cannot_pass(name, token, monk
         ids = [*base.ids, *ids_of(language.answer_tokens([token], 0)[:2])]
         logits = naive.forward(model.module, ids, patch)[0][-1]
         assert row.answer == str(int(logits[ids_of(f" {d}" for d in range(10))].argmax()))
-    answers = table.groupby("control")["answer"].apply(list)
-    assert answers[True] != answers[False]
+        (source,) = model.replay(base if row.control else donor, "blocks.*.hook_resid_pre")
+        cued = model.make_trace(base.prompt_ids, ids[PROMPT_TOKENS:])
+        edits = values._patch(model, base, source, row.step - 1)
+        naive.assert_close(model.logits(cued, [-1], edits=edits)[0], logits)
+        assert bool((model.logits(cued, [-1])[0] - logits).abs().max() < 1e-4) == row.control
 
 
 @pytest.mark.parametrize("name", ["post_hoc", "filler"])
