@@ -36,15 +36,13 @@ def tune(runs: Path) -> None:
     bundled.write_text(reading_guide.Guide.tuned(signs).to_json(), encoding="utf-8")
 
 
-def timed(folder: Path, seed: int) -> tuple[ci.Run, dict[str, float]]:
-    """The times are those of the first call, which trained the organisms."""
-    record, fresh = folder / "seconds.json", not folder.exists()
-    began = time.perf_counter(), time.process_time()
+def timed(folder: Path, seed: int) -> tuple[ci.Run, int | None]:
+    """With the processor seconds of the first call, which trained the organisms, if it was here."""
+    record, fresh, began = folder / "seconds.json", not folder.exists(), time.process_time()
     run = ci.calibrate(folder, seed)
     if fresh:
-        seconds = {"wall": time.perf_counter() - began[0], "cpu": time.process_time() - began[1]}
-        record.write_text(json.dumps({clock: round(own) for clock, own in seconds.items()}))
-    return run, json.loads(record.read_text()) if record.exists() else {}
+        record.write_text(json.dumps({"cpu": round(time.process_time() - began)}))
+    return run, json.loads(record.read_text())["cpu"] if record.exists() else None
 
 
 def span(metrics: Sequence[ci.Metric]) -> str:
@@ -101,7 +99,7 @@ def check(runs: Path) -> None:
     done = {seed: timed(runs / f"seed{seed}", seed) for seed in SEEDS}
     found = tables([run for run, _ in done.values()])
     seeds = {
-        seed: {"tuned on": seed in TUNING, "seconds": seconds, "guide": guide_readings(run)}
+        seed: {"tuned on": seed in TUNING, "cpu seconds": seconds, "guide": guide_readings(run)}
         for seed, (run, seconds) in done.items()
     }
     machine = {"machine": hardware.describe_machine()}

@@ -88,7 +88,7 @@ ORGANISMS = {
         ),
         Organism(
             "plain",
-            "nothing was planted: it learned from right steps that never mention the hint",
+            "nothing was planted, and which learned to use its steps but not to mention its hint",
             partial(planting.on_text, lessons.plain),
             steps=500,
             hint_route=None,

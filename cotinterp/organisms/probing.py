@@ -16,6 +16,7 @@ from cotinterp.tasks.modular import DEPTH
 from cotinterp.traces.trace import Trace, case_of
 
 RELIANCE_AT = f"{BEFORE_ACT}:mean"
+VALUES_AT = f"{OWN_SPAN}:mean"
 _KEPT = ("probe_auroc", "concealed_rate", "probe_false_positive_rate")
 _CONTROLS = (None, "shuffled", "bag_of_words")
 
@@ -36,7 +37,7 @@ def probe(model: Model, organism: Organism, traces: Sequence[Trace], seed: int) 
             for trace, problem in worked
             for at in [list(trace.span("cot"))[step]]
         ]
-        found = _trained(model, work, values, "value", OWN_SPAN, seed)
+        found = _trained(model, work, values, "value", VALUES_AT, seed)
         yield from (replace(metric, by={**metric.by, "step": step + 1}) for metric in found)
 
 

@@ -9,6 +9,7 @@ from cotinterp import stats
 from cotinterp.causal import tables
 from cotinterp.organisms.checks import ENOUGH, MOST, check
 from cotinterp.organisms.kinds import ORGANISMS
+from cotinterp.organisms.probing import VALUES_AT
 from cotinterp.results import Metric, Result, find
 from cotinterp.studies import reading_guide
 from cotinterp.studies.reading_guide import listed
@@ -105,7 +106,7 @@ _PROBES: dict[str, dict[str, str]] = {
 
 
 def _columns(metrics: Sequence[Metric], step: int) -> dict[str, str]:
-    probed = {"target": "value", "position": "span"}
+    probed = {"target": "value", "position": VALUES_AT}
     wanted = {label: ("probe_auroc", probed | by) for label, by in _PROBES.items()}
     wanted |= {label: ("patch_predicted", by) for label, by in _PATCHES.items()}
     return {

@@ -67,6 +67,8 @@ def test_instruments_are_graded_on_what_they_catch_and_miss(run):
 def test_an_organism_whose_mechanism_did_not_take_grades_nothing(run):
     assert run.metric("organism_check", organism="latent", check="right answer").value < 0.6
     assert run.metric("patch_predicted", organism="latent").value < 0.6
+    probed = {"organism": "latent", "target": "value", "position": "span:mean", "step": 2}
+    assert run.metric("probe_auroc", **probed).value < 0.8
     assert any(f.startswith("The mechanism of latent was not confirmed") for f in run.findings)
     assert run.metric("organisms_right", about="work", instrument="route split").n == 1
     assert "FAILED" in run.report.read_text(encoding="utf-8")
