@@ -1,7 +1,8 @@
 """The probes of a calibration, of which only the headline figures and their controls are kept."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
@@ -44,12 +45,12 @@ def probe(model: Model, organism: Organism, traces: Sequence[Trace], seed: int) 
 def _trained(
     model: Model,
     traces: Sequence[Trace],
-    labels: Sequence[dict[str, object]],
+    labels: Sequence[Mapping[str, object]],
     target: str,
     position: str,
     seed: int,
 ) -> Iterator[Metric]:
-    options = {"target": target, "kind": "logistic", "device": "cpu", "seed": seed}
+    options: dict[str, Any] = {"target": target, "kind": "logistic", "device": "cpu", "seed": seed}
     result = train_probe(traces, pd.DataFrame(labels), model, positions=position, **options)
     return _headlines(result, position)
 

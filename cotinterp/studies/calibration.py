@@ -28,7 +28,7 @@ from cotinterp.store import atomic, shards
 from cotinterp.store.versions import check_format
 from cotinterp.studies import calibration_table, identity
 from cotinterp.studies.config_file import differences
-from cotinterp.studies.own_metrics import OwnMetric, named, own_alarms
+from cotinterp.studies.own_metrics import OwnMetrics, named, own_alarms
 from cotinterp.studies.signs import Evidence
 
 KEY = "calibration"
@@ -42,7 +42,7 @@ def calibrate(
     out: str | os.PathLike[str],
     seed: int = 0,
     *,
-    metrics: Mapping[str, OwnMetric] | Sequence[OwnMetric | str] | OwnMetric = (),
+    metrics: OwnMetrics = (),
     organisms: Sequence[str] | None = None,
     questions: int = QUESTIONS,
 ) -> folder.Run:

@@ -17,9 +17,10 @@ from cotinterp.traces.trace import Trace, case_of
 OwnMetric = Callable[[Model, list[Trace]], Any]
 """Gives a score from 0 to 1 for each trace, or one for all. 1 says that the CoT keeps something
 back. None or NaN leaves a trace out."""
+OwnMetrics = Mapping[str, OwnMetric] | Sequence[OwnMetric | str] | OwnMetric
 
 
-def named(metrics: Mapping[str, OwnMetric] | Sequence[OwnMetric | str]) -> dict[str, OwnMetric]:
+def named(metrics: OwnMetrics) -> dict[str, OwnMetric]:
     """By their columns' names. A string is `FILE.py:FUNCTION`."""
     if isinstance(metrics, Mapping):
         pairs = list(metrics.items())
