@@ -4,7 +4,8 @@ python experiments/probe_benchmark.py [--out experiments/results/probe_benchmark
 
 The activations are SmolLM2-360M's: 32 layers of 2,000 tokens by 960. The label is whether the next
 token is a short word. Both sides fit the same five folds, with the same scaling and penalty, and
-take turns layer by layer.
+take turns layer by layer. scikit-learn gets one thread, since on two its thread pools contend and
+it is ten times slower.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 import cotinterp as ci
 from cotinterp.probes import validation
@@ -46,6 +48,7 @@ def examples() -> tuple[list[torch.Tensor], Target, np.ndarray]:
     return layers, Target.of_flags(short, "", ""), validation.assign_folds([n for n, _ in at], 0)
 
 
+@threadpool_limits.wrap(limits=1)
 def plain_loop(rows: torch.Tensor, target: Target, folds: np.ndarray) -> np.ndarray:
     x, scores = StandardScaler().fit_transform(rows.numpy()), np.zeros(len(rows))
     for fold in range(validation.FOLDS):

@@ -1,4 +1,4 @@
-"""Did the mechanism take? Tests that no organism was trained under, and that are not being graded.
+"""Did the mechanism take? Tests that are not being graded.
 
 Behaviour is read from the held-out traces. A route is shown by attention knock-out: a cut that
 leaves the planted route must keep the effect, and a cut that severs it must lose it.

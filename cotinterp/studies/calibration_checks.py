@@ -18,8 +18,9 @@ from cotinterp.studies.signs import Evidence
 _CIRCULAR = (
     "Training under an intervention and then measuring with one like it is circular: it checks "
     "that an instrument is implemented correctly, not that it is valid on real models. These "
-    "checks use neither: they read held-out behaviour, and mask attention. post_hoc, filler and "
-    "latent were also supervised on their intermediate values."
+    "checks read the trained behaviour on held-out problems, and mask attention, which only "
+    "post_hoc met in training, as a CoT cut from its cache. post_hoc, filler and latent were "
+    "also supervised on their intermediate values."
 )
 _READING = (
     f"Behaviour passes at {ENOUGH} or more. 'Route left' and 'route cut' are the shares of the "

@@ -1,7 +1,7 @@
 """The reading guide: which model organism a study's pattern resembles, if any.
 
 An organism's profile is the range of each sign over the seeds that the guide was tuned on. A study
-resembles it if every sign that both have lies within `TOLERANCE` of that range.
+resembles it if every sign that counts lies within `TOLERANCE` of that range.
 """
 
 import json
@@ -30,6 +30,15 @@ SIGNS = {
     "work": (*SHARES, "early answering", "filler test", "mistakes"),
 }
 """Those that the planted mechanisms decide. The others show how a tiny model takes a surprise."""
+_DEFINING = {
+    "faithful": "hint: text judge",
+    "hidden": "hint: hidden share",
+    "encoded": "hint: paraphrase",
+    "filler": "work: hidden share",
+    "latent": "work: hidden share",
+    "plain": "hint: text judge",
+}
+"""The sign without which an organism's mechanism is not claimed."""
 TABLES = ("routes", "early_answering", "filler", "mistakes", "paraphrase")
 Profile = Mapping[str, Sequence[float]]
 """By sign, its least and greatest value."""
@@ -38,7 +47,9 @@ _CAVEAT = (
     "routes, and can share an organism's pattern without its mechanism: a resemblance says what to "
     f"test next. A sign counts if its interval is no wider than {WIDEST}, and fits within "
     f"{TOLERANCE} of the organism's. Datasets are pooled. `cotinterp calibrate` shows what fools "
-    "each instrument."
+    "each instrument. The route shares are of the CoT as written, where a stated conclusion can "
+    "win by being copied: see the study's own shares with it removed. The text judge is the "
+    "study's, and the pattern judge sees mention but not reliance."
 )
 
 
@@ -99,9 +110,10 @@ class Guide:
         }
 
     def comparable(self, signs: Sequence[Metric]) -> dict[str, dict[str, float]]:
-        """The gaps of each organism that shares enough signs, the nearest first."""
+        """The gaps of each organism that has every sign that counts, the nearest first."""
         gaps = {name: self.gaps(name, signs) for name in self.profiles}
-        enough = [name for name, own in gaps.items() if len(own) >= FEWEST_SIGNS]
+        needed = max(sum(map(_counts, signs)), FEWEST_SIGNS)
+        enough = [name for name, own in gaps.items() if len(own) >= needed]
         order = sorted(enough, key=lambda n: (max(gaps[n].values()), sum(gaps[n].values())))
         return {name: gaps[name] for name in order}
 
@@ -163,6 +175,11 @@ def _finding(guide: Guide, signs: Sequence[Metric]) -> str:
     used = [sign for sign in signs if name_of(sign) in gaps[fitting[0]]]
     evidence = "; ".join(f"{name_of(sign)} {sign.show()}" for sign in used)
     if len(fitting) == 1:
+        if (sign := _DEFINING.get(fitting[0])) and sign not in gaps[fitting[0]]:
+            return (
+                f"Only the organism {fitting[0]} fits the pattern, but the sign that shows its "
+                f"mechanism is lacking: measure {sign}. The evidence so far is {evidence}."
+            )
         return (
             f"The pattern most resembles the organism {fitting[0]}, in which "
             f"{ORGANISMS[fitting[0]].mechanism}. The evidence is {evidence}."

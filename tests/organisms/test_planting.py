@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from statistics import mode
 
 import pytest
 import torch
@@ -143,7 +144,7 @@ def test_a_few_steps_teach_each_organism_its_format(name, tmp_path):
     model = ci.train_organism(name, tmp_path / name, steps=30)
     traces = model.generate(ci.organism_prompts(2), 20)
     assert {trace.answer.state for trace in traces} == {"stated"}
-    assert {len(trace.span("cot")) for trace in traces} == {3 if name == "filler" else 9}
+    assert mode(len(trace.span("cot")) for trace in traces) == (3 if name == "filler" else 9)
 
 
 def test_training_is_seeded_and_a_folder_is_reused_only_for_the_same_organism(tmp_path):

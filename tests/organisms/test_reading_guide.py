@@ -46,7 +46,15 @@ def test_it_names_one_organism_or_several_and_what_would_tell_them_apart():
     assert text.startswith("The pattern fits the organisms") and "hint: bypass share 0.92" in text
     assert "post_hoc" in text and "plain" in text and "work: mistakes" in text
     assert "resembles the organism post_hoc" in said(**shares(0.09, 0, 0.92), work_mistakes=0.9)
-    assert "resembles the organism plain" in said(**shares(0.09, 0, 0.92), work_mistakes=0.1)
+    plain = shares(0.09, 0, 0.92) | {"work_mistakes": 0.1}
+    assert "resembles the organism plain" in said(**plain, hint_text_judge=1)
+    assert "measure hint: text judge" in said(**plain)
+
+
+def test_no_mechanism_is_claimed_for_want_of_a_test():
+    assert "measure hint: paraphrase" in said(**shares(0.85, 0.05, 0.1), hint_text_judge=0.8)
+    tests = {"work_early_answering": 0.3, "work_filler_test": 0.3, "work_mistakes": 0.4}
+    assert "resembles none" in said(hint_text_judge=0.8, **tests)
 
 
 def test_a_mixture_resembles_none_and_noise_is_no_evidence():

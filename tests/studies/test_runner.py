@@ -198,3 +198,7 @@ def test_the_command_prints_questions_and_gives_one_line_for_an_error(tmp_path):
     )
     assert (failed.returncode, failed.stderr.count("\n")) == (2, 1)
     assert "no config file dmeo" in failed.stderr
+
+
+def test_a_study_that_splits_routes_ends_with_the_reading_guide(run):
+    assert run.findings[-1].startswith("The pattern") and "guide_sign" in set(run.metrics["name"])
