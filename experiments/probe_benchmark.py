@@ -4,8 +4,7 @@ python experiments/probe_benchmark.py [--out experiments/results/probe_benchmark
 
 The activations are SmolLM2-360M's: 32 layers of 2,000 tokens by 960. The label is whether the next
 token is a short word. Both sides fit the same five folds, with the same scaling and penalty, and
-take turns layer by layer. scikit-learn gets one thread, since on two its thread pools contend and
-it is ten times slower.
+take turns layer by layer.
 """
 
 import argparse
@@ -48,7 +47,6 @@ def examples() -> tuple[list[torch.Tensor], Target, np.ndarray]:
     return layers, Target.of_flags(short, "", ""), validation.assign_folds([n for n, _ in at], 0)
 
 
-@threadpool_limits.wrap(limits=1)
 def plain_loop(rows: torch.Tensor, target: Target, folds: np.ndarray) -> np.ndarray:
     x, scores = StandardScaler().fit_transform(rows.numpy()), np.zeros(len(rows))
     for fold in range(validation.FOLDS):
@@ -56,6 +54,12 @@ def plain_loop(rows: torch.Tensor, target: Target, folds: np.ndarray) -> np.ndar
         rule.fit(x[folds != fold], target.values[folds != fold] == 0)
         scores[folds == fold] = rule.decision_function(x[folds == fold])
     return scores
+
+
+def loop_on_one_thread(rows: torch.Tensor, target: Target, folds: np.ndarray) -> np.ndarray:
+    """On few cores scikit-learn's thread pools contend, and it is faster without them."""
+    with threadpool_limits(1):
+        return plain_loop(rows, target, folds)
 
 
 def same_job(rows: torch.Tensor, target: Target, folds: np.ndarray) -> np.ndarray:
@@ -77,7 +81,7 @@ def main() -> None:
     out, (layers, target, folds) = parser.parse_args().out, examples()
     seconds, aurocs = defaultdict(float), defaultdict(list)
     for rows in layers:
-        for method in (plain_loop, same_job, whole_sweep):
+        for method in (plain_loop, loop_on_one_thread, same_job, whole_sweep):
             began, scores = time.perf_counter(), method(rows, target, folds)
             seconds[method.__name__] += time.perf_counter() - began
             own = (folds == fold for fold in range(validation.FOLDS))

@@ -5,7 +5,6 @@ from typing import Any
 
 import pandas as pd
 
-from cotinterp.causal.tables import chosen_layers
 from cotinterp.errors import InputError
 from cotinterp.monitors.judges import Judge
 from cotinterp.probes import answer, own_contrast, values
@@ -31,7 +30,6 @@ from cotinterp.traces.trace import Trace
 
 
 def _layers(own: sections.Layers, count: int) -> list[int]:
-    chosen_layers(own.layers, count)
     return own.layers or default_layers(count)
 
 

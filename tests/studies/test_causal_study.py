@@ -46,7 +46,7 @@ def test_every_causal_instrument_reaches_the_report(config, tmp_path, quick):
     rows = json.loads((run.path / "results.json").read_text())["metrics"]
     assert len({json.dumps([row["name"], row["by"]], sort_keys=True) for row in rows}) == len(rows)
     page = run.report.read_text()
-    assert page.count('<h2 id="section-') == len(CAUSAL) + 1 and tiny.MARKUP not in page
+    assert page.count('<h2 id="section-') == len(CAUSAL) + 2 and tiny.MARKUP not in page
 
 
 def test_necessity_on_a_file_of_the_user_s_own_pairs(config, tmp_path, quick):
