@@ -16,8 +16,8 @@ capture = ["blocks.0.hook_resid_pre@generated", "blocks.*.hook_resid_post@genera
 traces = model.generate(prompts[:80], max_new_tokens=32, capture=capture)
 
 labels = {trace.id: int(trace.case.answer) > 4 for trace in traces}
-layers = range(0, model.n_layers, 3)
-result = ci.train_probe(traces, labels, model, target="a large result", layers=layers)
+where = {"layers": range(0, model.n_layers, 3), "positions": "generated:mean"}
+result = ci.train_probe(traces, labels, model, target="a large result", **where)
 print(result)
 result.probe.save(out)
 
