@@ -59,7 +59,7 @@ def probe_answer(
     layers = default_layers(model.n_layers) if layers is None else layers
     if not layers:
         raise InputError("The probe needs at least one layer.")
-    traces, needed = probed(traces), probe_captures(layers)
+    traces, needed = probed(traces), probe_captures(layers, "step_ends")
     if any(key not in trace.activations for trace in traces for key in needed):
         traces = model.replay(traces, needed)
     forced = read_forced(model, traces, dense_steps, cue)

@@ -89,7 +89,7 @@ def probe_reliance(
 
 
 def _counts(classes: Mapping[str, str]) -> Iterator[Metric]:
-    sizes = Counter(dict.fromkeys(CLASSES, 0)) | Counter(classes.values())
+    sizes = Counter(classes.values())
     for name in dict.fromkeys([*CLASSES, *sizes]):
         split = {"class": name} if name in CLASSES else {"why": name}
         metric = "examples" if name in CLASSES else "examples_left_out"

@@ -105,9 +105,10 @@ def layer_site(layer: int) -> str:
     return f"blocks.{layer}.hook_resid_post"
 
 
-def probe_captures(layers: Sequence[int]) -> list[str]:
+def probe_captures(layers: Sequence[int], *spans: str) -> list[str]:
+    """The prompt's end and these spans, at the embedding and after each layer."""
     sites = [EMBEDDING, *map(layer_site, layers)]
-    return [f"{site}@{span}" for site in sites for span in ("prompt_end", "step_ends")]
+    return [f"{site}@{span}" for site in sites for span in ("prompt_end", *spans)]
 
 
 def probed(traces: Sequence[Trace]) -> list[Trace]:

@@ -13,14 +13,20 @@ from cotinterp.traces.trace import Trace
 SUSTAIN = 3
 """For how many tokens in a row a score must be above its threshold."""
 Timeline = Float[np.ndarray, " token"]
-_LIVE = {"cot": "cot", BEFORE_ACT: "cot", "answer": "answer", "generated": "generated"}
+_LIVE = {
+    "cot": "cot",
+    BEFORE_ACT: "cot",
+    "answer": "answer",
+    "generated": "generated",
+    OWN_SPAN: "generated",
+}
 
 
 def live_span(position: Position) -> str | None:
     """What a probe of this position follows while a turn is written. None if it cannot."""
     if position.span is None:
         return None if position.step == 0 else "cot"
-    return {OWN_SPAN: "generated", **_LIVE}.get(position.span)
+    return _LIVE.get(position.span)
 
 
 def watched(trace: Trace, span: str) -> list[int]:

@@ -13,7 +13,13 @@ from cotinterp.probes.choosing import Sites
 from cotinterp.probes.contradiction import find_contradictions
 from cotinterp.probes.intent import probe_reliance
 from cotinterp.probes.origin import Origin
-from cotinterp.probes.positions import EMBEDDING, default_layers, layer_site, read_forced
+from cotinterp.probes.positions import (
+    EMBEDDING,
+    default_layers,
+    layer_site,
+    probe_captures,
+    read_forced,
+)
 from cotinterp.probes.probe import Probe, load_probe
 from cotinterp.probes.steering import Steering, run_steering
 from cotinterp.probes.steering_findings import summarize_steering
@@ -42,8 +48,7 @@ def _sites(layers: Sequence[int]) -> Sites:
 
 
 def _captures(setup: Setup, own: sections.Layers, *spans: str) -> list[str]:
-    sites = [EMBEDDING, *map(layer_site, _layers(own, setup.model.n_layers))]
-    return [f"{site}@{span}" for site in sites for span in ("prompt_end", *spans)]
+    return probe_captures(_layers(own, setup.model.n_layers), *spans)
 
 
 def _answer_probe(run: Run, config: Config, own: sections.AnswerProbe) -> Result:
