@@ -36,13 +36,15 @@ def read_marks(file: Path) -> list[Marks]:
     try:
         table = pq.ParquetFile(file).read()
         stored = json.loads((table.schema.metadata or {})[_KEY])
-    except (OSError, KeyError, ValueError) as error:
-        raise InputError(
-            f"Cannot read {file}: {error}. `cotinterp report` writes it again."
-        ) from error
+    except (OSError, ValueError) as error:
+        raise _unreadable(file, str(error).strip(" .\n")) from error
+    except KeyError as error:
+        raise _unreadable(file, "its metadata is gone, as when pandas saves it") from error
     check_format(stored.get("format"), FORMAT, file)
-    held: list[dict[str, Mark]] = [{} for _ in stored["marks"]]
     names = ("marks", "trace", *_NUMBERS, "labels")
+    if missing := [name for name in names if name not in table.column_names]:
+        raise _unreadable(file, f"it has no column {missing[0]!r}")
+    held: list[dict[str, Mark]] = [{} for _ in stored["marks"]]
     columns = (table[name].to_numpy() for name in names)
     for number, key, starts, stops, values, labels in zip(*columns, strict=True):
         held[number][key] = Mark(starts, stops, values, tuple(labels))
@@ -50,3 +52,7 @@ def read_marks(file: Path) -> list[Marks]:
         Marks(**about | {"limits": about["limits"] and tuple(about["limits"])}, by_trace=own)
         for about, own in zip(stored["marks"], held, strict=True)
     ]
+
+
+def _unreadable(file: Path, cause: str) -> InputError:
+    return InputError(f"Cannot read {file}: {cause}. `cotinterp report` writes it again.")

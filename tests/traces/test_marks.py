@@ -82,3 +82,15 @@ def test_marks_come_back_from_their_file_and_a_later_or_damaged_one_is_named(tmp
     file.write_bytes(file.read_bytes()[:50])
     with pytest.raises(ci.InputError, match="`cotinterp report` writes it again"):
         stored.read_marks(file)
+
+
+def test_a_table_that_lost_its_metadata_or_a_column_is_refused_with_the_cause(tmp_path):
+    file = tmp_path / "marks.parquet"
+    stored.write_marks(file, [ci.Marks.flags("x", [(TRACE, True, "why")])])
+    table = pq.read_table(file)
+    table.to_pandas().to_parquet(file)
+    with pytest.raises(ci.InputError, match="its metadata is gone"):
+        stored.read_marks(file)
+    pq.write_table(table.drop_columns("labels"), file)
+    with pytest.raises(ci.InputError, match="no column 'labels'"):
+        stored.read_marks(file)
