@@ -18,7 +18,8 @@ def describe_machine() -> str:
     if torch.cuda.is_available():
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     cores, vectors = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
-    return f"{cores} CPU cores with {vectors}, torch {torch.__version__}"
+    name = torch.cpu.get_capabilities().get("cpu_name") or "a CPU"
+    return f"{cores} cores of {name} with {vectors}, torch {torch.__version__}"
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -26,6 +26,8 @@ from cotinterp.probes import validation
 from cotinterp.probes.place import Fitting
 from cotinterp.probes.target import Target
 
+import hardware
+
 EXAMPLES = 2000
 PENALTY = 0.001
 """About scikit-learn's default, C = 1, at this width."""
@@ -96,7 +98,7 @@ def main() -> None:
         for name, own in aurocs.items()
     }
     found["versions"] = {name: version(name) for name in ("torch", "scikit-learn")}
-    found["run_on"] = {"threads": torch.get_num_threads(), "cuda": torch.cuda.is_available()}
+    found["machine"] = hardware.describe_machine()
     print(text := json.dumps(found, indent=1))
     if out:
         out.write_text(text + "\n")

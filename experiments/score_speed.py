@@ -16,6 +16,8 @@ from tempfile import TemporaryDirectory
 
 import cotinterp as ci
 
+import hardware
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -33,6 +35,7 @@ def main() -> None:
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         seconds, used = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
         found = {
+            "machine": hardware.describe_machine(),
             "source": options.transcripts.name,
             "transcripts": ci.open_run(out).metric("traces", state="stated").n,
             "megabytes": round(file.stat().st_size / 1e6),

@@ -24,6 +24,8 @@ from playwright.sync_api import Browser, sync_playwright
 import cotinterp as ci
 from cotinterp.traces.steps import read_turn
 
+import hardware
+
 SIZES = {"1,000 traces of 500 tokens": (1000, 500), "Traces of 8,000 tokens": (4, 8000)}
 WORDS = ("so", "the", "first", "option", "seems", "likely", "but", "check", "whether", "it", "fits")
 REPEATS, PROMPT, STEP = 3, 100, 20
@@ -97,7 +99,8 @@ def main() -> None:
     with TemporaryDirectory() as scratch, sync_playwright() as driver:
         flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        found: dict[str, Any] = {"chromium": browser.version, "cores": os.cpu_count()}
+        found: dict[str, Any] = {"chromium": browser.version}
+        found["machine"] = hardware.describe_machine()
         (file := Path(scratch, "traces.html")).with_name("empty.html").touch()
         for name, (count, length) in SIZES.items():
             traces = [made_up(number, length, rng) for number in range(count)]
