@@ -4,9 +4,10 @@ Packed weights are a second copy, and nothing tells a copy that its original cha
 live only as long as one `with` block, and are made only when memory allows.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 
 import psutil
 import torch
@@ -20,6 +21,7 @@ Packer = Callable[[nn.Linear], Product]
 
 _FEWEST_WEIGHTS = 1 << 16
 _CHECKED_OUTPUTS = 256
+_FEW_ROWS = 128
 
 
 def _with_mkl(layer: nn.Linear) -> Product:
@@ -28,23 +30,43 @@ def _with_mkl(layer: nn.Linear) -> Product:
     return lambda rows: linear(rows, laid_out, weight, bias, rows.shape[:-1].numel())
 
 
-def _with_onednn(layer: nn.Linear) -> Product:
-    bias, linear = layer.bias, torch.ops.mkldnn._linear_pointwise.default
-    laid_out = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
-    return lambda rows: linear(rows, laid_out, bias, "none", [], "")
+def _with_onednn(layer: nn.Linear, copy: bool = True) -> Product:
+    weight, bias = layer.weight.detach(), layer.bias
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    laid_out = torch.ops.mkldnn._reorder_linear_weight(weight, 32) if copy else weight
+    return partial(_in_few_sizes, lambda rows: linear(rows, laid_out, bias, "none", [], ""))
 
 
-_PACKED_ROWS: dict[Packer, range] = {_with_mkl: range(3, 1025), _with_onednn: range(3, 129)}
-"""Outside these, the plain product is as fast."""
+def _in_few_sizes(
+    product: Product, rows: Float[Tensor, "*batch inputs"]
+) -> Float[Tensor, "*batch outputs"]:
+    """oneDNN compiles and keeps a kernel for each number of rows, which adds up to gigabytes.
+
+    So many rows are padded to one of eight sizes in each doubling.
+    """
+    count = rows.shape[:-1].numel()
+    if count <= _FEW_ROWS or not (more := -count % (1 << count.bit_length() - 4)):
+        return product(rows)
+    padded = nn.functional.pad(rows.reshape(count, -1), (0, 0, 0, more))
+    return product(padded)[:count].view(*rows.shape[:-1], -1)
 
 
-@cache
-def _packer() -> Packer | None:
-    """MKL is the faster on Intel's processors, and is tuned for no others."""
+def _packer(copy: bool) -> tuple[Packer, range] | None:
+    """What suits this processor, and the numbers of rows at which it beats the plain product.
+
+    The plain product is MKL's, which is tuned for Intel's processors alone. On AMD's with AVX-512,
+    oneDNN is about twice as fast at any size, even on the weights as they lie.
+    """
     if not torch.backends.mkldnn.is_available():
         return None
     name = torch.cpu.get_capabilities().get("cpu_name", "")
-    return _with_mkl if "Intel" in name and torch.backends.mkl.is_available() else _with_onednn
+    if "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return partial(_with_onednn, copy=copy), range(1, sys.maxsize)
+    if not copy:
+        return None
+    if "Intel" in name and torch.backends.mkl.is_available():
+        return _with_mkl, range(3, 1025)
+    return _with_onednn, range(3, _FEW_ROWS + 1)
 
 
 def _is_exact(layer: nn.Linear, product: Product) -> bool:
@@ -86,13 +108,14 @@ def packed(module: nn.Module) -> Iterator[None]:
     fits = 2 * sum(layer.weight.nbytes for layer in layers) < psutil.virtual_memory().available
     exact: dict[torch.Size, bool] = {}
     try:
-        if fits and (pack := _packer()):
+        if suited := _packer(copy=fits):
+            pack, counts = suited
             for layer in layers:
                 with torch.no_grad():
                     product, shape = pack(layer), layer.weight.shape
                     exact[shape] = exact[shape] if shape in exact else _is_exact(layer, product)
                 if exact[shape]:
-                    vars(layer)["forward"] = partial(_multiply, layer, product, _PACKED_ROWS[pack])
+                    vars(layer)["forward"] = partial(_multiply, layer, product, counts)
         with lean_blocks(module) if layers else nullcontext():
             yield
     finally:

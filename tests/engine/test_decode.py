@@ -1,6 +1,8 @@
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -73,13 +75,25 @@ def test_a_stem_that_is_held_once_gives_the_same(model, monkeypatch):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
 def test_packed_products_are_right_for_every_number_of_rows():
     torch.manual_seed(0)
-    layer, rows = torch.nn.Linear(200, 333).requires_grad_(False), torch.randn(140, 2, 200)[:, :1]
-    for pack in {packing._packer(), packing._with_onednn}:
+    layer, rows = torch.nn.Linear(200, 333).requires_grad_(False), torch.randn(5000, 2, 200)[:, :1]
+    onednn = [(partial(packing._with_onednn, copy=copy), range(5000)) for copy in (True, False)]
+    for pack, counts in (packing._packer(copy=True), *onednn):
         product = pack(layer)
-        for count in packing._PACKED_ROWS[pack]:
-            naive.assert_close(product(rows[:count]), layer(rows[:count]))
+        for count in (*range(1, 140), 255, 256, 513, 1024, 1025, 4999):
+            if count in counts:
+                naive.assert_close(product(rows[:count]), layer(rows[:count]))
         assert packing._is_exact(layer, product)
     assert not packing._is_exact(layer, lambda rows: layer(rows).flip(0))
+
+
+def test_many_rows_reach_onednn_in_few_sizes_and_with_little_padding():
+    sizes = {}
+    for count in range(129, 4097):
+        rows = torch.arange(float(count)).view(1, count, 1)
+        found = packing._in_few_sizes(lambda r, n=count: sizes.update({n: r.numel()}) or -r, rows)
+        assert torch.equal(found, -rows)
+    assert len(set(sizes.values())) == 5 * 8
+    assert all(count <= size < 1.125 * count for count, size in sizes.items())
 
 
 def test_logits_are_made_only_where_they_are_read(model):
@@ -187,6 +201,19 @@ def test_packed_weights_give_the_same_and_never_go_stale(monkeypatch):
         naive.assert_clean(model.module, traces[0])
         layer.weight.data *= 2
     assert packed and all(packed)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
+@pytest.mark.parametrize(("processor", "replaced"), [("AMD EPYC", True), ("Intel Xeon", False)])
+def test_with_no_memory_to_spare_no_weight_is_copied(monkeypatch, processor, replaced):
+    monkeypatch.setattr(packing.psutil, "virtual_memory", lambda: SimpleNamespace(available=0))
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": processor})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    layer, rows = torch.nn.Linear(300, 333).requires_grad_(False), torch.randn(3, 70, 300)
+    with torch.no_grad(), packing.packed(layer):
+        assert ("forward" in vars(layer)) == replaced
+        layer.weight.mul_(2)  # a copy would not follow
+        naive.assert_close(layer(rows), rows @ layer.weight.T + layer.bias)
 
 
 def test_stop_strings_do_not_fire_inside_the_reasoning(model):
