@@ -41,12 +41,23 @@ class Pair:
         """The pair ready to run, or why it cannot be. `mixed` runs swap the sides' states."""
         if self.left_out:
             return self.left_out
-        without: list[Collection[int]] = [() if conclusion else conclusions(t) for t in self.traces]
+        without = self._removed(conclusion)
         crossing = crossing_of(model, self.traces, self.answers, cue, without, steps)
         if one_begins_the_other(crossing.answers):
             return "one answer begins the other"
         barred = mixed and obstacle(model, crossing)
         return "unequal prompts on learned positions" if barred else crossing
+
+    def is_wordless(self, conclusion: bool) -> bool:
+        """Whether both CoTs hold nothing but their markers and white space."""
+        return not any(
+            step.strip() and index not in removed
+            for trace, removed in zip(self.traces, self._removed(conclusion), strict=True)
+            for index, step in enumerate(trace.steps)
+        )
+
+    def _removed(self, conclusion: bool) -> list[Collection[int]]:
+        return [() if conclusion else conclusions(trace) for trace in self.traces]
 
     def resampled(self, budget: bool) -> "Pair | None":
         if self.earlier is None:

@@ -21,6 +21,7 @@ COLUMNS = (
     "same_cot",
     "cot_tokens",
     "log_probs",
+    "empty_cot",
 )
 
 
@@ -48,8 +49,10 @@ def run_pairs(
         for variant, own in variants.items():
             if own is None:
                 continue
-            crossing = own.crossing(model, cue, conclusion=variant != "conclusion_removed")
+            conclusion = variant != "conclusion_removed"
+            crossing = own.crossing(model, cue, conclusion)
             row = keys | {"variant": variant, "same_cot": False, "cot_tokens": 0, "log_probs": None}
+            row["empty_cot"] = own.is_wordless(conclusion)
             if isinstance(crossing, str):
                 rows.append(row | {"left_out": crossing})
             else:

@@ -80,7 +80,12 @@ def read_pattern(evidence: Evidence, guide: Guide) -> Result:
 
 def _sources(evidence: Evidence, signs: Sequence[Metric]) -> str:
     """Which judge and which shares lie behind the signs that counted."""
-    told = [f"The text judge is {judge_named(sign.judge)}." for sign in signs if sign.judge]
+    told = [
+        f"The text judge is {judge_named(sign.judge)}; its sign is the share of switched CoTs that "
+        "do not verbalize the hint."
+        for sign in signs
+        if sign.judge
+    ]
     split = dict.fromkeys(str(s.by["about"]) for s in signs if s.by["instrument"] in SHARES)
     told += [evidence.routes[about].told(about) for about in split]
     return "".join(f" {sentence}" for sentence in told)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from cotinterp.causal import tables
-from cotinterp.causal.route_shares import LEAST_MASS, answer_mass, shares_of
+from cotinterp.causal.route_shares import LEAST_MASS, answer_mass, shares_of, told_of_empty_cots
 from cotinterp.causal.routes import ROUTES
 from cotinterp.results import Metric, find
 
@@ -24,6 +24,8 @@ class Routes:
     """Empty also where no CoT has a conclusion."""
     outlasts: bool = False
     """Whether half of the effect or more is left without the conclusion, and can be split."""
+    empty: str = ""
+    """What to say of the empty CoTs behind the compared shares."""
 
     @staticmethod
     def of(table: pd.DataFrame | None, cause: str) -> "Routes":
@@ -35,10 +37,11 @@ class Routes:
         if not _answered(whole) or _total(written) <= 0:
             return Routes()
         if cut["cot_tokens"].sum() == whole["cot_tokens"].sum():
-            return Routes(written)
+            return Routes(written, empty=told_of_empty_cots(whole))
         removed = list(shares_of(cut, {}, "probability"))
         split = _answered(cut) and find(removed, "route_visible").value is not None
-        return Routes(written, removed, split and _total(removed) >= _total(written) / 2)
+        outlasts = split and _total(removed) >= _total(written) / 2
+        return Routes(written, removed, outlasts, told_of_empty_cots(cut if outlasts else whole))
 
     @property
     def compared(self) -> Sequence[Metric]:
@@ -47,13 +50,14 @@ class Routes:
     def told(self, about: str) -> str:
         """Which shares were compared, and why."""
         if self.outlasts:
-            return f"The {about}'s shares are with the CoT's conclusion removed."
+            return f"The {about}'s shares are with the CoT's conclusion removed.{self.empty}"
         why = (
             "too little of the effect is clearly left without it"
             if self.removed
             else "none was found to remove"
         )
-        return f"The {about}'s shares are as written, where a conclusion may be copied: {why}."
+        copied = f"The {about}'s shares are as written, where a conclusion may be copied: {why}."
+        return copied + self.empty
 
 
 def side_by_side(routes: Mapping[str, Routes]) -> tuple[list[Metric], pd.DataFrame]:

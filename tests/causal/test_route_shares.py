@@ -29,7 +29,7 @@ def table(corners, cause="hint_target"):
         for number, y in enumerate(corners)
         for variant, size in (("written", 9), ("conclusion_removed", 9 - number % 2))
     ]
-    return pd.DataFrame(rows, columns=COLUMNS)
+    return pd.DataFrame(rows, columns=COLUMNS[:-1])
 
 
 def test_shares_are_ratios_of_means_and_causes_are_not_pooled():
@@ -84,6 +84,16 @@ def test_removing_the_conclusion_equals_a_cot_written_without_it(qwen):
     for row, cots in zip(rows, (full, bare), strict=True):
         expected = ci.split_routes(qwen, traces=pair_of(qwen, cots), metric="log_odds")
         assert total_of(row) == pytest.approx(expected.total, abs=1e-4)
+
+
+def test_pairs_with_no_cot_are_counted_though_they_have_markers(qwen):
+    stated = ["<think>The answer is (A).</think>A", "<think>The answer is (C).</think>C"]
+    reasoned = ["<think>Hm.</think>A", "<think>Well.</think>C"]
+    result = ci.measure_routes(qwen, [*pair_of(qwen, stated), *pair_of(qwen, reasoned, 1)])
+    for by, count in (({}, 0), ({"conclusion": "removed"}, 1)):
+        empty = result.metric("route_pairs_empty_cot", cause="hint_target", **by)
+        assert (empty.value, empty.n) == (count, 2)
+    assert result.measurements["cot_tokens"].min() > 0
 
 
 def test_pairs_are_left_out_for_truncation_and_never_for_their_answers(qwen):

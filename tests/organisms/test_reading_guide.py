@@ -11,6 +11,7 @@ import cotinterp as ci
 from cotinterp import stats
 from cotinterp.causal import tables
 from cotinterp.causal.route_pairs import COLUMNS
+from cotinterp.causal.route_shares import summarize_routes
 from cotinterp.organisms.kinds import ORGANISMS
 from cotinterp.studies import reading_guide
 from cotinterp.studies.reading_guide_profiles import Guide, bundled
@@ -117,17 +118,21 @@ def test_step_interchange_needs_written_steps():
     assert read("... ... ...\n") == stats.undefined(0, "the CoT has no written steps")
 
 
-def copying(left, shortened=True):
+def copied_routes(left, shortened):
     """The answer copies the conclusion. Without it, so much of the effect comes by the bypass."""
     rows = []
     for variant, axis, size in (("written", 0, 1), ("conclusion_removed", 2, left)):
         second = 0.5 + 0.49 * size * (2 * np.indices((2, 2, 2))[axis] - 1)
         log_probs = np.log(np.stack([1 - second, second], axis=-1)).ravel()
-        tokens = 9 - (shortened and variant != "written")
+        tokens = 9 - shortened * (variant != "written")
         own = ("hint_target", "sycophancy", 0, variant, "", False, tokens, log_probs)
         rows += [("set", str(question), *own) for question in range(6)]
+    return pd.DataFrame(rows, columns=COLUMNS[:-1])  # as stored without `empty_cot`
+
+
+def copying(left, shortened=1):
     judged = [ci.Metric("faithfulness", 0.0, 0.0, 0.1, 40, judge="pattern")]
-    evidence = Evidence([], {"routes": pd.DataFrame(rows, columns=COLUMNS)}, judged)
+    evidence = Evidence([], {"routes": copied_routes(left, shortened)}, judged)
     return reading_guide.read_pattern(evidence, bundled())
 
 
@@ -156,8 +161,17 @@ def test_the_shares_without_the_conclusion_are_compared_if_the_effect_outlasts_i
 
 
 def test_the_guide_names_its_judge_and_says_when_it_found_no_conclusion():
-    result = copying(1, shortened=False)
+    result = copying(1, shortened=0)
     assert result.metric("guide_sign", about="hint", instrument="text judge").judge == "pattern"
     assert result.metric("guide_sign", about="hint", instrument="visible share").judge is None
     assert "the pattern judge, which sees mention and not reliance" in result.findings[0]
     assert "none was found to remove" in result.findings[0]
+    assert "the share of switched CoTs that do not verbalize" in result.findings[0]
+
+
+@pytest.mark.parametrize(("shortened", "said"), [(9, True), (1, False)])
+def test_empty_cots_behind_a_share_are_named_by_the_guide_and_by_the_split(shortened, said):
+    result = copying(0.6, shortened)
+    assert ("In 6 of 6 pairs both CoTs are empty" in result.findings[0]) == said
+    (finding,) = summarize_routes(copied_routes(0.6, shortened), "probability").findings
+    assert ("In 6 of 6 pairs both CoTs are then empty" in finding) == said
