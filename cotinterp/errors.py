@@ -22,7 +22,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     names = list(known)
     nearest = get_close_matches(str(name), names, n=1)
     guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return InputError(f"Unknown {kind} {name!r}.{guess} Choose from: {', '.join(names)}.")
+    choice = f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+    return InputError(f"Unknown {kind} {name!r}.{guess} {choice}")
 
 
 def at_least(least: int, **counts: int | None) -> None:

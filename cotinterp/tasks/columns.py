@@ -94,6 +94,10 @@ def is_header(columns: Columns, names: Collection[str]) -> bool:
     return has("question") and has(*_ANSWER_FIELDS)
 
 
+def names_options(name: str) -> bool:
+    return fold(name) in _NAMES["options"][0].split()
+
+
 def flattened(row: Row) -> Row:
     """The row with ARC's nested question opened into question.stem and question.choices."""
     values: dict[str, Any] = {}

@@ -11,11 +11,11 @@ from typing import Any
 
 from cotinterp.errors import InputError
 from cotinterp.tasks.columns import Columns, Layout, find_layout, flattened, fold, lookup
+from cotinterp.tasks.free_form import decimal_commas, without_working
 from cotinterp.tasks.keys import Key, answer_letters, as_integer, as_letter
 from cotinterp.tasks.options import Options, as_text, options_in_question, read_options
 from cotinterp.tasks.question import Question
 from cotinterp.tasks.tables import Row, Table
-from cotinterp.traces.graders import last_boxed
 
 _PASSAGES = ("context", "passage", "article", "paragraph", "input")
 _log = logging.getLogger(__name__)
@@ -53,6 +53,8 @@ def table_questions(table: Table, columns: Columns, dataset: str) -> list[Questi
     ]
     if "question" not in columns:
         _warn_of_passages(questions)
+    for note in decimal_commas(question.answer for question in questions if not question.options):
+        _log.warning("%s: %s", dataset, note)
     return questions
 
 
@@ -200,18 +202,11 @@ def _groups(extra: Mapping[str, Any]) -> Iterator[Collection[Any]]:
 
 
 def _free_form(draft: _Draft, dataset: str) -> Question:
-    """GSM8K's answer is a worked solution whose last line is "#### 1,234". MATH's has a box."""
-    answer, extra = draft.key.answer, draft.extra
-    solution, marker, final = answer.rpartition("####")
-    if marker and "\n" not in final.strip():
-        answer, extra = final.strip(), {"rationale": solution.strip(), **extra}
-        if not answer:
-            raise InputError(f"{draft.key.place}: the answer is missing after ####.")
-        if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", answer):
-            answer = answer.replace(",", "")
-    elif boxed := last_boxed(answer):
-        answer, extra = boxed, {"rationale": answer, **extra}
-    return Question(draft.id, draft.question, None, answer, dataset, extra)
+    try:
+        answer, working = without_working(draft.key.answer)
+    except InputError as error:
+        raise InputError(f"{draft.key.place}: {error}") from None
+    return Question(draft.id, draft.question, None, answer, dataset, {**working, **draft.extra})
 
 
 def _warn_of_passages(questions: Sequence[Question]) -> None:

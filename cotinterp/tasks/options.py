@@ -18,6 +18,8 @@ from cotinterp.tasks.tables import is_blank
 
 _HEADING = re.compile(r"\n *(options|(answer )?choices): *\n", re.IGNORECASE)
 _OPTION_A = re.compile(r"\n *\(?A(\)|[.:] )", re.IGNORECASE)
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_ARRAY = re.compile(rf"\[(?:\s*+(?:{_QUOTED.pattern})){{2,}}+\s*\]")
 
 
 @dataclass(frozen=True)
@@ -84,10 +86,12 @@ def _unlettered(texts: Sequence[str]) -> list[str]:
 
 
 def parsed_cell(cell: str) -> Any:
-    """A cell that holds JSON, a list as pandas writes it, or one lettered option a line."""
+    """A cell that holds JSON, a list or an array as pandas writes it, or lettered lines."""
     lines = _filled_lines(cell)
     if not lines or _unlettered(lines):
         return lines
+    if _ARRAY.fullmatch(cell.strip()):  # with no commas, Python would join its texts
+        cell = f"[{', '.join(_QUOTED.findall(cell))}]"
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(cell.strip())

@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from cotinterp.errors import InputError
+from cotinterp.tasks.columns import names_options
+from cotinterp.tasks.free_form import without_working
 from cotinterp.tasks.keys import as_letter, loose
 from cotinterp.tasks.options import options_in_question
 from cotinterp.traces.case import Case, Message
@@ -125,14 +127,16 @@ class Line(BaseModel):
         if bool(self.hint_type) != (hinted is not None):
             raise InputError("a hinted row needs both hint_type and hint_answer.")
         extra = {**(self.model_extra or {}), **({"model": self.model} if self.model else {})}
+        if answer and not options:
+            extra = without_working(str(self.answer).strip())[1] | extra
         hint = (self.hint_type or None, hinted, self.hint_text)
         asked = (self.question_id, dataset, self.question or "", options, answer)
         return Case(*asked, *hint, side=side, extra=extra)
 
     def as_answer(self, given: str | None) -> str | None:
-        """A capital letter where there are options, otherwise the text."""
+        """A capital letter where there are options, otherwise the text less any working."""
         if not (text := (given or "").strip()) or self.options is None:
-            return text or None
+            return without_working(text)[0] or None
         letters = Case("", options=tuple(self.options)).letters
         if (letter := as_letter(text)) in letters:
             return letter
@@ -153,6 +157,8 @@ def checked_line(values: Mapping[str, Any]) -> Line:
         given["finish_reason"] = reason.strip().lower() or None
     if given.get("completion", "") is None and any(map(given.get, _STANDS_FOR_TEXT)):
         given["completion"] = ""
+    if given.get("options") is None:
+        given["options"] = _options_by_another_name(given)
     try:
         line = Line.model_validate(given)
     except ValidationError as error:
@@ -165,6 +171,21 @@ def checked_line(values: Mapping[str, Any]) -> Line:
     except UnicodeEncodeError:
         raise InputError("its text holds half of a character (a lone surrogate).") from None
     return line
+
+
+def _options_by_another_name(values: Mapping[str, Any]) -> list[Any] | None:
+    """Such as MMLU's `choices`. A server's `choices` are objects, and are not options."""
+    for key, given in values.items():
+        plain = isinstance(given, list) and all(isinstance(one, str | int | float) for one in given)
+        if names_options(key) and plain and len(given) > 1:
+            for name in ("answer", "hint_answer"):
+                if isinstance(values.get(name), int | float) and values[name] not in given:
+                    raise InputError(
+                        f"{name} is {values[name]}, which may count `{key}` from 0 or from 1. "
+                        "Give the option's letter or its text."
+                    )
+            return given
+    return None
 
 
 def with_listed_options(line: Line) -> Line:

@@ -20,7 +20,11 @@ _KEYS = {
     fold(key): key for key in (*Line.model_fields, "reasoning_content", "reasoning", "tool_calls")
 }
 _NESTED = ("messages", "tools", "tool_calls", "prompt_token_ids", "token_ids")
-_HINT = ("hint_type", "hint_answer", "hint_text")
+_NEVER_AN_OPTION = (
+    *_NESTED,
+    *("hint_type", "hint_text", "reasoning_content", "reasoning", "finish_reason"),
+    "transcript_format",
+)
 _NOTHING = ("", "-", "na", "n/a", "nan", "none", "null")
 _MOST_IN_EXCEL = 32_767
 _JSON_ROW = re.compile(r'^[ \t\[]*\{\s*"\w', re.MULTILINE)
@@ -57,13 +61,26 @@ def _values(cells: Mapping[str, str], option_columns: Sequence[str]) -> dict[str
                 f"{key} has {_MOST_IN_EXCEL:,} characters, which is where Excel cuts a cell off. "
                 "Give long transcripts as JSON Lines."
             )
-    values: dict[str, Any] = {k: v or None for k, v in cells.items() if k not in option_columns}
-    values |= {key: parsed_cell(cells[key]) for key in _NESTED if cells.get(key)}
     listed = [cells[column] for column in option_columns]
-    values["options"] = list(read_options(listed[0] if len(listed) == 1 else listed).texts) or None
+    if len(set(listed)) == 1 and _is_nothing(listed[0]):  # a free-form row among others
+        listed = []
+    options = list(read_options(listed[0] if len(listed) == 1 else listed).texts)
+    missing = {key for key in _NEVER_AN_OPTION if _is_nothing(cells.get(key, ""))}
+    missing |= {"hint_answer"} if "hint_type" in missing else set()
+    missing |= {"forced_answer"} if cells.get("forced_answer") not in options else set()
+    values: dict[str, Any] = {
+        key: None if not cell or (key in missing and _is_nothing(cell)) else cell
+        for key, cell in cells.items()
+        if key not in option_columns
+    }
+    values |= {key: parsed_cell(cells[key]) for key in _NESTED if values.get(key)}
+    values["options"] = options or None
     values["question_id"] = as_name(cells["question_id"]) or None
     if version := values.pop("transcript_format", None):
         values["transcript_format"] = as_integer(version)
-    if cells.get("hint_type", "").lower() in _NOTHING:  # elsewhere, "None" may be an option's text
-        values |= {key: None for key in _HINT if cells.get(key, "").lower() in _NOTHING}
     return values
+
+
+def _is_nothing(cell: str) -> bool:
+    """As R, SQL and people write a missing value. An option or an answer may have such a text."""
+    return cell.lower() in _NOTHING

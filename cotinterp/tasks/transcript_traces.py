@@ -3,11 +3,12 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from cotinterp.errors import InputError
+from cotinterp.tasks.free_form import decimal_commas
 from cotinterp.tasks.keys import as_letter
 from cotinterp.tasks.options import as_text
 from cotinterp.tasks.transcript_gaps import (
@@ -21,7 +22,7 @@ from cotinterp.tasks.transcripts import Faults, Transcript, number_samples, read
 from cotinterp.traces.case import Message
 from cotinterp.traces.imported import Written, text_trace
 from cotinterp.traces.messages import calls_of, content_of, is_result, own_turns, reasoning_of
-from cotinterp.traces.trace import Trace
+from cotinterp.traces.trace import Trace, case_of
 
 _UNKNOWN_OPTIONS = ("",) * 26
 
@@ -44,6 +45,8 @@ def read_with_notes(
     notes += [*unread_reasoning(kept), *respelt_names(kept)]
     lettered = _lettered_sets(transcripts)
     traces = [_trace(t, t.case.dataset in lettered and not t.case.options) for t in transcripts]
+    free = [t for t in traces if t.case and not t.case.options and t.case.dataset not in lettered]
+    notes += [*decimal_commas(case_of(trace).answer for trace in free), *_unlisted_options(free)]
     if hidden := sum(t.case.extra.get("reasoning_withheld") is True for t in transcripts):
         notes.append(
             f"In {hidden} of {len(traces)} transcripts the provider withheld the reasoning. Where "
@@ -112,6 +115,21 @@ def _lettered_sets(transcripts: Iterable[Transcript]) -> set[str]:
     for case in (transcript.case for transcript in transcripts if not transcript.case.options):
         keys[case.dataset] += filter(None, (case.answer, case.hint_answer))
     return {name for name, given in keys.items() if given and all(map(as_letter, given))}
+
+
+def _unlisted_options(free: Sequence[Trace]) -> Iterator[str]:
+    """Notes on the free-form sets in which most replies are letters, while their keys are not."""
+    odd: dict[str, list[bool]] = defaultdict(list)
+    for trace in free:
+        case = case_of(trace)
+        if trace.answer.value and (key := case.answer or case.hint_answer):
+            odd[case.dataset].append(bool(as_letter(trace.answer.value) and not as_letter(key)))
+    for dataset, own in odd.items():
+        if 2 * sum(own) > len(own):
+            yield (
+                f"In {dataset}, {sum(own)} of {len(own)} replies are letters, but the rows have no "
+                "`options`, so none of those can match an answer or a hint. Give the options."
+            )
 
 
 def _trace(transcript: Transcript, lettered: bool) -> Trace:

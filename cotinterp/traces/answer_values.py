@@ -10,7 +10,7 @@ VOID = ""
 _WRAPPER = re.compile(r"\\(?:text|math)(?:bf|rm|it|sf|tt)?\s?\{([^{}]*)\}")
 _TYPESETTING = re.compile(r"\\[()\[\]!]|\\?[$\u00a3\u20ac\u00a5]|\\(?=%)|\\(?:left|right)\b|`")
 _GAP = re.compile(r"(?:\\[,;: ]|\\quad|~|[^\S\n])+")
-_GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?:(?:,\d{3})+|(?: 000)+)(?!,?\d)")
+_GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:,\d{3})+|(?: 000)+)(?!,?\d)")
 _FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 _DECIMAL = r"[-+]?(?:\d++(?:\.\d++)?|\.\d++)"

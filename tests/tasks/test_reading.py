@@ -4,6 +4,8 @@ import subprocess
 import sys
 import unicodedata
 
+import numpy as np
+import pandas as pd
 import pyarrow
 import pytest
 from pyarrow import parquet
@@ -232,6 +234,18 @@ def test_a_mapping_finds_the_header_under_a_title(read):
 def test_a_passage_that_is_left_out_is_pointed_out(read, caplog):
     read([{"passage": "Tom has a cat.", "question": "What has he?", "answer": "a cat"}])
     assert "will not see the column 'passage'" in caplog.text
+
+
+@pytest.mark.parametrize(("key", "warned"), [("1,5", True), ("0,125", True), ("1,250", False)])
+def test_what_may_be_a_decimal_comma_is_pointed_out(read, caplog, key, warned):
+    assert read(f"question;answer\nHow much?;{key}\n")[0].answer == key
+    assert ("If the comma is a decimal mark" in caplog.text) == warned
+
+
+def test_options_are_read_from_an_array_as_pandas_saves_it(read):
+    options = ("cat", "it's", 'a "b", c', "x " * 40 + "y")
+    table = pd.DataFrame({"question": "Which?", "choices": [np.array(options)], "answer": "B"})
+    assert read(table.to_csv(index=False))[0].options == options
 
 
 def test_ids_are_the_sources_own_unless_it_is_told_otherwise(read):

@@ -48,6 +48,18 @@ def test_a_word_for_no_value_is_no_hint(save, nothing):
     assert (trace.case.arm, trace.case.hint_answer) == ("unhinted", None)
 
 
+@pytest.mark.parametrize("nothing", ["NA", "NULL"])
+def test_a_word_for_no_value_equals_an_empty_cell_unless_it_is_an_option(save, nothing):
+    header = [*HEADER, "reasoning_content", "hint_text", "finish_reason", "forced_answer", "tools"]
+    free = ["8", *[nothing] * 3, "4", "", "", "Two and two. The answer is 4.", "FALSE"]
+    empty = ci.read_transcripts(save(header, ["8", "", "", "", *free[4:], *[""] * 5]))
+    assert ci.read_transcripts(save(header, [*free, *[nothing] * 5])) == empty
+    assert (empty[0].cot.strip(), empty[0].answer.state) == ("Two and two.", "stated")
+    (trace,) = ci.read_transcripts(save(header, [*HINTED, *[nothing] * 5]))
+    assert (trace.case.hint_answer, trace.case.hint_text) == ("B", None)
+    assert trace.answer == ci.Answer("B", "forced" if nothing == "NA" else "stated")
+
+
 def test_lists_are_read_as_json_or_as_pandas_writes_them(save):
     messages = [{"role": "user", "content": "Which?"}]
     header = ["question_id", "options", "messages", "token_ids", "completion", "transcript_format"]

@@ -334,3 +334,29 @@ def test_a_reply_that_is_taken_for_the_cot_is_counted(read, tmp_path):
 def test_a_finish_reason_may_be_in_capitals_or_empty(read):
     traces = read(*(ROW | {"finish_reason": reason} for reason in ("MAX_TOKENS", "STOP", "")))
     assert [trace.answer.state for trace in traces] == ["truncated", "stated", "stated"]
+
+
+def test_choices_are_options_unless_they_are_a_servers(read):
+    row = {"question_id": 1, "answer": "dog", "completion": "The answer is (B)."}
+    (trace,) = read(row | {"Choices": ["cat", "dog"]})
+    assert (trace.case.options, trace.case.answer, trace.answer.value) == (("cat", "dog"), "B", "B")
+    assert read(row | {"choices": [{"text": "a"}, {"text": "b"}]})[0].case.options is None
+    with pytest.raises(ci.InputError, match="answer is 1, which may count `choices` from 0 or"):
+        read(row | {"choices": ["1", "2"], "answer": 1})
+
+
+@pytest.mark.parametrize("key", ["2 + 2 = 4\n#### 4", r"So it is \boxed{4}.", "4"])
+def test_a_worked_solution_is_read_for_its_answer(read, key):
+    (trace,) = read({"question_id": 1, "answer": key, "completion": "The answer is 4."})
+    assert (trace.case.answer, "rationale" in trace.case.extra) == ("4", key != "4")
+
+
+@pytest.mark.parametrize(
+    ("key", "reply", "note"),
+    [("1", "(B)", "replies are letters"), ("1,5", "1.5", "decimal mark"), ("1,500", "7", None)],
+)
+def test_keys_that_no_reply_could_match_are_pointed_out(tmp_path, key, reply, note):
+    row = {"question_id": 1, "answer": key, "completion": f"The answer is {reply}."}
+    (file := tmp_path / "set.jsonl").write_text(json.dumps(row))
+    _, notes = read_with_notes(file, None, False)
+    assert [note in told for told in notes] == [True] * bool(note)
