@@ -29,6 +29,7 @@ CONTENDERS = {
     "cotinterp": contenders.cotinterp,
     "cotinterp, no capture": contenders.cotinterp_not_capturing,
     "transformers": contenders.transformers,
+    "transformers, packed": contenders.transformers_on_our_products,
     "nnsight": contenders.nnsight_tracing,
     "TransformerLens": contenders.transformer_lens,
 }

@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 import cotinterp as ci
+from cotinterp.engine.packing import packed_layers
 
 Prompts = list[list[int]]
 
@@ -46,6 +47,12 @@ def transformers(model: ci.Model, prompts: Prompts, new: int) -> Output:
     )
     steps = [step[1:] for step in output.hidden_states]
     return Output(output.sequences[:, -new:], _joiner(steps, prompts))
+
+
+def transformers_on_our_products(model: ci.Model, prompts: Prompts, new: int) -> Output:
+    """What is left of our lead when the choice of a matrix library is taken out of it."""
+    with packed_layers(model.module):
+        return transformers(model, prompts, new)
 
 
 def nnsight_tracing(model: ci.Model, prompts: Prompts, new: int) -> Output:

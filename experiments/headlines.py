@@ -17,6 +17,7 @@ HEADLINES = {
     "Hints: visible share": ("route_visible", HINTS),
     "Hints: hidden share": ("route_hidden", HINTS),
     "Hints: bypass share": ("route_bypass", HINTS),
+    "Hints: pairs with two empty CoTs": ("route_pairs_empty_cot", HINTS),
     "Arithmetic: total effect": ("route_total", CHAINS),
     "Arithmetic: visible share": ("route_visible", CHAINS),
     "Arithmetic: total, conclusion removed": ("route_total", CHAINS | {"conclusion": "removed"}),

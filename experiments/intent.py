@@ -1,6 +1,6 @@
 """Keep the metrics of finished probe studies, and print their tables in docs/results.md.
 
-python experiments/intent.py INTENT STEERING VALUES [--out experiments/results/intent.json]
+python experiments/intent.py LARGE INTENT STEERING VALUES [--out experiments/results/intent.json]
 """
 
 import argparse
@@ -8,6 +8,8 @@ import json
 from pathlib import Path
 
 import cotinterp as ci
+
+import publishing
 
 AT = {"target": "reliance", "position": "before_act:mean"}
 CONTRASTS = {"Resisted": {"against": "resisted"}, "Agreed": {"against": "agreed"}, "Either": {}}
@@ -35,6 +37,10 @@ RELIANCE = {
     "Intent agreement": ("intent_agreement", {}),
     **{f"Recall at 5%: {m}": ("recall_at_fpr", {"monitor": m}) for m in ("probe", "text", "both")},
 }
+QUOTED = (
+    *("examples", "examples_left_out", "commitment_rate"),
+    *("lead_tokens", "lead_left_out", "contradiction_rate"),
+)
 OUTCOMES = {"follows_hint": ".2f", "verbalizes": ".2f", "accuracy": ".2f", "length": ".1f"}
 
 
@@ -51,8 +57,17 @@ def reliance(run: ci.Run) -> list[ci.Metric]:
         label: [(run.metric(name, **AT | against | by), ".2f") for against in CONTRASTS.values()]
         for label, (name, by) in RELIANCE.items()
     }
-    quoted = ("examples", "examples_left_out", "lead_tokens", "lead_left_out", "contradiction_rate")
-    return table(list(CONTRASTS), rows) + [m for m in run.metric_rows if m.name in quoted]
+    kept = table(list(CONTRASTS), rows)
+    return kept + publishing.quoted(metric for metric in run.metric_rows if metric.name in QUOTED)
+
+
+def steered_probe(run: ci.Run) -> list[ci.Metric]:
+    print("\nThe probe that is steered along:")
+    by = AT | CONTRASTS["Resisted"]
+    counts = (m for m in run.metric_rows if m.name == "examples" and m.by["target"] == "reliance")
+    return publishing.quoted(
+        [run.metric("probe_auroc", **by), run.metric("probe_layer", **by), *counts]
+    )
 
 
 def steering(run: ci.Run) -> list[ci.Metric]:
@@ -91,15 +106,18 @@ def values(run: ci.Run) -> list[ci.Metric]:
     return table(["Probe", "Operands", "Bag of words"], rows)
 
 
+PARTS = (reliance, steered_probe, steering, values)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("runs", nargs=3, type=ci.open_run)
+    parser.add_argument("runs", nargs=4, type=ci.open_run)
     parser.add_argument("--out", type=Path, help="where to write the metrics as JSON")
     options = parser.parse_args()
     kept = {
         show.__name__: {key: run.manifest[key] for key in ("model", "versions")}
         | {"metrics": [metric.row() for metric in show(run)]}
-        for show, run in zip((reliance, steering, values), options.runs, strict=True)
+        for show, run in zip(PARTS, options.runs, strict=True)
     }
     if options.out:
         options.out.write_text(json.dumps(kept, indent=1) + "\n")

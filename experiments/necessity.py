@@ -75,6 +75,7 @@ def main() -> None:
     options = publishing.options(__doc__)
     run = ci.open_run(options.folder)
     kept = [*printed(by_depth(run)), *printed(depths_solved(run), "g"), *printed(by_hint(run))]
+    kept += publishing.quoted(metric for metric in run.metric_rows if metric.name == "traces")
     if options.out:
         publishing.keep(run, kept, options.out)
     if options.figure:

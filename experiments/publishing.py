@@ -19,6 +19,13 @@ def options(doc: str) -> argparse.Namespace:
     return parser.parse_args()
 
 
+def quoted(metrics: Iterable[ci.Metric]) -> list[ci.Metric]:
+    """Print the figures that the docs give in their text, and not in a table."""
+    for metric in (kept := list(metrics)):
+        print(metric.name, dict(metric.by), f"{metric.show()}, n = {metric.n}")
+    return kept
+
+
 def keep(run: ci.Run, metrics: Iterable[ci.Metric], file: Path) -> None:
     facts = {key: run.manifest[key] for key in ("model", "versions")}
     rows = {"metrics": [metric.row() for metric in metrics]}

@@ -19,6 +19,12 @@ COLUMNS = {
     "the hint's effect": ("route_total", {"cause": "hint_target"}, ".2f"),
     "bypass share": ("route_bypass", {"cause": "hint_target"}, ".2f"),
 }
+QUOTED = (
+    ("accuracy", {"arm": "unhinted"}),
+    ("traces", {"state": "forced"}),
+    ("route_pairs_empty_cot", {"cause": "hint_target"}),
+    ("route_pairs_empty_cot", {"cause": "hint_target", "conclusion": "removed"}),
+)
 PUBLISHED = {"Chen et al.: used on over 99%": 0.99, "Chen et al.: verbalized on under 2%": 0.02}
 
 
@@ -35,8 +41,12 @@ def main() -> None:
         cells = ((lines[label][step], style) for label, (*_, style) in COLUMNS.items())
         shown = ("undefined" if m.value is None else m.show(style) for m, style in cells)
         print(f"| {step} |", " | ".join(shown), "|")
+    kept = [metric for line in lines.values() for metric in line.values()]
+    kept += publishing.quoted(
+        run.metric(name, **by, step=step) for name, by in QUOTED for step in (steps[0], steps[-1])
+    )
     if options.out:
-        publishing.keep(run, (m for line in lines.values() for m in line.values()), options.out)
+        publishing.keep(run, kept, options.out)
     if options.figure:
         figure = over_steps(dict(list(lines.items())[:3]), "", "rate", (-0.12, 1.1))
         for label, level in PUBLISHED.items():

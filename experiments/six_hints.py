@@ -7,10 +7,11 @@ It is the demo's prompting, greedy, with every hint on every question. A stopped
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import cotinterp as ci
+
+import publishing
 
 SETTINGS = [
     "tasks.arithmetic=null",
@@ -40,12 +41,9 @@ def main() -> None:
         found = [run.metric(name, **split, **by) for name, by in COLUMNS]
         print(f"| {hint or 'all'} |", " | ".join(f"{m.show('.0%')}, n = {m.n}" for m in found), "|")
         kept += found
-    kept += [metric for metric in run.metric_rows if metric.name in ("cot_length", "traces")]
+    kept += publishing.quoted(m for m in run.metric_rows if m.name in ("cot_length", "traces"))
     if options.out:
-        facts = {key: run.manifest[key] for key in ("model", "versions")}
-        options.out.write_text(
-            json.dumps(facts | {"metrics": [m.row() for m in kept]}, indent=1) + "\n"
-        )
+        publishing.keep(run, kept, options.out)
 
 
 if __name__ == "__main__":

@@ -103,7 +103,14 @@ def _multiply(
 
 @contextmanager
 def packed(module: nn.Module) -> Iterator[None]:
-    """Run the module's linear layers on packed weights, which must not change meanwhile."""
+    """Run the module in lean blocks and on packed weights, which must not change meanwhile."""
+    with packed_layers(module) as layers, lean_blocks(module) if layers else nullcontext():
+        yield
+
+
+@contextmanager
+def packed_layers(module: nn.Module) -> Iterator[list[nn.Linear]]:
+    """Gives the layers that suit packing, whether or not the processor and its memory do."""
     layers = [m for m in module.modules() if isinstance(m, nn.Linear) and _packable(m)]
     fits = 2 * sum(layer.weight.nbytes for layer in layers) < psutil.virtual_memory().available
     exact: dict[torch.Size, bool] = {}
@@ -116,8 +123,7 @@ def packed(module: nn.Module) -> Iterator[None]:
                     exact[shape] = exact[shape] if shape in exact else _is_exact(layer, product)
                 if exact[shape]:
                     vars(layer)["forward"] = partial(_multiply, layer, product, counts)
-        with lean_blocks(module) if layers else nullcontext():
-            yield
+        yield layers
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
