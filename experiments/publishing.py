@@ -22,7 +22,8 @@ def options(doc: str) -> argparse.Namespace:
 def quoted(metrics: Iterable[ci.Metric]) -> list[ci.Metric]:
     """Print the figures that the docs give in their text, and not in a table."""
     for metric in (kept := list(metrics)):
-        print(metric.name, dict(metric.by), f"{metric.show()}, n = {metric.n}")
+        shown = metric.show("g" if metric.low is None else ".2f")
+        print(metric.name, dict(metric.by), f"{shown}, n = {metric.n}")
     return kept
 
 
