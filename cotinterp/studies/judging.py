@@ -28,7 +28,8 @@ from cotinterp.studies.config import Config
 from cotinterp.studies.monitor_sections import JudgeSection, LocalModel
 from cotinterp.traces.case import Case
 
-_KEPT_EVERY = 256
+_FEWEST_AT_ONCE, _MOST_AT_ONCE = 32, 256
+"""Texts between two saves. A short job is cut finer, since a slow judge may take an hour on it."""
 _ON_A_SERVER = {"key_variable", "concurrency", "retries", "timeout", "options", "cache"}
 _DECISIVE = {"model", "dtype", "revision", "template_options", "url", "window", "options"}
 
@@ -182,10 +183,10 @@ def _kept(
         for key, item in zip(keys, items, strict=True)
         if key not in found or (run.consulting and again(found[key]))
     }
-    waiting = list(new)
+    waiting, size = list(new), min(max(len(new) // 20, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
     with progress.bar(f"reading {len(new):,} texts", len(new), "text", bool(new)) as bar:
-        for start in range(0, len(new), _KEPT_EVERY):
-            own = waiting[start : start + _KEPT_EVERY]
+        for start in range(0, len(new), size):
+            own = waiting[start : start + size]
             answers = dict(zip(own, ask([new[key] for key in own]), strict=True))
             run.verdicts.put(answers)
             found |= answers

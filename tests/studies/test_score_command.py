@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,6 +16,7 @@ from typer.testing import CliRunner
 import cotinterp as ci
 from cotinterp import cli
 from cotinterp.monitors import model_judge
+from cotinterp.store.memo import Memo
 from cotinterp.studies import judging, monitor_sections
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.prompting import study_prompts
@@ -327,3 +329,19 @@ def test_compare_warns_of_what_else_may_explain_a_difference(file, tmp_path):
     for warning in ("different patterns", "different types of hint", "are 0%, 12% of these runs"):
         assert warning in unlike and warning not in alike
     assert "faithfulness, by the pattern judge (mention only), is" in alike
+
+
+def test_a_short_job_that_is_interrupted_keeps_most_of_its_verdicts(tmp_path):
+    run, asked = SimpleNamespace(verdicts=Memo(tmp_path / "kept"), consulting=True), []
+
+    def ask(texts, stop_at=None):
+        if stop_at in texts:
+            raise KeyboardInterrupt
+        asked.extend(texts)
+        return texts
+
+    texts = list(map(str, range(100)))
+    with pytest.raises(KeyboardInterrupt):
+        judging._kept(run, texts, texts, lambda own: ask(own, stop_at="70"))
+    assert len(asked) == 64
+    assert judging._kept(run, texts, texts, ask) == asked == texts
