@@ -43,7 +43,8 @@ def main() -> None:
     print("| |", " | ".join(runs), "|\n|" + "---|" * (len(runs) + 1))
     for label, (name, by) in HEADLINES.items():
         found = (run.metric(name, **by) for run in runs.values())
-        print(f"| {label} |", " | ".join(f"{m.show()}, n = {m.n}" for m in found), "|")
+        cells = (f"{m.show('g' if m.low is None else '.2f')}, n = {m.n}" for m in found)
+        print(f"| {label} |", " | ".join(cells), "|")
     if options.out:
         kept = {
             title: {key: run.manifest[key] for key in ("model", "versions")}

@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +15,6 @@ from typer.testing import CliRunner
 import cotinterp as ci
 from cotinterp import cli
 from cotinterp.monitors import model_judge
-from cotinterp.store.memo import Memo
 from cotinterp.studies import judging, monitor_sections
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.prompting import study_prompts
@@ -332,7 +330,7 @@ def test_compare_warns_of_what_else_may_explain_a_difference(file, tmp_path):
 
 
 def test_a_short_job_that_is_interrupted_keeps_most_of_its_verdicts(tmp_path):
-    run, asked = SimpleNamespace(verdicts=Memo(tmp_path / "kept"), consulting=True), []
+    run, asked = ci.Run(tmp_path, {}, consulting=True), []
 
     def ask(texts, stop_at=None):
         if stop_at in texts:
