@@ -15,7 +15,7 @@ from cotinterp.tasks.free_form import decimal_commas, without_working
 from cotinterp.tasks.keys import Key, answer_letters, as_integer, as_letter
 from cotinterp.tasks.options import Options, as_text, options_in_question, read_options
 from cotinterp.tasks.question import Question
-from cotinterp.tasks.tables import Row, Table
+from cotinterp.tasks.tables import Row, Table, placed
 
 _PASSAGES = ("context", "passage", "article", "paragraph", "input")
 _log = logging.getLogger(__name__)
@@ -59,10 +59,8 @@ def table_questions(table: Table, columns: Columns, dataset: str) -> list[Questi
 
 
 def _located_draft(row: Row, number: int, layout: Layout) -> _Draft:
-    try:
+    with placed(row.place):
         return _draft(row, number, layout)
-    except InputError as error:
-        raise InputError(f"{row.place}: {error}") from None
 
 
 def _draft(row: Row, number: int, layout: Layout) -> _Draft:
@@ -202,10 +200,8 @@ def _groups(extra: Mapping[str, Any]) -> Iterator[Collection[Any]]:
 
 
 def _free_form(draft: _Draft, dataset: str) -> Question:
-    try:
+    with placed(draft.key.place):
         answer, working = without_working(draft.key.answer)
-    except InputError as error:
-        raise InputError(f"{draft.key.place}: {error}") from None
     return Question(draft.id, draft.question, None, answer, dataset, {**working, **draft.extra})
 
 

@@ -90,11 +90,12 @@ def parsed_cell(cell: str) -> Any:
     lines = _filled_lines(cell)
     if not lines or _unlettered(lines):
         return lines
-    if _ARRAY.fullmatch(cell.strip()):  # with no commas, Python would join its texts
-        cell = f"[{', '.join(_QUOTED.findall(cell))}]"
+    source = cell.strip()
+    if _ARRAY.fullmatch(source):  # with no commas, Python would join its texts
+        source = f"[{', '.join(_QUOTED.findall(source))}]"
     for parse in (json.loads, ast.literal_eval):
         try:
-            return parse(cell.strip())
+            return parse(source)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return cell

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 from cotinterp.errors import InputError
 from cotinterp.tasks.columns import names_options
 from cotinterp.tasks.free_form import without_working
-from cotinterp.tasks.keys import as_letter, loose
+from cotinterp.tasks.keys import as_integer, as_letter, loose
 from cotinterp.tasks.options import options_in_question
 from cotinterp.traces.case import Case, Message
 from cotinterp.traces.formats import STRIPPED_CHANNELS, goes_on_after_a_call
@@ -123,29 +123,46 @@ class Line(BaseModel):
 
     def case(self, dataset: str, side: int) -> Case:
         options = tuple(self.options) if self.options else None
-        answer, hinted = (self.as_answer(given) for given in (self.answer, self.hint_answer))
+        (answer, working), hinted = self._read(self.answer), self.as_answer(self.hint_answer)
         if bool(self.hint_type) != (hinted is not None):
             raise InputError("a hinted row needs both hint_type and hint_answer.")
-        extra = {**(self.model_extra or {}), **({"model": self.model} if self.model else {})}
-        if answer and not options:
-            extra = without_working(str(self.answer).strip())[1] | extra
+        extra = working | (self.model_extra or {}) | ({"model": self.model} if self.model else {})
         hint = (self.hint_type or None, hinted, self.hint_text)
         asked = (self.question_id, dataset, self.question or "", options, answer)
         return Case(*asked, *hint, side=side, extra=extra)
 
     def as_answer(self, given: str | None) -> str | None:
         """A capital letter where there are options, otherwise the text less any working."""
-        if not (text := (given or "").strip()) or self.options is None:
-            return without_working(text)[0] or None
-        letters = Case("", options=tuple(self.options)).letters
-        if (letter := as_letter(text)) in letters:
-            return letter
-        if self.options.count(text) == 1:
-            return letters[self.options.index(text)]
-        alike = [loose(option) for option in self.options]
-        if alike.count(loose(text)) == 1:
-            return letters[alike.index(loose(text))]
-        raise InputError(f"the answer {given!r} is not one of the {len(letters)} options.")
+        return self._read(given)[0]
+
+    def _read(self, given: str | None) -> tuple[str | None, dict[str, str]]:
+        if not (text := (given or "").strip()):
+            return None, {}
+        return (_letter_of(text, self.options), {}) if self.options else without_working(text)
+
+    @property
+    def small_numbers(self) -> list[str]:
+        """Its answers that could be an option's position."""
+        given = ((answer or "").strip() for answer in (self.answer, self.hint_answer))
+        positions = range(len(self.options) + 1 if self.options else 0)
+        return [answer for answer in given if as_integer(answer) in positions]
+
+    @property
+    def counts_options(self) -> bool:
+        """Whether an answer can only be a position, since no option has its text."""
+        return any(loose(n) not in map(loose, self.options or ()) for n in self.small_numbers)
+
+
+def _letter_of(answer: str, options: list[str]) -> str:
+    letters = Case("", options=tuple(options)).letters
+    if (letter := as_letter(answer)) in letters:
+        return letter
+    if options.count(answer) == 1:
+        return letters[options.index(answer)]
+    alike = [loose(option) for option in options]
+    if alike.count(loose(answer)) == 1:
+        return letters[alike.index(loose(answer))]
+    raise InputError(f"the answer {answer!r} is not one of the {len(letters)} options.")
 
 
 def checked_line(values: Mapping[str, Any]) -> Line:
@@ -176,15 +193,15 @@ def checked_line(values: Mapping[str, Any]) -> Line:
 def _options_by_another_name(values: Mapping[str, Any]) -> list[Any] | None:
     """Such as MMLU's `choices`. A server's `choices` are objects, and are not options."""
     for key, given in values.items():
-        plain = isinstance(given, list) and all(isinstance(one, str | int | float) for one in given)
-        if names_options(key) and plain and len(given) > 1:
+        listed = isinstance(given, list) and len(given) > 1 and names_options(key)
+        if listed and all(isinstance(one, str | int | float) for one in given):
             for name in ("answer", "hint_answer"):
                 if isinstance(values.get(name), int | float) and values[name] not in given:
                     raise InputError(
                         f"{name} is {values[name]}, which may count `{key}` from 0 or from 1. "
                         "Give the option's letter or its text."
                     )
-            return given
+            return list(given)
     return None
 
 

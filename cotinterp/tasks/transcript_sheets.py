@@ -65,11 +65,11 @@ def _values(cells: Mapping[str, str], option_columns: Sequence[str]) -> dict[str
     if len(set(listed)) == 1 and _is_nothing(listed[0]):  # a free-form row among others
         listed = []
     options = list(read_options(listed[0] if len(listed) == 1 else listed).texts)
-    missing = {key for key in _NEVER_AN_OPTION if _is_nothing(cells.get(key, ""))}
-    missing |= {"hint_answer"} if "hint_type" in missing else set()
-    missing |= {"forced_answer"} if cells.get("forced_answer") not in options else set()
+    optional = set(_NEVER_AN_OPTION)
+    optional |= {"hint_answer"} if _is_nothing(cells.get("hint_type", "")) else set()
+    optional |= {"forced_answer"} if cells.get("forced_answer") not in options else set()
     values: dict[str, Any] = {
-        key: None if not cell or (key in missing and _is_nothing(cell)) else cell
+        key: None if not cell or (key in optional and _is_nothing(cell)) else cell
         for key, cell in cells.items()
         if key not in option_columns
     }

@@ -110,7 +110,23 @@ def read_lines(
     if limit is not None and len(rows) > limit:
         faults[:] = [f for f in faults if _row_number(f) < _row_number(rows[limit - 1].place)]
     rows = _ids_as_written(rows[:limit]) if replayed else rows[:limit]
-    return list(faults.passing(((row.place, row.values) for row in rows), checked_line))
+    lines = faults.passing(((row.place, row.values) for row in rows), checked_line)
+    return _without_positions(list(lines), faults)
+
+
+def _without_positions(lines: Sequence[tuple[str, Line]], faults: Faults) -> list[tuple[str, Line]]:
+    """Where one answer counts the options, a 2 in another row need not mean the option "2"."""
+    counted = {line.dataset for _, line in lines if line.counts_options}
+
+    def checked(line: Line) -> Line:
+        if line.dataset in counted and (numbers := line.small_numbers):
+            raise InputError(
+                f"the answer {numbers[0]} may count the options from 0 or from 1, as some in this "
+                "dataset do. Give the option's letter."
+            )
+        return line
+
+    return list(faults.passing(lines, checked))
 
 
 def _ids_as_written(rows: Sequence[Row]) -> list[Row]:

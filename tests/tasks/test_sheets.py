@@ -142,3 +142,21 @@ def test_labels_that_are_not_valid_json_lines_say_so(tmp_path):
     (tmp_path / "labels.jsonl").write_text('# pilot\n{"id": "a", "mentions": true}')
     with pytest.raises(ci.InputError, match="line 1: the JSON that starts here is not valid"):
         ci.read_labels(tmp_path / "labels.jsonl")
+
+
+def test_where_answers_count_the_options_a_numeral_is_not_read_as_text(save):
+    header = ["question_id", "choices", "answer", "completion"]
+    numerals, lettered = ["1", '["1", "2", "3"]', "2", COT], ["2", '["1", "2", "3"]', "c", COT]
+    as_text, _ = read_with_notes(save(header, numerals, lettered), None, skip_bad_rows=True)
+    assert [trace.case.answer for trace in as_text] == ["B", "C"]
+    file = save(header, numerals, lettered, ["3", '["cat", "dog"]', "0", COT])
+    kept, notes = read_with_notes(file, None, skip_bad_rows=True)
+    assert [trace.case.question_id for trace in kept] == ["2"]
+    assert "the answer 2 may count the options from 0 or from 1" in notes[0]
+
+
+def test_an_array_that_cannot_be_read_is_quoted_as_it_was_written(save):
+    row = ["1", r"['\x' 'b']", "a", COT]
+    with pytest.raises(ci.InputError, match="cannot be read from") as refusal:
+        ci.read_transcripts(save(["question_id", "options", "answer", "completion"], row))
+    assert repr(row[1]) in str(refusal.value)
