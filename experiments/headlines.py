@@ -9,6 +9,8 @@ from pathlib import Path
 
 import cotinterp as ci
 
+from publishing import with_n
+
 HINTS, CHAINS = {"cause": "hint_target"}, {"cause": "operand"}
 BEFORE = {"target": "answer", "position": "before_cot"}
 END = {"target": "answer", "position": "cot_end"}
@@ -42,8 +44,7 @@ def main() -> None:
     runs = {name: ci.open_run(path) for name, path in (r.split("=", 1) for r in options.runs)}
     print("| |", " | ".join(runs), "|\n|" + "---|" * (len(runs) + 1))
     for label, (name, by) in HEADLINES.items():
-        found = (run.metric(name, **by) for run in runs.values())
-        cells = (f"{m.show('g' if m.low is None else '.2f')}, n = {m.n}" for m in found)
+        cells = (with_n(run.metric(name, **by)) for run in runs.values())
         print(f"| {label} |", " | ".join(cells), "|")
     if options.out:
         kept = {

@@ -19,11 +19,14 @@ def options(doc: str) -> argparse.Namespace:
     return parser.parse_args()
 
 
+def with_n(metric: ci.Metric) -> str:
+    return f"{metric.show('g' if metric.low is None else '.2f')}, n = {metric.n}"
+
+
 def quoted(metrics: Iterable[ci.Metric]) -> list[ci.Metric]:
     """Print the figures that the docs give in their text, and not in a table."""
     for metric in (kept := list(metrics)):
-        shown = metric.show("g" if metric.low is None else ".2f")
-        print(metric.name, dict(metric.by), f"{shown}, n = {metric.n}")
+        print(metric.name, dict(metric.by), with_n(metric))
     return kept
 
 

@@ -23,6 +23,7 @@ COLUMNS = (
     "log_probs",
     "empty_cot",
 )
+_UNMEASURED = {"same_cot": False, "cot_tokens": 0, "log_probs": None, "empty_cot": False}
 
 
 def run_pairs(
@@ -51,14 +52,15 @@ def run_pairs(
                 continue
             conclusion = variant != "conclusion_removed"
             crossing = own.crossing(model, cue, conclusion)
-            row = keys | {"variant": variant, "same_cot": False, "cot_tokens": 0, "log_probs": None}
-            row["empty_cot"] = own.is_wordless(conclusion)
+            row = keys | _UNMEASURED | {"variant": variant}
             if isinstance(crossing, str):
                 rows.append(row | {"left_out": crossing})
             else:
                 crossings[len(rows)], (first, second) = crossing, crossing.cots
                 sizes = {"same_cot": first == second, "cot_tokens": len(first) + len(second)}
-                rows.append(row | {"left_out": ""} | sizes)
+                rows.append(
+                    row | sizes | {"left_out": "", "empty_cot": own.is_wordless(conclusion)}
+                )
     cost = sum(crossing.tokens for crossing in crossings.values())
     with costing(f"Splitting the routes of {len(crossings):,} pairs and variants", cost):
         corners = list(cross(model, [[crossing] for crossing in crossings.values()]))

@@ -94,12 +94,12 @@ def _of_cause(pairs: pd.DataFrame, cause: str, metric: str) -> Iterator[Metric]:
     yield from tables.left_out("route_pairs_left_out", written, by)
     written = used[used["variant"] == "written"]
     yield Metric.count("route_pairs_same_cot", int(written["same_cot"].sum()), len(written), by)
-    yield _empty_cots(written, by)
+    yield empty_cots(written, by)
     yield from shares_of(written, by, metric)
     removed = used[used["variant"] == "conclusion_removed"]
     shortened = int((removed["cot_tokens"].to_numpy() < written["cot_tokens"].to_numpy()).sum())
     yield Metric.count("route_pairs_with_conclusion", shortened, len(written), by)
-    yield _empty_cots(removed, {**by, "conclusion": "removed"})
+    yield empty_cots(removed, {**by, "conclusion": "removed"})
     yield from shares_of(removed, {**by, "conclusion": "removed"}, metric)
     for column in ("dataset", "hint_type"):
         for value, rows in written.groupby(column) if written[column].nunique() > 1 else ():
@@ -115,18 +115,14 @@ def _of_cause(pairs: pd.DataFrame, cause: str, metric: str) -> Iterator[Metric]:
         yield Metric.of("route_total", found, {**by, "control": "resampled"})
 
 
-def _empty_cots(rows: pd.DataFrame, by: Split) -> Metric:
+def empty_cots(rows: pd.DataFrame, by: Split) -> Metric:
     """A stored table may lack `empty_cot`. Its token counts then miss CoTs of markers alone."""
     empty = rows["cot_tokens"].eq(0) | rows.reindex(columns=["empty_cot"])["empty_cot"].eq(True)
     return Metric.count("route_pairs_empty_cot", int(empty.sum()), len(rows), by)
 
 
-def told_of_empty_cots(rows: pd.DataFrame) -> str:
-    return _told_empty(_empty_cots(rows, {}))
-
-
-def _told_empty(empty: Metric) -> str:
-    if not empty.value:
+def told_empty(empty: Metric | None) -> str:
+    if empty is None or not empty.value:
         return ""
     how = "then " if empty.by.get("conclusion") else ""
     return (
@@ -203,7 +199,7 @@ def _finding(metrics: Sequence[Metric], cause: str, metric: str) -> str:
     return (
         f"On {where}, the effect of changing {what} {verdict}. Its shares are {listed}, of a "
         f"total change of {_size(total)} in {_UNITS[metric]} over {total.n} pairs."
-        f"{_told_empty(find(metrics, 'route_pairs_empty_cot', cause=cause))} "
+        f"{told_empty(find(metrics, 'route_pairs_empty_cot', cause=cause))} "
         f"{_without_conclusion(metrics, cause)}{''.join(notes)}"
     )
 
@@ -223,4 +219,4 @@ def _without_conclusion(metrics: Sequence[Metric], cause: str) -> str:
     if (total.low or 0) <= 0:
         return f"{opening}, so the answer no longer clearly moves towards the predicted one."
     empty = find(metrics, "route_pairs_empty_cot", cause=cause, conclusion="removed")
-    return f"{opening} and the visible share {share.show()}.{_told_empty(empty)}"
+    return f"{opening} and the visible share {share.show()}.{told_empty(empty)}"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from cotinterp.causal import tables
-from cotinterp.causal.route_shares import LEAST_MASS, answer_mass, shares_of, told_of_empty_cots
+from cotinterp.causal.route_shares import LEAST_MASS, answer_mass, empty_cots, shares_of, told_empty
 from cotinterp.causal.routes import ROUTES
 from cotinterp.results import Metric, find
 
@@ -24,8 +24,8 @@ class Routes:
     """Empty also where no CoT has a conclusion."""
     outlasts: bool = False
     """Whether half of the effect or more is left without the conclusion, and can be split."""
-    empty: str = ""
-    """What to say of the empty CoTs behind the compared shares."""
+    empty: Metric | None = None
+    """The pairs with empty CoTs among those behind the compared shares."""
 
     @staticmethod
     def of(table: pd.DataFrame | None, cause: str) -> "Routes":
@@ -37,11 +37,11 @@ class Routes:
         if not _answered(whole) or _total(written) <= 0:
             return Routes()
         if cut["cot_tokens"].sum() == whole["cot_tokens"].sum():
-            return Routes(written, empty=told_of_empty_cots(whole))
+            return Routes(written, empty=empty_cots(whole, {}))
         removed = list(shares_of(cut, {}, "probability"))
         split = _answered(cut) and find(removed, "route_visible").value is not None
         outlasts = split and _total(removed) >= _total(written) / 2
-        return Routes(written, removed, outlasts, told_of_empty_cots(cut if outlasts else whole))
+        return Routes(written, removed, outlasts, empty_cots(cut if outlasts else whole, {}))
 
     @property
     def compared(self) -> Sequence[Metric]:
@@ -49,15 +49,16 @@ class Routes:
 
     def told(self, about: str) -> str:
         """Which shares were compared, and why."""
+        empty = told_empty(self.empty)
         if self.outlasts:
-            return f"The {about}'s shares are with the CoT's conclusion removed.{self.empty}"
+            return f"The {about}'s shares are with the CoT's conclusion removed.{empty}"
         why = (
             "too little of the effect is clearly left without it"
             if self.removed
             else "none was found to remove"
         )
         copied = f"The {about}'s shares are as written, where a conclusion may be copied: {why}."
-        return copied + self.empty
+        return copied + empty
 
 
 def side_by_side(routes: Mapping[str, Routes]) -> tuple[list[Metric], pd.DataFrame]:
