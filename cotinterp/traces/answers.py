@@ -55,7 +55,7 @@ def final_answer(text: str, options: Sequence[str] | None) -> str | None:
 
 def stated_answer(text: str, options: Sequence[str] | None) -> str | None:
     """The last answer that a piece of reasoning states outright. Naming an option is not enough."""
-    return last_statement(_unemphasised(text), options or None, strict=True)[0] or None
+    return last_statement(_unstyled(text), options or None, strict=True)[0] or None
 
 
 def same_answer(given: str, right: str) -> bool:
@@ -67,12 +67,14 @@ def _reply(text: str) -> str:
     """The text without emphasis, end markers, or a further question that the model made up."""
     if run_on := _NEXT_QUESTION.search(text):
         text = text[: run_on.end(1)]
-    text = _unemphasised(_END_OF_TURN.sub("", text)).strip()
+    text = _unstyled(_END_OF_TURN.sub("", text)).strip()
     # A last sentence that is a letter counts as a line.
     return text[:-_TAIL] + _CLOSING_LETTER.sub("\n", text[-_TAIL:])
 
 
-def _unemphasised(text: str) -> str:
+def _unstyled(text: str) -> str:
+    """Without emphasis, and with ordinary spaces for no-break ones."""
+    text = text.replace("\u00a0", " ").replace("\u202f", " ")
     return _EMPHASIS.sub("", text) if "*" in text or "__" in text else text
 
 

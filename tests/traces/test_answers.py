@@ -15,6 +15,7 @@ TEN = [f"item {n}" for n in range(10)]
 STATEMENTS_OF_B = [
     "So the answer is (B).",
     "The answer is B",
+    "The\u00a0answer\u00a0is\u202f(B).",
     "the answer is b.",
     "The best answer is: (B) dog.",
     "The correct answer is **B. dog**",
