@@ -1,9 +1,11 @@
 """The command line. Each command imports what it needs, so that `--help` is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from cotinterp import __version__
 from cotinterp.cli import checking, running, stored
 from cotinterp.errors import InputError
 
@@ -17,6 +19,15 @@ _PANELS = {"Make a run": running, "Use a run": stored, "Check first": checking}
 for _panel, _module in _PANELS.items():
     for _command in _module.COMMANDS:
         app.command(rich_help_panel=_panel)(_command)
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    if version:
+        typer.echo(f"cotinterp {__version__}")
+        raise typer.Exit
 
 
 def main() -> None:
