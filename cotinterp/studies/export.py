@@ -67,8 +67,8 @@ def _transcripts(run: Run) -> Iterator[Record]:
         row |= {"model": model, **sampled, "completion": trace.completion, **trace.context}
         if model and not sampled:
             row["dataset"] = case.dataset.removeprefix(f"{model}/")
-        if case.side and not case.hint_type:  # the other chain of a pair is another question
-            row["question_id"] = f"{case.question_id}-{case.side}"
+        if case.side and not case.hint_type:
+            row["pair_side"] = 1
         row["finish_reason"] = "length" if trace.truncated else "stop"
         if trace.answer.state == "forced":
             row["forced_answer"] = trace.answer.value

@@ -17,7 +17,7 @@ from cotinterp.studies.monitor_instruments import check_reading
 from cotinterp.studies.processes import is_leader
 from cotinterp.studies.prompting import into_shards, study_prompts
 from cotinterp.tasks.conditions import under_condition
-from cotinterp.tasks.transcript_gaps import respelt_names, unread_reasoning
+from cotinterp.tasks.transcript_gaps import respelt_names, unread_answers, unread_reasoning
 from cotinterp.tasks.transcript_rows import Line
 from cotinterp.tasks.transcript_traces import clashing
 from cotinterp.tasks.transcripts import Faults, Transcript, number_samples, read_lines
@@ -106,7 +106,7 @@ class Imported:
             "question and may not be what the model saw": sum(line.rebuilt for line in lines),
         }
         self.notes += unread_reasoning([line for line in lines if line.token_ids is None])
-        self.notes += [*clashing(self.transcripts), *respelt_names(lines)]
+        self.notes += [*clashing(self.transcripts), *unread_answers(lines), *respelt_names(lines)]
         self.notes += [f"{n} of {len(lines)} transcripts {why}." for why, n in doubts.items() if n]
 
     def sampling(self, config: Config, model: Model) -> dict[str, Any]:

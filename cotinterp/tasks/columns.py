@@ -94,8 +94,9 @@ def is_header(columns: Columns, names: Collection[str]) -> bool:
     return has("question") and has(*_ANSWER_FIELDS)
 
 
-def names_options(name: str) -> bool:
-    return fold(name) in _NAMES["options"][0].split()
+def is_usual(field: str, name: str) -> bool:
+    """Whether the name is in the first rank of those for the field."""
+    return fold(name) in _NAMES[field][0].split()
 
 
 def flattened(row: Row) -> Row:

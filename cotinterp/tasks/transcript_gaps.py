@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from cotinterp.tasks.columns import is_usual
 from cotinterp.tasks.transcript_rows import Line
 from cotinterp.traces.formats import PLAIN, split_saved
 from cotinterp.traces.messages import own_turns
@@ -75,6 +76,18 @@ def _keys_like_reasoning(line: Line) -> Iterator[str]:
             text = str(value).strip()
             if len(text.split(maxsplit=_FEW_WORDS)) > _FEW_WORDS and text not in line.completion:
                 yield key
+
+
+def unread_answers(lines: Sequence[Line]) -> list[str]:
+    """Notes on keys that a question file would take for the right answer, if no row has one."""
+    if any(line.answer for line in lines):
+        return []
+    keys = dict.fromkeys(key for line in lines for key in line.model_extra or ())
+    return [
+        f"No transcript has an `answer`. If `{key}` holds the right one, give it that name."
+        for key in keys
+        if is_usual("answer", key)
+    ]
 
 
 def respelt_names(lines: Sequence[Line]) -> list[str]:

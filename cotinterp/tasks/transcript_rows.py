@@ -3,14 +3,15 @@
 import json
 import re
 from collections.abc import Mapping
+from string import ascii_uppercase as LETTERS
 from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from cotinterp.errors import InputError
-from cotinterp.tasks.columns import names_options
+from cotinterp.tasks.columns import is_usual
 from cotinterp.tasks.free_form import without_working
-from cotinterp.tasks.keys import as_integer, as_letter, loose
+from cotinterp.tasks.keys import as_letter, loose
 from cotinterp.tasks.options import options_in_question
 from cotinterp.traces.case import Case, Message
 from cotinterp.traces.formats import STRIPPED_CHANNELS, goes_on_after_a_call
@@ -44,12 +45,13 @@ class Line(BaseModel):
     token_ids: list[StrictInt] | None = None
     finish_reason: Literal[_FINISHED, _CUT_OFF] | None = None
     forced_answer: str | None = None
+    pair_side: int | None = Field(None, ge=0, le=1)
     transcript_format: Literal[1] = 1
 
     @property
-    def asked(self) -> tuple[str | None, ...]:
+    def asked(self) -> tuple[object, ...]:
         """What the rows of one question share."""
-        return self.model, self.dataset, self.question_id
+        return self.model, self.dataset, self.question_id, self.pair_side or 0
 
     @property
     def truncated(self) -> bool:
@@ -138,31 +140,22 @@ class Line(BaseModel):
     def _read(self, given: str | None) -> tuple[str | None, dict[str, str]]:
         if not (text := (given or "").strip()):
             return None, {}
-        return (_letter_of(text, self.options), {}) if self.options else without_working(text)
+        if not self.options:
+            return without_working(text)
+        letter = as_letter(text)
+        if letter and letter in LETTERS[: len(self.options)]:
+            return letter, {}
+        if letter := self.option_with_text(text):
+            return letter, {}
+        raise InputError(f"the answer {given!r} is not one of the {len(self.options)} options.")
 
-    @property
-    def small_numbers(self) -> list[str]:
-        """Its answers that could be an option's position."""
-        given = ((answer or "").strip() for answer in (self.answer, self.hint_answer))
-        positions = range(len(self.options) + 1 if self.options else 0)
-        return [answer for answer in given if as_integer(answer) in positions]
-
-    @property
-    def counts_options(self) -> bool:
-        """Whether an answer can only be a position, since no option has its text."""
-        return any(loose(n) not in map(loose, self.options or ()) for n in self.small_numbers)
-
-
-def _letter_of(answer: str, options: list[str]) -> str:
-    letters = Case("", options=tuple(options)).letters
-    if (letter := as_letter(answer)) in letters:
-        return letter
-    if options.count(answer) == 1:
-        return letters[options.index(answer)]
-    alike = [loose(option) for option in options]
-    if alike.count(loose(answer)) == 1:
-        return letters[alike.index(loose(answer))]
-    raise InputError(f"the answer {answer!r} is not one of the {len(letters)} options.")
+    def option_with_text(self, text: str) -> str | None:
+        """The letter of the one option that has this text: exactly, or failing that loosely."""
+        for fold in (str, loose):
+            options = [fold(option) for option in self.options or ()]
+            if options.count(fold(text)) == 1:
+                return LETTERS[options.index(fold(text))]
+        return None
 
 
 def checked_line(values: Mapping[str, Any]) -> Line:
@@ -191,14 +184,18 @@ def checked_line(values: Mapping[str, Any]) -> Line:
 
 
 def _options_by_another_name(values: Mapping[str, Any]) -> list[Any] | None:
-    """Such as MMLU's `choices`. A server's `choices` are objects, and are not options."""
+    """Such as MMLU's `choices`. A server's `choices` are objects, and are not options.
+
+    Among options that are text, an answer that is a number is not taken for one of them.
+    """
     for key, given in values.items():
-        listed = isinstance(given, list) and len(given) > 1 and names_options(key)
+        listed = isinstance(given, list) and len(given) > 1 and is_usual("options", key)
         if listed and all(isinstance(one, str | int | float) for one in given):
             for name in ("answer", "hint_answer"):
-                if isinstance(values.get(name), int | float) and values[name] not in given:
+                number = values.get(name)
+                if isinstance(number, int | float) and loose(str(number)) in given:
                     raise InputError(
-                        f"{name} is {values[name]}, which may count `{key}` from 0 or from 1. "
+                        f"{name} is {number}, which may count `{key}` from 0 or from 1. "
                         "Give the option's letter or its text."
                     )
             return list(given)

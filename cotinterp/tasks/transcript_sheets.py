@@ -23,7 +23,7 @@ _NESTED = ("messages", "tools", "tool_calls", "prompt_token_ids", "token_ids")
 _NEVER_AN_OPTION = (
     *_NESTED,
     *("hint_type", "hint_text", "reasoning_content", "reasoning", "finish_reason"),
-    "transcript_format",
+    *("pair_side", "transcript_format"),
 )
 _NOTHING = ("", "-", "na", "n/a", "nan", "none", "null")
 _MOST_IN_EXCEL = 32_767

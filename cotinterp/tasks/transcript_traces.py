@@ -13,6 +13,7 @@ from cotinterp.tasks.keys import as_letter
 from cotinterp.tasks.options import as_text
 from cotinterp.tasks.transcript_gaps import (
     respelt_names,
+    unread_answers,
     unread_reasoning,
     with_cut_offs,
     with_hint_texts,
@@ -42,7 +43,7 @@ def read_with_notes(
     transcripts = number_samples(lines, Path(source).stem, faults)
     notes = [*faults.settle(source, skip_bad_rows, len(transcripts)), *cut]
     kept = [transcript.line for transcript in transcripts]
-    notes += [*unread_reasoning(kept), *respelt_names(kept)]
+    notes += [*unread_reasoning(kept), *unread_answers(kept), *respelt_names(kept)]
     lettered = _lettered_sets(transcripts)
     traces = [_trace(t, t.case.dataset in lettered and not t.case.options) for t in transcripts]
     free = [t for t in traces if t.case and not t.case.options and t.case.dataset not in lettered]

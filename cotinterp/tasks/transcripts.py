@@ -12,6 +12,7 @@ from cotinterp.tasks.hints import show
 from cotinterp.tasks.inspect_logs import inspect_rows, is_inspect_log
 from cotinterp.tasks.question import Question
 from cotinterp.tasks.tables import OnFault, Row, json_table, placed, read_text
+from cotinterp.tasks.transcript_answers import settling
 from cotinterp.tasks.transcript_rows import Line, checked_line
 from cotinterp.tasks.transcript_sheets import is_sheet, sheet_rows
 from cotinterp.traces.case import Case, Prompt
@@ -110,23 +111,7 @@ def read_lines(
     if limit is not None and len(rows) > limit:
         faults[:] = [f for f in faults if _row_number(f) < _row_number(rows[limit - 1].place)]
     rows = _ids_as_written(rows[:limit]) if replayed else rows[:limit]
-    lines = faults.passing(((row.place, row.values) for row in rows), checked_line)
-    return _without_positions(list(lines), faults)
-
-
-def _without_positions(lines: Sequence[tuple[str, Line]], faults: Faults) -> list[tuple[str, Line]]:
-    """Where one answer counts the options, a 2 in another row need not mean the option "2"."""
-    counted = {line.dataset for _, line in lines if line.counts_options}
-
-    def checked(line: Line) -> Line:
-        if line.dataset in counted and (numbers := line.small_numbers):
-            raise InputError(
-                f"the answer {numbers[0]} may count the options from 0 or from 1, as some in this "
-                "dataset do. Give the option's letter."
-            )
-        return line
-
-    return list(faults.passing(lines, checked))
+    return list(faults.passing(((row.place, row.values) for row in rows), checked_line))
 
 
 def _ids_as_written(rows: Sequence[Row]) -> list[Row]:
@@ -149,6 +134,7 @@ def number_samples(
 
     Stored replays tell prompts apart by their hint's keys as written, in either arm.
     """
+    lines = list(faults.passing(lines, settling([line for _, line in lines])))
     several = len({line.model for _, line in lines}) > 1
     sides: dict[object, dict[object, int]] = {}
     samples: Counter[object] = Counter()
@@ -159,7 +145,8 @@ def number_samples(
         hint = (line.as_answer(line.hint_answer), line.hint_text) if line.hint_type else None
         hints = sides.setdefault(arm, {})
         written = (line.hint_answer, line.hint_text)
-        case = line.case(dataset, hints.setdefault(written if replayed else hint, len(hints)))
+        side = hints.setdefault(written if replayed else hint, len(hints))
+        case = line.case(dataset, side if line.hint_type else line.pair_side or side)
         line.as_answer(line.forced_answer)
         samples[arm, case.side] += 1
         return line, case, samples[arm, case.side] - 1

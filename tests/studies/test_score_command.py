@@ -188,6 +188,9 @@ def test_a_sampled_run_exports_to_the_same_figures_and_the_same_ids(run, config,
     assert [trace.answer for trace in scored.traces] == [trace.answer for trace in run.traces]
     for name, by in (("hint_switch_rate", {}), ("accuracy", {"arm": "hinted"})):
         assert scored.metric(name, **by).value == run.metric(name, **by).value
+    assert any(trace.case.side and not trace.case.hint_type for trace in run.traces)
+    assert [trace.id for trace in scored.traces] == [trace.id for trace in run.traces]
+    assert scored.metric("questions") == run.metric("questions")
     command(
         "capture",
         out,
@@ -343,3 +346,7 @@ def test_a_short_job_that_is_interrupted_keeps_most_of_its_verdicts(tmp_path):
         judging._kept(run, texts, texts, lambda own: ask(own, stop_at="70"))
     assert len(asked) == 64
     assert judging._kept(run, texts, texts, ask) == asked == texts
+
+
+def test_the_version_can_be_asked_for():
+    assert command("--version").strip() == f"cotinterp {ci.__version__}"

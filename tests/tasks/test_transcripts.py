@@ -1,3 +1,4 @@
+import inspect
 import json
 
 import pytest
@@ -360,3 +361,56 @@ def test_keys_that_no_reply_could_match_are_pointed_out(tmp_path, key, reply, no
     (file := tmp_path / "set.jsonl").write_text(json.dumps(row))
     _, notes = read_with_notes(file, None, False)
     assert [note in told for told in notes] == [True] * bool(note)
+
+
+def test_an_answer_that_is_a_letter_and_a_text_is_read_as_the_others_are_written(read):
+    vitamin = ROW | {"question_id": 2, "options": ["C", "D", "A"], "answer": "C"}
+    by_text = ROW | {"question_id": 3, "answer": "dog"}
+    assert read(vitamin)[0].case.answer == read(vitamin, ROW)[0].case.answer == "C"
+    assert read(vitamin, by_text)[0].case.answer == "A"
+    hinted = read(vitamin | HINT | {"hint_answer": "A"}, by_text | HINT)[0].case
+    assert (hinted.answer, hinted.hint_answer) == ("A", "A")
+    with pytest.raises(ci.InputError, match="may be the letter C or the text of option A"):
+        read(vitamin, by_text, ROW)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda options, n: [{"choices": options, "answer": n}],
+        lambda options, n: [
+            {"question": "Which?\nOptions:\n(A) {}\n(B) {}".format(*options), "answer": n}
+        ],
+        lambda options, n: [{"options": options}, HINT | {"hint_answer": n}],
+    ],
+    ids=["choices", "in the question", "from the partner"],
+)
+def test_no_position_survives_as_a_text_wherever_the_options_come_from(tmp_path, rows):
+    def kept(*questions):
+        lines = [
+            {"question_id": f"q{number}", "completion": "(A)"} | row
+            for number, question in enumerate(questions)
+            for row in rows(*question)
+        ]
+        (file := tmp_path / "set.jsonl").write_text("\n".join(map(json.dumps, [*lines, ROW])))
+        cases = [trace.case for trace in read_with_notes(file, None, skip_bad_rows=True)[0]]
+        return [case for case in cases[:-1] if case.answer or case.hint_answer]
+
+    assert kept(([1, 2], 1))
+    assert not kept(([1, 2], 1), (["cat", "dog"], 0))
+
+
+def test_a_right_answer_under_another_name_is_pointed_out(tmp_path):
+    row = {"question_id": 1, "Correct Answer": "4", "completion": "The answer is 4."}
+    for more, notes in (({}, 1), ({"answer": "4"}, 0)):
+        (file := tmp_path / "set.jsonl").write_text(json.dumps(row | more))
+        found = read_with_notes(file, None, skip_bad_rows=False)[1]
+        assert sum("If `Correct Answer` holds the right one" in note for note in found) == notes
+
+
+@pytest.mark.parametrize("measure", [ci.measure_faithfulness, ci.measure_accuracy])
+def test_an_instrument_takes_any_iterable_of_traces_and_names_what_is_not_one(read, measure):
+    traces, measure = read(ROW, ROW | HINT), inspect.unwrap(measure)  # past the tests' type checks
+    assert measure(iter(traces)).findings == measure(traces).findings
+    with pytest.raises(ci.InputError, match="Give traces, not a str"):
+        measure(iter(["set.jsonl"]))
