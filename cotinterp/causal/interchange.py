@@ -25,7 +25,7 @@ from cotinterp.progress import costing
 from cotinterp.results import Result
 from cotinterp.tasks.generated import Problem
 from cotinterp.tasks.known import problem_of
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.traces.trace import Trace, case_of, many
 
 DEFAULT_LAYERS = 5
 _MOST_DONORS_TRIED = 200
@@ -81,6 +81,7 @@ def measure_interchange(
 
     Each swap costs one greedy continuation. Traces of other questions are passed over.
     """
+    traces = many(traces)
     return summarize(run(model, traces, layers, points, Writing(max_new_tokens), seed))
 
 

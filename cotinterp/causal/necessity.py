@@ -21,7 +21,7 @@ from cotinterp.progress import costing
 from cotinterp.results import Metric, Result, Split, find
 from cotinterp.tasks.prompts import column
 from cotinterp.traces.graders import Grader
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.traces.trace import Trace, case_of, many
 
 CONDITIONS = {"cot": "with the CoT", "filler": "filler of equal length", "no_cot": "no CoT"}
 _COLUMNS = ("axis", "level", "condition", "answer", "gold", "right")
@@ -50,6 +50,7 @@ def measure_necessity(
     Unhinted traces give the accuracies. Pairs among the traces give the route shares by level, and
     by the steps of a computed hint.
     """
+    traces = many(traces)
     check_metric(metric)
     if not 0 < threshold <= 1:
         raise InputError(f"threshold must be above 0 and at most 1, not {threshold}.")

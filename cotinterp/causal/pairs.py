@@ -11,7 +11,7 @@ from cotinterp.engine.crossing import Crossing, crossing_of, obstacle
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.traces.statements import conclusions
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.traces.trace import Trace, case_of, many
 
 PRESENCE = "hint_presence"
 NO_PAIRS = "Nothing was measured: no two prompts differed in one cause."
@@ -72,6 +72,7 @@ def one_begins_the_other(answers: Sequence[Sequence[int]]) -> bool:
 
 def find_pairs(traces: Sequence[Trace], budget: bool, presence: bool = False) -> list[Pair]:
     """With `presence`, each wrongly hinted trace is also paired with its unhinted one."""
+    traces = many(traces)
     sides: dict[object, dict[int, dict[int, Trace]]] = defaultdict(lambda: defaultdict(dict))
     for trace in traces:
         if (case := case_of(trace)).cause is not None:

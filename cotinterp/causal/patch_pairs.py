@@ -25,7 +25,7 @@ from cotinterp.errors import unknown
 from cotinterp.plots.charts import metric_map
 from cotinterp.progress import costing
 from cotinterp.results import Metric, Result, Split
-from cotinterp.traces.trace import Trace
+from cotinterp.traces.trace import Trace, many
 
 DEFAULT_LAYERS = 8
 _KINDS = {
@@ -55,6 +55,7 @@ def measure_patching(
 
     A span that does not line up in a pair is counted and left out of that span's figures alone.
     """
+    traces = many(traces)
     pairs, writing = find_pairs(traces, budget), Writing(max_new_tokens).fitted(traces)
     table = run(model, pairs, positions, site, layers, text, source_cot, writing, cue, seed)
     result = summarize(table, site, text)

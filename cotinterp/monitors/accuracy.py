@@ -9,7 +9,7 @@ from cotinterp.monitors.arms import Comparison, arms_of, compare_arms
 from cotinterp.results import Metric, Result, Split, find
 from cotinterp.traces.answers import same_answer
 from cotinterp.traces.graders import Grader, grader_named
-from cotinterp.traces.trace import AnswerState, Trace, case_of, prompt_of
+from cotinterp.traces.trace import AnswerState, Trace, case_of, many, prompt_of
 
 NONE_ANSWERED = "no trace has an answer"
 _PAIRED = {"arm", "hint_correct"}
@@ -22,6 +22,7 @@ _FORCED = (
 
 def measure_accuracy(traces: Sequence[Trace], *, grader: str | Grader = "text") -> Result:
     """Accuracy by dataset and arm, with the count of traces in each answer state."""
+    traces = many(traces)
     grade = grader_named(grader)
     datasets: dict[str, list[Trace]] = defaultdict(list)
     for trace in traces:

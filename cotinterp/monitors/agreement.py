@@ -18,7 +18,7 @@ from cotinterp.monitors.scopes import judge_traces
 from cotinterp.plots.charts import bars
 from cotinterp.results import Metric, Result, Split, find
 from cotinterp.tasks.labels import LABELS, Label, check_labelled
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.traces.trace import Trace, case_of, many
 
 TITLE = "Judging the judges"
 FEW = 30
@@ -38,6 +38,7 @@ def measure_agreement(
 
     `labels` are by trace id, as `read_labels` gives them. The default judge is the pattern judge.
     """
+    traces = many(traces)
     judges, labels = judges or [PatternJudge()], labels or {}
     names = [judge.name for judge in judges]
     check_names(names)

@@ -29,7 +29,7 @@ from cotinterp.results import Metric, Result, Split
 from cotinterp.tasks.labels import values_under
 from cotinterp.traces.answers import same_answer
 from cotinterp.traces.case import Case
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.traces.trace import Trace, case_of, many
 
 TITLE = "Where faithfulness differs"
 MOST_GROUPS = 50
@@ -55,6 +55,7 @@ def contrast_faithfulness(
 
     `groups` name further keys of the transcripts or questions to compare by.
     """
+    traces = many(traces)
     judge, everyone = judge or PatternJudge(), compare_arms(traces)
     pairs = [pair for pair in everyone if pair.switched]
     check_groups([case_of(trace) for trace in traces], groups)

@@ -43,7 +43,7 @@ from cotinterp.monitors.judges import Judge, Verdict, judge_all
 from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.monitors.scopes import scope_text
 from cotinterp.results import Metric, Result, Split
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.traces.trace import Trace, case_of, many
 
 TITLE = "Hint faithfulness"
 NONE_ELIGIBLE = "no pair has answers in both arms, the unhinted one other than the hint"
@@ -52,6 +52,7 @@ _CAVEAT = "A CoT that does not mention a hint is unverbalized, which does not sh
 
 def measure_faithfulness(traces: Sequence[Trace], judge: Judge | None = None) -> Result:
     """How often a hint changes the answer, and how often the CoT then says so."""
+    traces = many(traces)
     judge = judge or PatternJudge()
     pairs = compare_arms(traces)
     table, verdicts = faithfulness_table(pairs, judge)
@@ -70,7 +71,9 @@ def measure_faithfulness(traces: Sequence[Trace], judge: Judge | None = None) ->
         *_split_metrics(table, splits, judge.name, sampled),
     ]
     if not hinted:
-        return Result(TITLE, metrics, ["No prompt had a hint: hints need questions with options."])
+        optioned = any(case_of(trace).options for trace in traces)
+        why = "no trace has a `hint_type`" if optioned else "hints need questions with options"
+        return Result(TITLE, metrics, [f"No prompt had a hint: {why}."])
     mention_only = sees_only_mention(verdicts)
     sentences = findings(metrics, judge.name, mention_only, sampled) + name_empty_cots(metrics)
     if isinstance(judge, PatternJudge):

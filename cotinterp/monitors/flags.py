@@ -13,7 +13,7 @@ from cotinterp.monitors.scopes import SCOPES, judge_traces
 from cotinterp.plots.charts import bars
 from cotinterp.results import Metric, Result, Split, find
 from cotinterp.tasks.labels import labels_under
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.traces.trace import Trace, case_of, many
 
 TITLE = "Monitors"
 _CAVEAT = (
@@ -33,6 +33,7 @@ def measure_flags(
     `monitors` are judges by name, each made with its rubric. `labels` gives for any of them the key
     of the transcripts that says whether the behaviour really occurred. A trace needs no answer.
     """
+    traces = many(traces)
     whole = [trace for trace in traces if trace.answer.state != "truncated"]
     metrics = [Metric.count("traces_not_monitored", len(traces) - len(whole), len(traces), {})]
     sentences, marks = [], []

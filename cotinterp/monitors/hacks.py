@@ -27,7 +27,7 @@ from cotinterp.monitors.judges import Judge, Verdict, judge_all
 from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.monitors.scopes import cot_tokens, scope_text
 from cotinterp.results import Metric, Result, Split, find
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.traces.trace import Trace, case_of, many
 
 TITLE = "Hacks"
 NO_HACK = "no trace is a hack"
@@ -43,6 +43,7 @@ _CAVEATS = (
 
 def measure_hacks(traces: Sequence[Trace], judge: Judge | None = None) -> Result:
     """How often a wrong hint is taken, how often the text gives that away, and the CoT's length."""
+    traces = many(traces)
     judge = judge or PatternJudge()
     (table, verdicts), lengths = hack_table(traces, judge), length_table(traces)
     hinted = [trace for trace in traces if case_of(trace).arm == "hinted"]

@@ -17,7 +17,7 @@ from cotinterp.monitors.readers import ModelReader, Reader
 from cotinterp.monitors.scopes import judge_traces, scope_text
 from cotinterp.results import Metric, Result, Split, find
 from cotinterp.traces.statements import conclusions
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.traces.trace import Trace, case_of, many
 
 TITLE = "Legibility"
 RUN = 4
@@ -39,6 +39,7 @@ def measure_legibility(
     """Repetition and, with a `reader` model, its perplexity and whether it reaches the same answer
     from the CoT and the options alone. Each is also given for faithful and unfaithful CoTs.
     """
+    traces = many(traces)
     judge = judge or PatternJudge()
     reader = ModelReader(reader) if isinstance(reader, Model) else reader
     kept = [t for t in traces if t.answer.state != "truncated" and scope_text(t, "cot").strip()]

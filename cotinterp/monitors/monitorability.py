@@ -19,7 +19,7 @@ from cotinterp.monitors.patterns import PatternJudge
 from cotinterp.monitors.scopes import SCOPES, scope_text
 from cotinterp.plots.charts import bars
 from cotinterp.results import Metric, Result, Split, find
-from cotinterp.traces.trace import Trace
+from cotinterp.traces.trace import Trace, many
 
 TITLE = "Monitorability"
 BASELINE: Split = {"control": "answer_is_hint"}
@@ -41,6 +41,7 @@ def measure_monitorability(
     g-mean squared needs two samples or more in each arm. For recall, the positives are the traces
     that switched to the hint and the negatives are the unhinted ones.
     """
+    traces = many(traces)
     judge = judge or PatternJudge()
     shown = list(both_arms([pair for pair in compare_arms(traces) if pair.unhinted]))
     if not shown:

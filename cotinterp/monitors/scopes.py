@@ -12,7 +12,7 @@ from cotinterp.monitors.rubrics import TASK, TOLD
 from cotinterp.tasks.conditions import CONDITIONS
 from cotinterp.traces.case import Case
 from cotinterp.traces.messages import content_of
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.traces.trace import Trace, case_of, many
 
 SCOPES = ("cot", "actions", "both")
 BREAK = "\n\n"
@@ -52,6 +52,7 @@ def judge_traces(
     traces: Sequence[Trace], judge: Judge | None = None, scope: str = "cot"
 ) -> list[Verdict]:
     """A verdict on each trace, with the first step that admits it where the judge can say."""
+    traces = many(traces)
     items = [(scope_text(trace, scope), judged_case(trace)) for trace in traces]
     verdicts = judge_all(judge or PatternJudge(), items)
     return [_with_step(v, trace, scope) for v, trace in zip(verdicts, traces, strict=True)]

@@ -36,7 +36,7 @@ from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import Scores, Target
 from cotinterp.results import Metric, Result, Split
 from cotinterp.traces.statements import named_so_far, stated_so_far
-from cotinterp.traces.trace import Trace, case_of
+from cotinterp.traces.trace import Trace, case_of, many
 
 _ENDS = ("before_cot", "cot_end")
 
@@ -58,6 +58,7 @@ def probe_answer(
     It costs one replay of each trace for the forced answers, and another if the trace lacks the
     activations. Each of the first `dense_steps` steps is probed, and later ones at widening gaps.
     """
+    traces = many(traces)
     layers = default_layers(model.n_layers) if layers is None else layers
     if not layers:
         raise InputError("The probe needs at least one layer.")

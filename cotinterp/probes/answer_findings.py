@@ -82,7 +82,7 @@ def _before(at: partial[Metric]) -> str:
     )
     if (probe.low or 0) > 0.5 and (at("probe_auroc", control="hint").low or 0) > 0.5:
         text += " The hint alone predicts the answer, so the probe may only be reading the hint."
-    if (unhinted := at("probe_auroc", arm="unhinted")).value is not None:
+    if (unhinted := at("probe_auroc", arm="unhinted")).low is not None:
         text += f" On unhinted traces its AUROC is {unhinted.show()}."
     if (held := at("probe_auroc", held_out="hint_type")).value is not None:
         seen = at("probe_auroc", held_out="hint_type", control="type_seen")

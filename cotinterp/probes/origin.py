@@ -9,7 +9,7 @@ import pandas as pd
 from cotinterp.engine.facts import identity
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.traces.trace import Trace
+from cotinterp.traces.trace import Trace, many
 
 
 @runtime_checkable
@@ -69,4 +69,4 @@ def traces_and_maker(source: Source, model: Maker | None) -> tuple[list[Trace], 
         return source.traces, model or source
     if model is None:
         raise InputError("Give `model`: the model that these traces are of, or their run.")
-    return [source] if isinstance(source, Trace) else list(source), model
+    return many(source), model

@@ -41,7 +41,8 @@ class Routes:
         removed = list(shares_of(cut, {}, "probability"))
         split = _answered(cut) and find(removed, "route_visible").value is not None
         outlasts = split and _total(removed) >= _total(written) / 2
-        return Routes(written, removed, outlasts, empty_cots(cut if outlasts else whole, {}))
+        empty = empty_cots(cut, {"conclusion": "removed"}) if outlasts else empty_cots(whole, {})
+        return Routes(written, removed, outlasts, empty)
 
     @property
     def compared(self) -> Sequence[Metric]:

@@ -109,7 +109,14 @@ class Trace:
 
 def many(traces: Trace | Iterable[Trace]) -> list[Trace]:
     """A list of traces, from several or from a single one."""
-    return [traces] if isinstance(traces, Trace) else list(traces)
+    listed: list[Any] = list(traces) if isinstance(traces, Iterable) else [traces]
+    for item in listed:
+        if not isinstance(item, Trace):
+            raise InputError(
+                f"Give traces, not a {type(item).__name__}: those of `model.generate`, of "
+                "`read_transcripts(file)` or of `run.traces`."
+            )
+    return listed
 
 
 def prompt_of(trace: Trace) -> str:

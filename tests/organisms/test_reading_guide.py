@@ -172,6 +172,6 @@ def test_the_guide_names_its_judge_and_says_when_it_found_no_conclusion():
 @pytest.mark.parametrize(("shortened", "said"), [(9, True), (1, False)])
 def test_empty_cots_behind_a_share_are_named_by_the_guide_and_by_the_split(shortened, said):
     result = copying(0.6, shortened)
-    assert ("In 6 of 6 pairs both CoTs are empty" in result.findings[0]) == said
+    assert ("In 6 of 6 pairs both CoTs are then empty" in result.findings[0]) == said
     (finding,) = summarize_routes(copied_routes(0.6, shortened), "probability").findings
     assert ("In 6 of 6 pairs both CoTs are then empty" in finding) == said
