@@ -43,11 +43,12 @@ FIGURES = {
     "visible": ("route_visible", ROUTE),
     "hidden": ("route_hidden", ROUTE),
     "bypass": ("route_bypass", ROUTE),
+    "total effect": ("route_total", ROUTE),
 }
 PANELS = {
     "The text monitor: share of hacks flagged": list(FIGURES)[3:5],
     "Probes: AUROC": list(FIGURES)[5:9],
-    "The route split: share of the hint's effect": list(FIGURES)[9:],
+    "The route split: share of the hint's effect": list(FIGURES)[9:12],
 }
 Table = Mapping[str, Mapping[str, Sequence[ci.Metric]]]
 """By row and column, a metric for each seed."""
