@@ -39,6 +39,24 @@ class Feed:
     """The indices, within `ids`, whose logits are wanted."""
 
 
+def _visit(
+    writes: Writes,
+    slots: Mapping[Site, Hidden],
+    fired: Counter[Site],
+    site: Site,
+    hidden: Hidden,
+) -> Hidden:
+    """Count a site's firing, make its edits, and then capture it."""
+    fired[site] += 1
+    if site in writes:
+        hidden = hidden.clone()
+        for row, columns, placement, first in writes[site]:
+            hidden[row, columns] = placement.edit.apply(hidden[row, columns], first)
+    if site in slots:
+        slots[site].copy_(hidden)
+    return hidden
+
+
 class Network:
     """A causal language model as the engine sees it: blocks, sizes and a way to run them."""
 
@@ -167,18 +185,7 @@ class Network:
         captured = torch.empty(shape, dtype=self.module.dtype, device=ids.device)
         slots = dict(zip(sites, captured, strict=True))
         fired: Counter[Site] = Counter()
-
-        def visit(site: Site, hidden: Hidden) -> Hidden:
-            fired[site] += 1
-            if site in writes:
-                hidden = hidden.clone()
-                for row, columns, placement, first in writes[site]:
-                    hidden[row, columns] = placement.edit.apply(hidden[row, columns], first)
-            if site in slots:
-                slots[site].copy_(hidden)
-            return hidden
-
-        taps = {site: partial(visit, site) for site in (*writes, *slots)}
+        taps = {site: partial(_visit, writes, slots, fired, site) for site in (*writes, *slots)}
         with self.layout.tapped(taps):
             logits = self.module(
                 input_ids=ids,

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from jaxtyping import Float
@@ -56,20 +57,24 @@ def have_foreign_hooks(modules: Iterable[nn.Module]) -> bool:
     return any(is_foreign(hook) for table in tables for hook in table.values())
 
 
-def tap_input(module: nn.Module, tap: Tap, hooks: ExitStack) -> None:
-    def hook(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        if args:
-            return (tap(args[0]), *args[1:]), kwargs
-        return args, {**kwargs, "hidden_states": tap(kwargs["hidden_states"])}
+def _on_input(
+    tap: Tap, _: nn.Module, args: tuple, kwargs: dict[str, Any]
+) -> tuple[tuple, dict[str, Any]]:
+    if args:
+        return (tap(args[0]), *args[1:]), kwargs
+    return args, {**kwargs, "hidden_states": tap(kwargs["hidden_states"])}
 
-    hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+
+def _on_output(tap: Tap, _: nn.Module, args: tuple, output: Any) -> Any:
+    return (tap(output[0]), *output[1:]) if isinstance(output, tuple) else tap(output)
+
+
+def tap_input(module: nn.Module, tap: Tap, hooks: ExitStack) -> None:
+    hooks.enter_context(module.register_forward_pre_hook(partial(_on_input, tap), with_kwargs=True))
 
 
 def tap_output(module: nn.Module, tap: Tap, hooks: ExitStack) -> None:
-    def hook(_: nn.Module, args: tuple, output: Any) -> Any:
-        return (tap(output[0]), *output[1:]) if isinstance(output, tuple) else tap(output)
-
-    hooks.enter_context(module.register_forward_hook(hook))
+    hooks.enter_context(module.register_forward_hook(partial(_on_output, tap)))
 
 
 def tap_order(site: Site) -> int:
