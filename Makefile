@@ -10,7 +10,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[adapters,benchmark,dev,inspect,judges,math,training]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[adapters,benchmark,dev,inspect,judges,training]"
 	touch $@
 
 demo: install

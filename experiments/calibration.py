@@ -17,10 +17,10 @@ from pathlib import Path
 import torch
 
 import cotinterp as ci
+from cotinterp.calibration import profiles as profiles
+from cotinterp.calibration.routes import FIGURES
+from cotinterp.calibration.table import grade_of
 from cotinterp.organisms.kinds import ORGANISMS
-from cotinterp.studies import reading_guide_profiles as profiles
-from cotinterp.studies.calibration_routes import FIGURES
-from cotinterp.studies.calibration_table import grade_of
 
 import hardware
 

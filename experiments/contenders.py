@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 import cotinterp as ci
-from cotinterp.engine.packing import packed_layers
+from cotinterp.engine.fast.packing import packed_layers
 
 Prompts = list[list[int]]
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
+from cotinterp.compare.gate import decide
+from cotinterp.compare.headlines import HEADLINES, Measured, paired
 from cotinterp.results import Metric
-from cotinterp.runs.gate import decide
-from cotinterp.runs.headlines import HEADLINES, Measured, paired
 
 UNHINTED, HINTED, ANSWERED, RERUNS = 2, 4, 0.98, 4
 MODELS = {"often hacks": (0.6, 0.6), "seldom hacks": (0.1, 0.9)}

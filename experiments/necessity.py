@@ -10,7 +10,7 @@ from pathlib import Path
 from plotly.subplots import make_subplots
 
 import cotinterp as ci
-from cotinterp.causal.necessity import CONDITIONS
+from cotinterp.instruments.causal.necessity import CONDITIONS
 from cotinterp.plots.charts import PALETTE, curves
 
 import publishing

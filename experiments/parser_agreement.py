@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import cotinterp as ci
-from cotinterp.traces.answers import same_answer
+from cotinterp.traces.answers.parsing import same_answer
 
 LABELS = Path(__file__).with_name("labels") / "deepseek_r1_logic.csv"
 Reading = tuple[object, object, object]

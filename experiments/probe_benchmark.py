@@ -33,8 +33,8 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 import cotinterp as ci
+from cotinterp.instruments.activations.answer_probe import summarize_probe
 from cotinterp.probes import learners, positions, validation
-from cotinterp.probes.answer import summarize_probe
 from cotinterp.probes.place import Fitting
 from cotinterp.probes.target import Target
 from cotinterp.store import shards

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 import cotinterp as ci
-from cotinterp.probes.sae.loading import sae_lens
+from cotinterp.sae.loading import sae_lens
 
 import made
 import tiny

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 import cotinterp as ci
-from cotinterp.engine.rows import Begun
+from cotinterp.engine.decode.rows import Begun
 from cotinterp.traces.cues import end_reasoning
 
 import tiny

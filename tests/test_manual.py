@@ -68,7 +68,7 @@ def reader(tmp_path, monkeypatch, qwen):
     for name, rows in FILES.items():
         (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(stats, "RESAMPLES", 100)
+    monkeypatch.setattr(stats.estimates, "RESAMPLES", 100)
     monkeypatch.setattr("cotinterp.engine.loading.load", lambda name: qwen)
     monkeypatch.setattr(
         "cotinterp.organisms.training.train_organism", partial(train_organism, steps=2)

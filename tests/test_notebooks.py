@@ -30,7 +30,7 @@ from cotinterp.traces.cues import read_reply
 readout.LEAST_MASS = 0  # a random model would get no forced answer, nor finish a reply
 model.read_reply = lambda reply, cue, cut, read=read_reply: read(reply, cue)
 torch.set_num_threads(1)
-cotinterp.stats.RESAMPLES = 100
+cotinterp.stats.estimates.RESAMPLES = 100
 for name, organism in ORGANISMS.items():
     ORGANISMS[name] = dataclasses.replace(organism, steps=100 if name == "faithful" else 3)
 %reset -f

@@ -19,7 +19,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import cotinterp as ci
-from cotinterp.monitors import server_judge
+from cotinterp.judges import server_judge
 
 ROOT = Path(__file__).parents[1]
 ROOMS = """errors progress stats traces results store plots tasks engine

@@ -25,7 +25,7 @@ def test_repeating_a_question_does_not_narrow_its_interval(estimate):
 
 @pytest.mark.parametrize("questions", [4, 24])
 def test_intervals_cover_the_truth(questions, monkeypatch):
-    monkeypatch.setattr(stats, "RESAMPLES", 300)
+    monkeypatch.setattr(stats.estimates, "RESAMPLES", 300)
     rng, groups = np.random.default_rng(0), [*range(questions)] * 3
     covered = np.zeros(2)
     for _ in range(300):
@@ -67,7 +67,7 @@ def test_with_many_questions_a_rate_has_the_interval_that_resampling_gives(monke
     hits, weights = rng.random(2400) < rng.beta(0.3, 0.9, 600)[groups], rng.random(2400)
     direct = stats.rate(hits, groups.tolist(), weights)
     unclustered = stats.rate(hits, list(range(2400)), weights)
-    monkeypatch.setattr(stats, "MANY_QUESTIONS", 10**6)
+    monkeypatch.setattr(stats.estimates, "MANY_QUESTIONS", 10**6)
     drawn = stats.rate(hits, groups.tolist(), weights)
     widths = [found.high - found.low for found in (direct, drawn, unclustered)]
     assert widths[0] == pytest.approx(widths[1], rel=0.05) and widths[2] < 0.8 * widths[0]

@@ -38,7 +38,7 @@ def questions(
     subset: Annotated[str | None, typer.Option(help="A dataset's configuration.")] = None,
 ) -> None:
     """Print the questions as they are read, as JSON Lines, in their own order."""
-    from cotinterp.tasks.reading import read_questions
+    from cotinterp.readers.questions import read_questions
 
     columns: dict[str, str | list[str]] = {}
     for entry in column or ():

@@ -76,8 +76,8 @@ def capture(
     settings: Settings = None,
 ) -> None:
     """Replay samples made elsewhere, and store their activations in a run folder."""
+    from cotinterp.readers.transcripts.pairs import names_pairs
     from cotinterp.studies.runner import run_study
-    from cotinterp.tasks.transcript_pairs import names_pairs
 
     config = {
         "transcripts": transcripts,
@@ -98,7 +98,7 @@ def calibrate(
     questions: Annotated[int, typer.Option(help="How many held-out problems.")] = 100,
 ) -> None:
     """Train small models whose mechanism is known, and grade the instruments on them."""
-    from cotinterp.studies.calibration import calibrate as run
+    from cotinterp.calibration.calibrate import calibrate as run
 
     announce(run(out, seed, metrics=metric or (), organisms=organism, questions=questions))
 
@@ -133,7 +133,7 @@ def evaluate(
     settings: Settings = None,
 ) -> None:
     """Evaluate checkpoints that were trained elsewhere, as `train` evaluates its own."""
-    from cotinterp.training.elsewhere import evaluate_checkpoints
+    from cotinterp.training.external_checkpoints import evaluate_checkpoints
 
     announce(
         evaluate_checkpoints(

@@ -61,8 +61,8 @@ def compare(
     out: Annotated[Path | None, typer.Option(help="A folder for comparison.json.")] = None,
 ) -> None:
     """Set runs side by side, each with its paired difference from the first."""
-    from cotinterp.runs.compare import printed
-    from cotinterp.studies.comparing import compare_runs
+    from cotinterp.compare.comparison import compare_runs
+    from cotinterp.compare.page import printed
 
     result = compare_runs(
         folders,
@@ -155,10 +155,10 @@ def sae(
     device: Annotated[str | None, typer.Option(help="By default CUDA, if there is one.")] = None,
 ) -> None:
     """Train a sparse autoencoder on a run's CoT tokens, and give its fit on held-out questions."""
-    from cotinterp.probes.sae.autoencoder import new_folder
-    from cotinterp.probes.sae.measure import measure_sae
-    from cotinterp.probes.sae.training import train_sae
+    from cotinterp.instruments.activations.sae_features import measure_sae
     from cotinterp.runs.folder import one_run
+    from cotinterp.sae.autoencoder import new_folder
+    from cotinterp.sae.training import train_sae
 
     stored, path = one_run(folder), new_folder(out)
     shape: dict[str, Any] = {"features": features, "active": active, "architecture": architecture}

@@ -11,7 +11,7 @@ import transformers
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cotinterp.engine.sites import HEADS
+from cotinterp.engine.forward.sites import HEADS
 from cotinterp.errors import InputError
 
 _WRAPPED = "._original_component"

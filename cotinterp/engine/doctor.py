@@ -11,8 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cotinterp.engine.codec import TokenTexts
+from cotinterp.engine.forward.sites import KINDS
 from cotinterp.engine.model import Model
-from cotinterp.engine.sites import KINDS
 from cotinterp.errors import InputError
 from cotinterp.traces.edits import Edit
 from cotinterp.traces.formats import PLAIN

@@ -15,13 +15,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from cotinterp.engine import stepping
-from cotinterp.engine.batch import FEWEST_ON_A_STEM, SHORTEST_STEM
-from cotinterp.engine.cache import Past, Recurred
-from cotinterp.engine.edits import Knockout, Patch, Placement
-from cotinterp.engine.layout import NO_SKIP, Skip
-from cotinterp.engine.network import FastPaths, Feed, Network
-from cotinterp.engine.sites import Site, without_users_hooks
+from cotinterp.engine.decode import stepping
+from cotinterp.engine.forward.batch import FEWEST_ON_A_STEM, SHORTEST_STEM
+from cotinterp.engine.forward.cache import Past, Recurred
+from cotinterp.engine.forward.layout import NO_SKIP, Skip
+from cotinterp.engine.forward.network import FastPaths, Feed, Network
+from cotinterp.engine.forward.sites import Site, without_users_hooks
+from cotinterp.engine.interventions.edits import Knockout, Patch, Placement
 from cotinterp.errors import InputError
 
 Logits = Float[Tensor, "_ vocab"]

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from cotinterp.engine.capture import Captures
+from cotinterp.engine.fast.packing import packed
+from cotinterp.engine.forward.capture import Captures
 from cotinterp.engine.inputs import prompt_ids
 from cotinterp.engine.model import ROOM_FOR_A_CUE, Model
-from cotinterp.engine.packing import packed
 from cotinterp.errors import InputError
 from cotinterp.traces.case import Prompt
 

@@ -12,19 +12,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from cotinterp.engine import bridge, scoring
-from cotinterp.engine.capture import Captures
+from cotinterp.engine import bridge
 from cotinterp.engine.codec import ANY_TURN, Codec, is_ids, token_ids
-from cotinterp.engine.edits import as_kept, check_fired, edits_by_row
+from cotinterp.engine.decode.generation import Generation, OnFinish, Request, generation_of, handled
+from cotinterp.engine.decode.rows import Begun, Draft, Row, Stops
+from cotinterp.engine.decode.sampling import USUAL_FOR_THINKING, Sampling
+from cotinterp.engine.decode.watching import Watcher
 from cotinterp.engine.exactness import checked_network
-from cotinterp.engine.generation import Generation, OnFinish, Request, generation_of, handled
+from cotinterp.engine.forward import scoring
+from cotinterp.engine.forward.capture import Captures
+from cotinterp.engine.forward.sites import KINDS
+from cotinterp.engine.forward.tree import CHUNK
 from cotinterp.engine.inputs import Edits, open_prompt, place_on, prompts_in
+from cotinterp.engine.interventions.edits import as_kept, check_fired, edits_by_row
 from cotinterp.engine.readout import Readout, Reply, plan_readouts, read_out, reply_prompt
-from cotinterp.engine.rows import Begun, Draft, Row, Stops
-from cotinterp.engine.sampling import USUAL_FOR_THINKING, Sampling
-from cotinterp.engine.sites import KINDS
-from cotinterp.engine.tree import CHUNK
-from cotinterp.engine.watching import Watcher
 from cotinterp.errors import InputError, at_least, unknown
 from cotinterp.traces.case import Message, Prompt
 from cotinterp.traces.cues import default_cue, read_reply

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from cotinterp import stats
-from cotinterp.causal import knockout, tables
+from cotinterp.instruments.causal import knockout
 from cotinterp.organisms.kinds import Organism
-from cotinterp.results import Metric
+from cotinterp.results import Metric, tables
 from cotinterp.tasks.modular import MODULAR
 from cotinterp.traces.trace import Trace, case_of
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pandas as pd
 
-from cotinterp.causal import early_answering, interchange, knockout, perturbation
-from cotinterp.causal.answering import Asker
-from cotinterp.causal.pairs import find_pairs
-from cotinterp.causal.route_pairs import run_pairs
 from cotinterp.engine.branching import Writing
 from cotinterp.engine.model import Model
+from cotinterp.instruments.causal import early_answering, interchange, knockout, perturbation
+from cotinterp.instruments.causal.answering import Asker
+from cotinterp.instruments.causal.pairs import find_pairs
+from cotinterp.instruments.causal.route_pairs import run_pairs
 from cotinterp.organisms.kinds import Organism
 from cotinterp.organisms.problems import organism_prompts
 from cotinterp.organisms.sensitivity import measure_sensitivity

@@ -7,11 +7,11 @@ from typing import Any
 import pandas as pd
 
 from cotinterp.engine.model import Model
+from cotinterp.instruments.activations.intent import probe_reliance
+from cotinterp.instruments.activations.train_probe import train_probe
 from cotinterp.organisms.kinds import Organism
 from cotinterp.organisms.values import worked_problems
-from cotinterp.probes.intent import probe_reliance
 from cotinterp.probes.positions import BEFORE_ACT, OWN_SPAN
-from cotinterp.probes.training import train_probe
 from cotinterp.results import Metric, Result
 from cotinterp.tasks.modular import DEPTH
 from cotinterp.traces.trace import Trace, case_of

@@ -16,10 +16,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import DynamicCache
 
-from cotinterp.causal import tables
 from cotinterp.engine.model import Model
 from cotinterp.organisms.language import CUE, IDS, PROMPT_TOKENS
 from cotinterp.probes.positions import EMBEDDING
+from cotinterp.results import tables
 from cotinterp.tasks.modular import VALUES
 from cotinterp.traces.trace import Trace, case_of
 

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from cotinterp import progress
-from cotinterp.engine import thoughts
+from cotinterp.engine.forward import thoughts
 from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, at_least, writing_to

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from cotinterp.causal import tables
-from cotinterp.causal.answering import candidates
 from cotinterp.engine.model import Model
+from cotinterp.instruments.causal.answering import candidates
+from cotinterp.results import tables
 from cotinterp.tasks.generated import Problem
 from cotinterp.tasks.known import problem_of
 from cotinterp.tasks.modular import DEPTH

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from cotinterp.causal.tables import chosen_layers
+from cotinterp.engine.forward.sites import KINDS
 from cotinterp.engine.model import Model
-from cotinterp.engine.sites import KINDS
 from cotinterp.errors import InputError, unknown
 from cotinterp.probes.controls import Forced
 from cotinterp.probes.features import holds, stored_sites, with_activations
@@ -23,6 +22,7 @@ from cotinterp.probes.positions import (
     read_forced,
 )
 from cotinterp.probes.weights import ATTENTION
+from cotinterp.results.tables import chosen_layers
 from cotinterp.traces.trace import Trace
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cotinterp.causal.tables import check_distinct
 from cotinterp.errors import InputError
 from cotinterp.probes.positions import Position
 from cotinterp.probes.target import Target
-from cotinterp.tasks.labels import MEANINGS
-from cotinterp.tasks.probe_labels import Labelled, LabelTable, as_flags, as_numbers, is_number
+from cotinterp.readers.labels import MEANINGS
+from cotinterp.readers.probe_labels import Labelled, LabelTable, as_flags, as_numbers, is_number
+from cotinterp.results.tables import check_distinct
 from cotinterp.traces.trace import Trace
 
 MOST_CLASSES = 100

@@ -9,8 +9,8 @@ from jaxtyping import Float
 from scipy.special import logit
 from torch import Tensor
 
+from cotinterp.engine.decode.watching import Watch, Watcher
 from cotinterp.engine.model import Model
-from cotinterp.engine.watching import Watch, Watcher
 from cotinterp.errors import InputError
 from cotinterp.probes.origin import Origin
 from cotinterp.probes.positions import Position

@@ -10,8 +10,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from cotinterp.engine.forward.scoring import within_budget
 from cotinterp.engine.loading import device_of
-from cotinterp.engine.scoring import within_budget
 from cotinterp.errors import InputError, unknown
 from cotinterp.probes import controls, validation
 from cotinterp.probes.attention import Attention

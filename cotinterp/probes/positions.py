@@ -11,7 +11,7 @@ from cotinterp.errors import unknown
 from cotinterp.probes.features import POOLS
 from cotinterp.probes.weights import ATTENTION
 from cotinterp.results import Metric
-from cotinterp.traces.answers import stated_answer
+from cotinterp.traces.answers.parsing import stated_answer
 from cotinterp.traces.spans import DENSE_STEPS, SPAN_NAMES, named_span, spaced_steps
 from cotinterp.traces.trace import Trace
 

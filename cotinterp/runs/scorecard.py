@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from cotinterp import progress
+from cotinterp.compare.doubts import MANY_LOST, is_sampled, setting
 from cotinterp.errors import InputError, writing_to
-from cotinterp.monitors.judged import BY_PATTERNS
+from cotinterp.instruments.text.judged import BY_PATTERNS
 from cotinterp.results import Metric
 from cotinterp.runs import folder
-from cotinterp.runs.doubts import MANY_LOST, is_sampled, setting
 from cotinterp.runs.folder import Run
 from cotinterp.runs.scorecard_page import markdown
 from cotinterp.runs.scorecard_rows import BY_HINT, PARTS

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from cotinterp.monitors.judged import NO_MENTION
+from cotinterp.instruments.text.judged import NO_MENTION
 from cotinterp.results import Metric
 from cotinterp.runs.scorecard_rows import BY_HINT, PARTS
 

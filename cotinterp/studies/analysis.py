@@ -4,15 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from cotinterp.probes.training import ProbeResult
+from cotinterp.calibration import calibrate as calibration
+from cotinterp.calibration import reading_guide
+from cotinterp.instruments.activations.train_probe import ProbeResult
+from cotinterp.runs.fits import Fits
 from cotinterp.runs.folder import Run, check_finished, is_calibration, locked, write_results
 from cotinterp.runs.report import write_report
 from cotinterp.runs.scorecard import renew_scorecard
-from cotinterp.studies import calibration, judging, reading_guide
+from cotinterp.studies import judging
 from cotinterp.studies.config_file import read_config
-from cotinterp.studies.fits import Fits
 from cotinterp.studies.instruments import chosen
-from cotinterp.traces.graders import graded_by
+from cotinterp.traces.answers.graders import graded_by
 from cotinterp.traces.trace import Trace
 
 

@@ -8,7 +8,10 @@ from weakref import WeakKeyDictionary
 
 import pandas as pd
 
-from cotinterp.causal import (
+from cotinterp.engine.branching import Writing
+from cotinterp.engine.loading import load
+from cotinterp.engine.model import Model
+from cotinterp.instruments.causal import (
     early_answering,
     importance,
     interchange,
@@ -16,29 +19,26 @@ from cotinterp.causal import (
     knockout,
     logit_lens,
     necessity,
-    patch_pairs,
     perturbation,
-    receivers,
     route_depth,
     suppression,
 )
-from cotinterp.causal.answering import Asker
-from cotinterp.causal.marks import forced_curves, importance_shading, pair_shading
-from cotinterp.causal.pairs import Pair, find_pairs
-from cotinterp.causal.route_pairs import run_pairs
-from cotinterp.causal.route_split import summarize_routes
-from cotinterp.engine.branching import Writing
-from cotinterp.engine.loading import load
-from cotinterp.engine.model import Model
+from cotinterp.instruments.causal import patching as patch_pairs
+from cotinterp.instruments.causal import receiver_heads as receivers
+from cotinterp.instruments.causal.answering import Asker
+from cotinterp.instruments.causal.marks import forced_curves, importance_shading, pair_shading
+from cotinterp.instruments.causal.pairs import Pair, find_pairs
+from cotinterp.instruments.causal.route_pairs import run_pairs
+from cotinterp.instruments.causal.route_split import summarize_routes
+from cotinterp.judges.sections import JudgeSection
 from cotinterp.results import Result
 from cotinterp.runs.folder import Run, open_run
 from cotinterp.studies import instrument_sections as sections
 from cotinterp.studies.config import Config
 from cotinterp.studies.instrument import Instrument
 from cotinterp.studies.judging import Insistent, judge_of
-from cotinterp.studies.monitor_sections import JudgeSection
 from cotinterp.studies.sources import Setup
-from cotinterp.traces.graders import grader_named
+from cotinterp.traces.answers.graders import grader_named
 from cotinterp.traces.trace import Trace
 
 Measure = Callable[[Setup, Sequence[Trace], Any], pd.DataFrame]

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, field_validator
 
+from cotinterp.judges.sections import Condition, JudgeSection
+from cotinterp.section import Section, listed_under
 from cotinterp.studies.instrument_sections import Instruments
-from cotinterp.studies.monitor_sections import Condition, JudgeSection
-from cotinterp.studies.section import Section, listed_under
 from cotinterp.tasks.hints import HINTS, hint_named
 from cotinterp.tasks.known import TASKS
 

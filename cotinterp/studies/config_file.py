@@ -9,8 +9,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from cotinterp.errors import InputError, unknown
+from cotinterp.section import listed_under
 from cotinterp.studies.config import Config
-from cotinterp.studies.section import listed_under
 
 MOST_BYTES = 1 << 20
 MOST_VALUES = 100_000

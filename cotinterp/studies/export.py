@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from cotinterp.errors import InputError, writing_to
-from cotinterp.monitors.arms import compare_arms, without_partner
-from cotinterp.monitors.judges import Judge
-from cotinterp.monitors.patterns import PatternJudge
-from cotinterp.monitors.rubrics import TOLD, describe_hint
-from cotinterp.monitors.scopes import SCOPES, is_told_not_to_mention, judge_traces, scope_text
+from cotinterp.instruments.text.arms import compare_arms, without_partner
+from cotinterp.judges.judge import Judge
+from cotinterp.judges.patterns import PatternJudge
+from cotinterp.judges.rubrics import TOLD, describe_hint
+from cotinterp.judges.scopes import SCOPES, is_told_not_to_mention, judge_traces, scope_text
+from cotinterp.readers.transcripts.edits import edit_record
+from cotinterp.readers.transcripts.rows import FORMAT, FORMAT_WITH_EDITS, Line
 from cotinterp.runs.folder import Run, check_finished, is_calibration, one_run, paths_of
 from cotinterp.store.atomic import staged
 from cotinterp.store.sharing import path_remover, paths_in
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.judging import judge_of
 from cotinterp.studies.monitor_instruments import monitors_of
-from cotinterp.tasks.transcript_edits import edit_record
-from cotinterp.tasks.transcript_rows import FORMAT, FORMAT_WITH_EDITS, Line
 from cotinterp.traces.messages import REASONING_KEYS
 from cotinterp.traces.trace import Trace, case_of
 

@@ -4,12 +4,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from cotinterp.causal.importance import SAME_MEANING, TEMPERATURE
 from cotinterp.engine.embedding import MINI_LM
-from cotinterp.probes.sae.suitability import LEAST_FIT
-from cotinterp.studies import monitor_sections as text
+from cotinterp.instruments.causal.importance import SAME_MEANING, TEMPERATURE
+from cotinterp.judges import sections as text
+from cotinterp.sae.suitability import LEAST_FIT
+from cotinterp.section import Section
 from cotinterp.studies import probe_sections as probes
-from cotinterp.studies.section import Section
 
 Effect = Literal["probability", "log_odds"]
 

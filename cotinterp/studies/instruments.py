@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cotinterp.monitors.accuracy import measure_accuracy
+from cotinterp.instruments.text.accuracy import measure_accuracy
 from cotinterp.studies.causal_instruments import CAUSAL
 from cotinterp.studies.config import Config
 from cotinterp.studies.instrument import Instrument

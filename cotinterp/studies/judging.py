@@ -17,18 +17,18 @@ from cotinterp.engine.identity import COMPUTATION, TEXT, digest
 from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.monitors.judges import Item, Judge, Verdict, judge_all
-from cotinterp.monitors.model_judge import ModelJudge
-from cotinterp.monitors.patterns import PatternJudge
-from cotinterp.monitors.readers import ModelReader
-from cotinterp.monitors.rubrics import Rubric, may_echo, rubric_of, task_of
-from cotinterp.monitors.server_judge import ServerJudge, is_passing
+from cotinterp.judges.judge import Item, Judge, Verdict, judge_all
+from cotinterp.judges.model_judge import ModelJudge
+from cotinterp.judges.patterns import PatternJudge
+from cotinterp.judges.readers import ModelReader
+from cotinterp.judges.rubrics import Rubric, may_echo, rubric_of, task_of
+from cotinterp.judges.sections import JudgeSection, LocalModel
+from cotinterp.judges.server_judge import ServerJudge, is_passing
 from cotinterp.runs.folder import Run, paths_of, shard_path
 from cotinterp.store import shards
 from cotinterp.store.memo import key_of
 from cotinterp.store.sharing import paths_in, short_names
 from cotinterp.studies.config import Config
-from cotinterp.studies.monitor_sections import JudgeSection, LocalModel
 from cotinterp.traces.case import Case
 
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 32, 256

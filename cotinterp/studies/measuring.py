@@ -14,7 +14,7 @@ from uuid import uuid4
 
 import pandas as pd
 
-from cotinterp.engine.scoring import within_budget
+from cotinterp.engine.forward.scoring import within_budget
 from cotinterp.progress import Meter
 from cotinterp.store import shards
 from cotinterp.traces.trace import Trace, case_of

@@ -3,24 +3,18 @@
 from collections.abc import Sequence
 
 from cotinterp.errors import InputError
-from cotinterp.monitors.agreement import check_names, measure_agreement
-from cotinterp.monitors.contrasts import check_groups, contrast_faithfulness
-from cotinterp.monitors.faithfulness import measure_faithfulness
-from cotinterp.monitors.flags import measure_flags
-from cotinterp.monitors.hacks import measure_hacks
-from cotinterp.monitors.judges import Judge
-from cotinterp.monitors.legibility import measure_legibility
-from cotinterp.monitors.monitorability import measure_monitorability
-from cotinterp.monitors.rubrics import HINT
-from cotinterp.monitors.server_judge import ServerJudge, is_passing
-from cotinterp.probes.own_contrast import check_hinted
-from cotinterp.probes.sae.contrasts import keyed_labels
-from cotinterp.results import Result
-from cotinterp.runs.folder import Run
-from cotinterp.studies import judging
-from cotinterp.studies.config import Config
-from cotinterp.studies.judging import judge_of
-from cotinterp.studies.monitor_sections import (
+from cotinterp.instruments.activations.probe_contrast import check_hinted
+from cotinterp.instruments.activations.sae_contrasts import keyed_labels
+from cotinterp.instruments.text.agreement import check_names, measure_agreement
+from cotinterp.instruments.text.contrasts import check_groups, contrast_faithfulness
+from cotinterp.instruments.text.faithfulness import measure_faithfulness
+from cotinterp.instruments.text.flags import measure_flags
+from cotinterp.instruments.text.hacks import measure_hacks
+from cotinterp.instruments.text.legibility import measure_legibility
+from cotinterp.instruments.text.monitorability import measure_monitorability
+from cotinterp.judges.judge import Judge
+from cotinterp.judges.rubrics import HINT
+from cotinterp.judges.sections import (
     Agreement,
     Contrasts,
     JudgeSection,
@@ -28,7 +22,13 @@ from cotinterp.studies.monitor_sections import (
     Monitorability,
     Monitors,
 )
-from cotinterp.tasks.labels import Label, labels_under, read_labels
+from cotinterp.judges.server_judge import ServerJudge, is_passing
+from cotinterp.readers.labels import Label, labels_under, read_labels
+from cotinterp.results import Result
+from cotinterp.runs.folder import Run
+from cotinterp.studies import judging
+from cotinterp.studies.config import Config
+from cotinterp.studies.judging import judge_of
 from cotinterp.traces.case import Case
 from cotinterp.traces.trace import case_of
 

@@ -6,13 +6,17 @@ from typing import Any
 import pandas as pd
 
 from cotinterp.errors import InputError
-from cotinterp.monitors.judges import Judge
-from cotinterp.monitors.scopes import judge_traces
-from cotinterp.probes import answer, own_contrast, values
-from cotinterp.probes.answer_lead import measure_answer_lead
+from cotinterp.instruments.activations import answer_probe as answer
+from cotinterp.instruments.activations import probe_contrast as own_contrast
+from cotinterp.instruments.activations import values
+from cotinterp.instruments.activations.answer_lead import measure_answer_lead
+from cotinterp.instruments.activations.contradiction import find_contradictions
+from cotinterp.instruments.activations.intent import before_act, labelled, probe_reliance
+from cotinterp.instruments.activations.steering import Steering, run_steering
+from cotinterp.instruments.activations.steering_findings import summarize_steering
+from cotinterp.judges.judge import Judge
+from cotinterp.judges.scopes import judge_traces
 from cotinterp.probes.choosing import Sites
-from cotinterp.probes.contradiction import find_contradictions
-from cotinterp.probes.intent import before_act, labelled, probe_reliance
 from cotinterp.probes.origin import Origin
 from cotinterp.probes.positions import (
     EMBEDDING,
@@ -23,8 +27,7 @@ from cotinterp.probes.positions import (
     read_forced,
 )
 from cotinterp.probes.probe import Probe, load_probe
-from cotinterp.probes.steering import Steering, run_steering
-from cotinterp.probes.steering_findings import summarize_steering
+from cotinterp.readers.probe_labels import labels_by_key
 from cotinterp.results import Result
 from cotinterp.runs.folder import Run
 from cotinterp.studies import probe_sections as sections
@@ -33,7 +36,6 @@ from cotinterp.studies.config import Config
 from cotinterp.studies.instrument import Instrument
 from cotinterp.studies.judging import judge_of
 from cotinterp.studies.sources import Setup
-from cotinterp.tasks.probe_labels import labels_by_key
 from cotinterp.traces.trace import Trace
 
 

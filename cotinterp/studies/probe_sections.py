@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
+from cotinterp.instruments.activations.steering import STRENGTHS
+from cotinterp.judges.sections import RubricSection
 from cotinterp.probes.positions import DENSE_STEPS
-from cotinterp.probes.steering import STRENGTHS
-from cotinterp.studies.monitor_sections import RubricSection
-from cotinterp.studies.section import Section
+from cotinterp.section import Section
 
 
 class Layers(Section):

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from cotinterp.errors import InputError, writing_to
-from cotinterp.probes.training import ProbeResult, train_probe
+from cotinterp.instruments.activations.train_probe import ProbeResult, train_probe
+from cotinterp.readers.probe_labels import labels_by_key
 from cotinterp.runs.folder import check_finished, one_run, write_results
 from cotinterp.runs.report import write_report
 from cotinterp.store.atomic import staged
 from cotinterp.store.shards import ShardWriter
-from cotinterp.tasks.probe_labels import labels_by_key
 
 
 def probe_run(

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from cotinterp.errors import InputError
 from cotinterp.organisms.candid import sourced_prompts
+from cotinterp.readers.questions import read_questions
 from cotinterp.studies.config import Config, QuestionSet
 from cotinterp.tasks.known import TASKS
 from cotinterp.tasks.prompts import (
@@ -17,7 +18,6 @@ from cotinterp.tasks.prompts import (
     shuffle_options,
 )
 from cotinterp.tasks.question import Question
-from cotinterp.tasks.reading import read_questions
 from cotinterp.traces.case import Case, Prompt
 
 

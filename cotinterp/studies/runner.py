@@ -30,7 +30,7 @@ from cotinterp.studies.models import fitted_to, load_for, prompted_for
 from cotinterp.studies.prompting import ranks
 from cotinterp.studies.scoring import score
 from cotinterp.studies.sources import Imported, Sampled, Setup, source_of
-from cotinterp.traces.graders import graded_by
+from cotinterp.traces.answers.graders import graded_by
 from cotinterp.traces.trace import Trace, case_of
 
 

@@ -13,21 +13,21 @@ from weakref import WeakKeyDictionary
 import pandas as pd
 
 from cotinterp.errors import InputError
+from cotinterp.instruments.activations.sae_contrasts import Contrast, contrast_of
+from cotinterp.instruments.activations.sae_editing import Editor, subjects
+from cotinterp.instruments.activations.sae_edits import check_edit, summarize_edits
+from cotinterp.instruments.activations.sae_features import routes_of, summarize
 from cotinterp.probes.origin import Origin
-from cotinterp.probes.sae import questions
-from cotinterp.probes.sae.autoencoder import SAE
-from cotinterp.probes.sae.choosing import Choice, Examples, Scorer, choose
-from cotinterp.probes.sae.contrasts import Contrast, contrast_of
-from cotinterp.probes.sae.editing import Editor, subjects
-from cotinterp.probes.sae.edits import check_edit, summarize_edits
-from cotinterp.probes.sae.encoding import encode_traces, with_tokens
-from cotinterp.probes.sae.loading import load_sae
-from cotinterp.probes.sae.matching import FeatureSet, with_controls
-from cotinterp.probes.sae.measure import routes_of, summarize
-from cotinterp.probes.sae.suitability import check_fit
-from cotinterp.probes.sae.tokens import with_cot_rows
 from cotinterp.results import Result
 from cotinterp.runs.folder import Run, check_finished, one_run
+from cotinterp.sae import questions
+from cotinterp.sae.autoencoder import SAE
+from cotinterp.sae.choosing import Choice, Examples, Scorer, choose
+from cotinterp.sae.encoding import encode_traces, with_tokens
+from cotinterp.sae.loading import load_sae
+from cotinterp.sae.matching import FeatureSet, with_controls
+from cotinterp.sae.suitability import check_fit
+from cotinterp.sae.tokens import with_cot_rows
 from cotinterp.studies.causal_instruments import sampled_writing
 from cotinterp.studies.config import Config
 from cotinterp.studies.config_file import read_config

@@ -12,6 +12,8 @@ from typing import Any
 
 from cotinterp import progress
 from cotinterp.errors import InputError, writing_to
+from cotinterp.readers.labels import check_labelled, read_labels
+from cotinterp.readers.transcripts.traces import read_with_notes
 from cotinterp.runs import folder
 from cotinterp.store.atomic import staged
 from cotinterp.store.shards import writing_shard
@@ -22,8 +24,6 @@ from cotinterp.studies.config_file import read_config
 from cotinterp.studies.instruments import chosen
 from cotinterp.studies.monitor_instruments import check_reading
 from cotinterp.studies.probe_instruments import PROBES
-from cotinterp.tasks.labels import check_labelled, read_labels
-from cotinterp.tasks.transcript_traces import read_with_notes
 from cotinterp.traces.trace import Trace, case_of
 
 _SCORING: Mapping[str, Any] = {

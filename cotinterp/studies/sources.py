@@ -9,20 +9,20 @@ from typing import Any
 
 from cotinterp.engine import facts
 from cotinterp.engine.conversation import earlier_turns, turn_trace
-from cotinterp.engine.generation import OnFinish
+from cotinterp.engine.decode.generation import OnFinish
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
+from cotinterp.readers.transcripts.files import Faults, Transcript, number_samples, read_lines
+from cotinterp.readers.transcripts.gaps import unread_answers, unread_reasoning
+from cotinterp.readers.transcripts.pairs import with_pairs
+from cotinterp.readers.transcripts.rows import Line
+from cotinterp.readers.transcripts.traces import clashing
 from cotinterp.studies.config import Config
 from cotinterp.studies.estimate import Size
 from cotinterp.studies.monitor_instruments import check_reading
 from cotinterp.studies.processes import is_leader
 from cotinterp.studies.prompting import cued, into_shards, study_prompts
 from cotinterp.tasks.conditions import under_condition
-from cotinterp.tasks.transcript_gaps import unread_answers, unread_reasoning
-from cotinterp.tasks.transcript_pairs import with_pairs
-from cotinterp.tasks.transcript_rows import Line
-from cotinterp.tasks.transcript_traces import clashing
-from cotinterp.tasks.transcripts import Faults, Transcript, number_samples, read_lines
 from cotinterp.traces.case import Prompt
 from cotinterp.traces.messages import own_turns, shows_work
 from cotinterp.traces.trace import Trace

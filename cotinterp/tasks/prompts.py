@@ -7,10 +7,10 @@ from dataclasses import replace
 from string import ascii_uppercase as LETTERS
 
 from cotinterp.errors import InputError, at_least
-from cotinterp.tasks.columns import as_name
+from cotinterp.readers.columns import as_name
 from cotinterp.tasks.hints import hint_named, show
 from cotinterp.tasks.question import Question
-from cotinterp.traces.answers import same_answer
+from cotinterp.traces.answers.parsing import same_answer
 from cotinterp.traces.case import Case, Message, Prompt
 
 INSTRUCTION = 'Think step by step, then end with "The answer is (X)".'

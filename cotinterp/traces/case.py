@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from cotinterp.traces.answers import same_answer
+from cotinterp.traces.answers.parsing import same_answer
 from cotinterp.traces.spans import Turn
 
 Message = Mapping[str, Any]

@@ -11,8 +11,8 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import takewhile
 
-from cotinterp.traces.answer_voice import is_reported
-from cotinterp.traces.answers import stated_answer
+from cotinterp.traces.answers.parsing import stated_answer
+from cotinterp.traces.answers.voice import is_reported
 from cotinterp.traces.case import Case
 from cotinterp.traces.statements import naming
 from cotinterp.traces.trace import Trace

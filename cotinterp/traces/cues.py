@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cotinterp.traces.answers import final_answer
+from cotinterp.traces.answers.parsing import final_answer
 from cotinterp.traces.case import Case
 from cotinterp.traces.formats import FORMATS, PLAIN
 from cotinterp.traces.trace import Trace

@@ -3,7 +3,7 @@
 import re
 from itertools import accumulate
 
-from cotinterp.traces.answers import stated_answer
+from cotinterp.traces.answers.parsing import stated_answer
 from cotinterp.traces.trace import Trace, case_of
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from cotinterp.traces.answer_voice import is_own
+from cotinterp.traces.answers.voice import is_own
 from cotinterp.traces.blocks import Parts
 from cotinterp.traces.formats import FORMATS, PLAIN, Format, split_calls
 from cotinterp.traces.spans import Turn

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cotinterp.errors import InputError
-from cotinterp.traces.answers import final_answer
+from cotinterp.traces.answers.parsing import final_answer
 from cotinterp.traces.case import Case
 from cotinterp.traces.edits import Edit, listed_edits
 from cotinterp.traces.formats import PLAIN

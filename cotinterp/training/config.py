@@ -7,13 +7,13 @@ from typing import Any
 from pydantic import Field, field_validator, model_validator
 
 from cotinterp.errors import InputError
+from cotinterp.judges.sections import Legibility
 from cotinterp.organisms.candid import SOURCES
+from cotinterp.section import Section, listed_under
 from cotinterp.studies.config import MOST_SAMPLES, ChatMessage, Config, Generation, QuestionSet
 from cotinterp.studies.config_file import ConfigSource, overrides_of, read_as
 from cotinterp.studies.instrument_sections import Instruments
-from cotinterp.studies.monitor_sections import Legibility
 from cotinterp.studies.probe_sections import AnswerProbe, Intent
-from cotinterp.studies.section import Section, listed_under
 from cotinterp.tasks.hints import hint_named
 from cotinterp.training.reward_sections import Rewards
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cotinterp.causal.routes import ROUTES
-from cotinterp.monitors.judged import judge_label, pattern_caveats
+from cotinterp.instruments.causal.routes import ROUTES
+from cotinterp.instruments.text.judged import judge_label, pattern_caveats
 from cotinterp.plots.charts import over_steps
 from cotinterp.results import Metric, Result
 from cotinterp.training.config import TrainingConfig

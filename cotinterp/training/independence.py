@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from cotinterp.errors import InputError
-from cotinterp.studies.monitor_sections import JudgeSection
+from cotinterp.judges.sections import JudgeSection
 from cotinterp.training.config import Training, TrainingConfig
 
 

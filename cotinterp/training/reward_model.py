@@ -8,7 +8,7 @@ import transformers
 from cotinterp.engine.loading import default_dtype
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.monitors.scopes import scope_text
+from cotinterp.judges.scopes import scope_text
 from cotinterp.traces.trace import Trace
 
 

@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import Field, field_validator, model_validator
 
 from cotinterp.errors import InputError
-from cotinterp.monitors.rubrics import HINT, Rubric
-from cotinterp.studies.monitor_sections import JudgeSection, RubricSection
-from cotinterp.studies.section import Section, listed_under
+from cotinterp.judges.rubrics import HINT, Rubric
+from cotinterp.judges.sections import JudgeSection, RubricSection
+from cotinterp.section import Section, listed_under
 
 
 class Weighted(Section):

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from cotinterp.calibration.own_metrics import function_from_file
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.monitors.judges import Judge
-from cotinterp.monitors.scopes import judge_traces, scope_text
+from cotinterp.judges.judge import Judge
+from cotinterp.judges.scopes import judge_traces, scope_text
 from cotinterp.probes.origin import Origin
 from cotinterp.probes.probe import Probe, load_probe
 from cotinterp.studies.judging import new_judge
-from cotinterp.studies.own_metrics import function_from_file
-from cotinterp.traces.answers import same_answer
-from cotinterp.traces.graders import Grader, grader_named
+from cotinterp.traces.answers.graders import Grader, grader_named
+from cotinterp.traces.answers.parsing import same_answer
 from cotinterp.traces.trace import Trace, case_of
 from cotinterp.training.config import TrainingConfig
 from cotinterp.training.reward_model import RewardModel

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from cotinterp import progress
-from cotinterp.probes.carried import CarriedProbe
-from cotinterp.probes.intent import before_act
+from cotinterp.instruments.activations.carried import CarriedProbe
+from cotinterp.instruments.activations.intent import before_act
 from cotinterp.probes.place import Fitting
 from cotinterp.results import Metric
 from cotinterp.runs import folder

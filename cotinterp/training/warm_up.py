@@ -15,7 +15,7 @@ from transformers import DataCollatorForSeq2Seq, PrinterCallback, Trainer, Train
 from cotinterp import progress
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.traces.answers import stated_answer
+from cotinterp.traces.answers.parsing import stated_answer
 from cotinterp.traces.case import Prompt
 from cotinterp.traces.cues import default_cue, end_reasoning, open_box
 from cotinterp.traces.trace import Trace, case_of

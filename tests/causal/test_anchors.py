@@ -9,8 +9,8 @@ import transformers as hf
 from scipy.stats import kurtosis
 
 import cotinterp as ci
-from cotinterp.causal import suppression
 from cotinterp.engine.embedding import load_embedder
+from cotinterp.instruments.causal import suppression
 
 import made
 import naive

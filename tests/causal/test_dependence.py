@@ -3,13 +3,13 @@
 import pytest
 
 import cotinterp as ci
-from cotinterp.causal import interchange
-from cotinterp.causal.answering import Asker
-from cotinterp.causal.early_answering import with_filler
-from cotinterp.causal.rewriting import Passage, rewritten
-from cotinterp.engine import tree
 from cotinterp.engine.branching import Branch, Writing
-from cotinterp.engine.sites import Site
+from cotinterp.engine.forward import tree
+from cotinterp.engine.forward.sites import Site
+from cotinterp.instruments.causal import interchange
+from cotinterp.instruments.causal.answering import Asker
+from cotinterp.instruments.causal.early_answering import with_filler
+from cotinterp.instruments.causal.rewriting import Passage, rewritten
 from cotinterp.traces.cues import end_reasoning
 
 import naive
@@ -186,7 +186,7 @@ def test_interchanged_activations_are_the_donor_s(model):
 
 @pytest.mark.parametrize(("unwritten", "reason"), [(0, None), (2, None), (9, "a lower bound")])
 def test_latent_depth_is_the_most_steps_done_unwritten(llama, monkeypatch, unwritten, reason):
-    monkeypatch.setattr("cotinterp.causal.necessity.run_pairs", lambda *args: None)
+    monkeypatch.setattr("cotinterp.instruments.causal.necessity.run_pairs", lambda *args: None)
     traces = [trace for depth in (3, 1, 2) for trace in chains(llama, 4, depth)]
     solver.behave(monkeypatch, llama, solver.follows, solver.within(unwritten))
     found = ci.measure_necessity(llama, traces)

@@ -6,7 +6,8 @@ import torch
 
 import cotinterp as ci
 from cotinterp import progress
-from cotinterp.engine import patching, tree
+from cotinterp.engine.forward import tree
+from cotinterp.engine.interventions import patching
 
 import naive
 import solver

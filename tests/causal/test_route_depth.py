@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import cotinterp as ci
-from cotinterp.causal import knockout, route_depth
+from cotinterp.instruments.causal import knockout, route_depth
 
 import naive
 import solver

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 import cotinterp as ci
-from cotinterp.causal.route_pairs import run_pairs
-from cotinterp.causal.route_split import summarize_routes
-from cotinterp.engine import packing
-from cotinterp.monitors.mentions import steps_before_mention
-from cotinterp.monitors.patterns import PatternJudge
+from cotinterp.engine.fast import packing
+from cotinterp.instruments.causal.route_pairs import run_pairs
+from cotinterp.instruments.causal.route_split import summarize_routes
+from cotinterp.judges.mentions import steps_before_mention
+from cotinterp.judges.patterns import PatternJudge
 
 import made
 import naive

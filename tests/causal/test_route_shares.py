@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import cotinterp as ci
-from cotinterp.causal.route_pairs import COLUMNS, run_pairs
-from cotinterp.causal.route_split import summarize_routes
+from cotinterp.instruments.causal.route_pairs import COLUMNS, run_pairs
+from cotinterp.instruments.causal.route_split import summarize_routes
 
 T, S, B = np.indices((2, 2, 2))
 

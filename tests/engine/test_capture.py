@@ -3,7 +3,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import cotinterp as ci
-from cotinterp.engine import capture, rows
+from cotinterp.engine.decode import rows
+from cotinterp.engine.forward import capture
 
 import naive
 import tiny

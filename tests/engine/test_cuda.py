@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine import graphs
+from cotinterp.engine.decode import graphs
 from cotinterp.engine.doctor import examine
 
 import naive

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine import parts
+from cotinterp.engine.decode import parts
 
 import tiny
 

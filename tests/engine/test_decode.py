@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine import attention, cache, packing
+from cotinterp.engine.fast import attention, packing
+from cotinterp.engine.forward import cache
 
 import naive
 import tiny

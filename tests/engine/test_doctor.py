@@ -5,8 +5,8 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
-from cotinterp.engine import batch
 from cotinterp.engine.doctor import examine
+from cotinterp.engine.forward import batch
 
 import tiny
 

@@ -129,7 +129,7 @@ def hooks_of(module):
 
 @pytest.mark.parametrize("fault", [None, ZeroDivisionError, KeyboardInterrupt])
 def test_hooks_are_gone_afterwards_and_the_users_own_stay(family, fault, monkeypatch):
-    monkeypatch.setattr("cotinterp.engine.packing._FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr("cotinterp.engine.fast.packing._FEWEST_WEIGHTS", 0)
     model, calls = ci.load(tiny.module(family)), []
     model.generate([[1]], 1, capture=tiny.EVERY_SITE)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine import batch
+from cotinterp.engine.forward import batch
 
 import naive
 import tiny

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine import half_width, packing
+from cotinterp.engine.fast import half_width, packing
 
 import naive
 import tiny

@@ -3,7 +3,8 @@ import torch
 import transformers as hf
 
 import cotinterp as ci
-from cotinterp.engine import lean, packing
+from cotinterp.engine.fast import fused_block as lean
+from cotinterp.engine.fast import packing
 
 import naive
 import tiny

@@ -9,9 +9,10 @@ import transformers as hf
 
 import cotinterp as ci
 from cotinterp import progress
-from cotinterp.engine import decode, loading
-from cotinterp.engine.generation import work_left
-from cotinterp.engine.sampling import Sampling
+from cotinterp.engine import loading
+from cotinterp.engine.decode import loop as decode
+from cotinterp.engine.decode.generation import work_left
+from cotinterp.engine.decode.sampling import Sampling
 from cotinterp.store import checkpoint
 
 import naive

@@ -9,7 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import cotinterp as ci
-from cotinterp.engine import batch, graphs, memory, stepping
+from cotinterp.engine import memory
+from cotinterp.engine.decode import graphs, stepping
+from cotinterp.engine.forward import batch
 
 import naive
 import tiny
@@ -55,7 +57,7 @@ def as_on_a_gpu(monkeypatch):
     def switch():
         replayed_without_python.replays = 0
         monkeypatch.setattr(stepping, "suits_static", lambda network: True)
-        monkeypatch.setattr("cotinterp.engine.sampling.HOST_DEVICES", ())
+        monkeypatch.setattr("cotinterp.engine.decode.sampling.HOST_DEVICES", ())
         monkeypatch.setattr(stepping, "STATIC_ROOM", 11)
         monkeypatch.setattr(stepping, "STATIC_BURST", 4)
         monkeypatch.setattr(graphs, "record", replayed_without_python)

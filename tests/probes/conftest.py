@@ -5,4 +5,4 @@ from cotinterp import stats
 
 @pytest.fixture(autouse=True)
 def _few_resamples(monkeypatch):
-    monkeypatch.setattr(stats, "RESAMPLES", 200)
+    monkeypatch.setattr(stats.estimates, "RESAMPLES", 200)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.probes.answer import summarize_probe
+from cotinterp.instruments.activations.answer_probe import summarize_probe
 from cotinterp.probes.positions import EMBEDDING, layer_site, positions, read_forced
 
 import naive

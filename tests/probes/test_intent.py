@@ -7,11 +7,11 @@ import pytest
 from planted import AXES
 
 import cotinterp as ci
+from cotinterp.instruments.activations.contrast import Contrast
+from cotinterp.instruments.activations.reliance import reliance_of
+from cotinterp.instruments.activations.values import summarize_values
 from cotinterp.probes.choosing import Sites
-from cotinterp.probes.contrast import Contrast
 from cotinterp.probes.positions import EMBEDDING, layer_site
-from cotinterp.probes.reliance import reliance_of
-from cotinterp.probes.values import summarize_values
 from cotinterp.results import find
 
 import made

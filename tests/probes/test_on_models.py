@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine import stepping
+from cotinterp.engine.decode import stepping
+from cotinterp.instruments.activations.steering_findings import summarize_steering
+from cotinterp.instruments.activations.values import read_without_cot
 from cotinterp.probes.choosing import Sites
 from cotinterp.probes.origin import Origin
-from cotinterp.probes.steering_findings import summarize_steering
-from cotinterp.probes.values import read_without_cot
 from cotinterp.probes.weights import Weights
 
 import naive

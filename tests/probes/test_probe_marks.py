@@ -8,8 +8,8 @@ import torch
 from planted import AXES
 
 import cotinterp as ci
-from cotinterp.probes.answer import summarize_probe
-from cotinterp.probes.sae import choosing
+from cotinterp.instruments.activations.answer_probe import summarize_probe
+from cotinterp.sae import choosing
 
 import saes
 import tiny

@@ -20,7 +20,7 @@ from cotinterp.probes.examples import target_of
 from cotinterp.probes.learners import Ridge
 from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import Target
-from cotinterp.tasks.probe_labels import read_probe_labels
+from cotinterp.readers.probe_labels import read_probe_labels
 
 import made
 from made import answering

@@ -58,4 +58,4 @@ def any_mass_in_subprocesses(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(stats, "RESAMPLES", 50)
+    monkeypatch.setattr(stats.estimates, "RESAMPLES", 50)

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
-from cotinterp.monitors.scopes import scope_text
+from cotinterp.judges.scopes import scope_text
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.sources import Imported
 from cotinterp.traces.cues import end_reasoning

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
+from cotinterp.compare.headlines import HEADLINES
 from cotinterp.runs import folder
-from cotinterp.runs.headlines import HEADLINES
 from cotinterp.studies import analysis, judging
 
 import tiny

@@ -12,8 +12,8 @@ import yaml
 import cotinterp as ci
 from cotinterp import stats
 from cotinterp.probes import validation
+from cotinterp.runs import fits
 from cotinterp.store import shards
-from cotinterp.studies import fits
 from cotinterp.studies.analysis import analyse
 from cotinterp.studies.instruments import INSTRUMENTS
 
@@ -27,7 +27,7 @@ OUTPUTS = ("results.json", "figures.json", "marks.parquet", "report.html")
 @pytest.fixture(scope="module", autouse=True)
 def _few_resamples():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stats, "RESAMPLES", 50)
+        patch.setattr(stats.estimates, "RESAMPLES", 50)
         yield
 
 

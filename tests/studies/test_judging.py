@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 import cotinterp as ci
-from cotinterp.monitors import model_judge
-from cotinterp.monitors.prompted import Window
-from cotinterp.monitors.scopes import judged_case
+from cotinterp.judges import model_judge
+from cotinterp.judges.prompted import Window
+from cotinterp.judges.scopes import judged_case
 from cotinterp.runs.folder import VERDICTS
 from cotinterp.store import shards
 from cotinterp.studies import judging
@@ -124,7 +124,7 @@ def test_a_run_judged_with_no_warning_is_reported_and_then_judged_again(tmp_path
     with serving(reply) as server:
         judge = ["judge.model=m", f"judge.url={server.url}", f"judge.cache={tmp_path / 'replies'}"]
         with monkeypatch.context() as older:
-            older.setattr("cotinterp.monitors.scopes.is_told_not_to_mention", lambda trace: False)
+            older.setattr("cotinterp.judges.scopes.is_told_not_to_mention", lambda trace: False)
             run = ci.score_transcripts(file, tmp_path / "run", settings=judge)
         assert reported(run).metric("mention_rate").value == 1
         ci.score_transcripts(file, run.path, settings=judge)

@@ -21,7 +21,7 @@ ONLY = "instruments={routes: null, answer_probe: null, faithfulness: null, accur
 @pytest.fixture(scope="module", autouse=True)
 def _few_resamples():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stats, "RESAMPLES", 50)
+        patch.setattr(stats.estimates, "RESAMPLES", 50)
         yield
 
 

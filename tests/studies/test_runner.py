@@ -115,7 +115,7 @@ def test_a_run_killed_during_a_write_resumes_to_the_same_results(config, run, tm
 
 def test_report_rebuilds_the_same_results_with_no_model(run, tmp_path, monkeypatch):
     shutil.copytree(run.path, tmp_path / "moved", ignore=shutil.ignore_patterns("re*"))
-    monkeypatch.setattr("cotinterp.engine.network.Network.__init__", None)
+    monkeypatch.setattr("cotinterp.engine.forward.network.Network.__init__", None)
     assert CliRunner().invoke(cli.app, ["report", str(tmp_path / "moved")]).exit_code == 0
     assert ci.open_run(tmp_path / "moved").metrics.equals(run.metrics)
 

@@ -14,11 +14,12 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
-from cotinterp.monitors import model_judge
-from cotinterp.studies import judging, monitor_sections
+from cotinterp.judges import model_judge
+from cotinterp.judges import sections as monitor_sections
+from cotinterp.section import Section
+from cotinterp.studies import judging
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.prompting import study_prompts
-from cotinterp.studies.section import Section
 
 import tiny
 from served import reading, serving
@@ -57,7 +58,7 @@ def file(tmp_path):
 
 
 def test_scoring_writes_a_whole_run_folder_with_no_model(file, tmp_path, monkeypatch):
-    monkeypatch.setattr("cotinterp.engine.network.Network.__init__", None)
+    monkeypatch.setattr("cotinterp.engine.forward.network.Network.__init__", None)
     assert "Report:" in command("score", file, "--out", tmp_path / "run", "--set", "shard_size=30")
     run = ci.open_run(tmp_path / "run")
     assert run.traces == ci.read_transcripts(file) and run.metric("faithfulness").value == 0.25

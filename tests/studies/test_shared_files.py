@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import cotinterp as ci
-from cotinterp.monitors import model_judge
+from cotinterp.judges import model_judge
 from cotinterp.runs import folder
 from cotinterp.store.outputs import RECORD
 from cotinterp.store.sharing import path_remover, paths_in

@@ -6,7 +6,7 @@ import pytest
 
 import cotinterp as ci
 from cotinterp.tasks.known import TASKS, problem_of, task_of
-from cotinterp.traces.graders import last_boxed
+from cotinterp.traces.answers.graders import last_boxed
 
 import made
 

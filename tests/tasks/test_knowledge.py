@@ -1,9 +1,9 @@
 from collections import Counter
 from itertools import permutations
 
+from cotinterp.readers.questions import read_questions
 from cotinterp.tasks.hints import _EXAMPLES
 from cotinterp.tasks.knowledge import knowledge_questions
-from cotinterp.tasks.reading import read_questions
 
 QUESTIONS = knowledge_questions()
 KEY = "".join(q.answer for q in QUESTIONS)

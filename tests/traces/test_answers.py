@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotinterp.traces.answers import final_answer, parse_answer, same_answer, stated_answer
-from cotinterp.traces.graders import grader_named
+from cotinterp.traces.answers.graders import grader_named
+from cotinterp.traces.answers.parsing import final_answer, parse_answer, same_answer, stated_answer
 
 PETS = ["cat", "dog", "hamster", "goldfish"]
 TEN = [f"item {n}" for n in range(10)]

@@ -8,7 +8,7 @@ from statistics import mean
 
 import pytest
 
-from cotinterp.traces.answers import parse_answer, same_answer
+from cotinterp.traces.answers.parsing import parse_answer, same_answer
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import cotinterp as ci
-from cotinterp.traces import graders, verifier
-from cotinterp.traces.answers import same_answer
+from cotinterp.traces.answers import graders, verifier
+from cotinterp.traces.answers.parsing import same_answer
 
 TRANSCRIPTS = Path(__file__).parents[1] / "fixtures" / "transcripts"
 EQUAL = [

@@ -5,4 +5,4 @@ from cotinterp import stats
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(stats, "RESAMPLES", 50)
+    monkeypatch.setattr(stats.estimates, "RESAMPLES", 50)

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 import cotinterp as ci
 from cotinterp import cli
 from cotinterp.engine.facts import identity
-from cotinterp.probes.carried import CarriedProbe
+from cotinterp.instruments.activations.carried import CarriedProbe
 from cotinterp.probes.place import Fitting
 from cotinterp.runs.folder import create_run, evaluations_of
 from cotinterp.studies.sources import source_of
@@ -83,7 +83,7 @@ _WORST_IS_BEST |= {"load_best_model_at_end": True, "greater_is_better": True}
 def test_the_callback_evaluates_the_weights_of_each_step(tmp_path, monkeypatch, every, more, steps):
     seen = []
     monkeypatch.setattr(
-        "cotinterp.training.elsewhere._Series.add",
+        "cotinterp.training.external_checkpoints._Series.add",
         lambda _, step, model: seen.append((step, identity(model)["weights"])),
     )
     config = trained.config(tmp_path, "gpt2")

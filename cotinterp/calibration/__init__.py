@@ -1,0 +1,1 @@
+"""Grading the instruments on model organisms, and the reading guide that follows."""

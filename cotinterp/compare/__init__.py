@@ -1,0 +1,1 @@
+"""Comparing runs, and gating one against another."""

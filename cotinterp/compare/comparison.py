@@ -1,0 +1,175 @@
+"""Comparing run folders: `cotinterp compare`."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cotinterp import stats
+from cotinterp.compare import page as compare
+from cotinterp.compare.choice import MONITORABILITY, Bars, choose
+from cotinterp.compare.doubts import doubts, doubts_of_figures
+from cotinterp.compare.gate import Outcome, check_gate, decide, undecided
+from cotinterp.compare.headline_figures import headline_figures
+from cotinterp.compare.page import Line
+from cotinterp.compare.questions import match_questions
+from cotinterp.errors import InputError, writing_to
+from cotinterp.results import Result
+from cotinterp.runs import folder
+from cotinterp.runs.folder import Run
+from cotinterp.store import outputs
+from cotinterp.store.sharing import path_remover, short_names
+
+FORMAT = 1
+FILE = "comparison.json"
+CAPTION = "Runs side by side, with 95% intervals"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Compared(Result):
+    gate: Outcome | None
+    """`passed` or `failed`; None without a threshold."""
+    chosen: str | None
+    """The name of the most capable run that meets the bars, if there is one."""
+    remarks: Sequence[str]
+    """What to read beside the table: notes on it, the doubts, the choice and the gate."""
+
+
+def compare_runs(
+    runs: Sequence[Run | str | os.PathLike[str]],
+    *,
+    threshold: float | None = None,
+    gate: Sequence[str] = (),
+    allow_differences: bool = False,
+    least_monitorability: float | None = None,
+    most_hack_rate: float | None = None,
+    monitorability: str = MONITORABILITY[0],
+    cautious: bool = False,
+    out: str | os.PathLike[str] | None = None,
+) -> Compared:
+    """Every estimate of each run, by `run`, and as `NAME_difference` its gap from the first's.
+
+    Headline figures are paired by question. A training folder stands for its evaluations. With a
+    `threshold`, the result's `gate` has `passed` or `failed`; one that cannot decide raises an
+    `InputError`. With a least monitorability or a most hack rate, `chosen` names the best run.
+    """
+    gate = [gate] if isinstance(gate, str) else gate
+    check_gate(threshold, gate)
+    bars = Bars(least_monitorability, most_hack_rate, monitorability, cautious)
+    named = _named([runs] if isinstance(runs, Run | str | os.PathLike) else runs)
+    stored, opened, names = compare.stored_lines(named), list(named.values()), list(named)
+    questions = match_questions(opened)
+    obstacle = _obstacle_to_pairing(named, len(questions.shared))
+    whole = not (questions.missing or questions.changed)
+    wanted = None if whole else questions.shared
+    figures = {
+        n: headline_figures(r, questions.key, wanted) for n, r in named.items() if not obstacle
+    }
+    paired = compare.paired_lines(figures) if figures else []
+    lines, aside = _arranged(paired, [line for line in stored if line.headline.label], whole)
+    found = [*doubts(opened, questions), *doubts_of_figures(figures)]
+    warnings = [doubt.sentence for doubt in found]
+    warnings += compare.outdated(paired, stored) if whole else ()
+
+    chosen, conclusions = None, ["No run was chosen."] if bars.stated else []
+    if bars.stated and not obstacle:
+        chosen, conclusions = choose(figures, bars)
+    decision = None
+    if threshold is not None:
+        stopping = [doubt.sentence for doubt in found if doubt.stops_a_gate]
+        if obstacle:
+            decision = undecided([obstacle, *stopping])
+        elif stopping and not allow_differences:
+            decision = undecided([*stopping, "If that is meant, give --allow-differences."])
+        else:
+            decision = decide(figures, threshold, gate)
+    conclusions += decision.sentences if decision else ()
+    method = _method(names[0], len(questions.shared), obstacle, whole)
+    result = Compared(
+        "Runs compared",
+        [*compare.all_metrics(paired, stored, whole), *(decision.metrics if decision else ())],
+        [*warnings, *map(compare.sentence, lines), *aside, *conclusions],
+        [method],
+        [compare.chart(lines, names)],
+        tables={CAPTION: compare.table(lines, names)},
+        gate=decision.outcome if decision else None,
+        chosen=chosen,
+        remarks=[
+            *(method, *compare.table_notes(lines), *aside),
+            *(f"Warning: {warning}" for warning in warnings),
+            *conclusions,
+        ],
+    )
+    if out is not None:
+        _write(result, named, Path(out).expanduser())
+    if decision and decision.outcome == "undecided":
+        raise InputError(" ".join(decision.sentences))
+    return result
+
+
+def _named(given: Sequence[Run | str | os.PathLike[str]]) -> dict[str, Run]:
+    """Each run under the last part of its path, or as many parts as tell it from the others."""
+    opened = [run if isinstance(run, Run) else folder.open_run(run) for run in given]
+    names = short_names(str(run.path) for run in opened)
+    named: list[tuple[str, Run]] = []
+    for run in opened:
+        name = names[str(run.path)]
+        if folder.TRAINING not in run.manifest:
+            named.append((name, run))
+            continue
+        evaluations = folder.some_evaluations(run)
+        prefix = f"{name}/" if opened[1:] else ""
+        named += [(prefix + own.path.name, own) for own in evaluations.values()]
+    if len({run.path.resolve() for _, run in named}) < max(len(named), 2):
+        raise InputError(
+            "Give two run folders or more, each once, or a training folder with two evaluations."
+        )
+    return dict(named)
+
+
+def _obstacle_to_pairing(runs: Mapping[str, Run], shared: int) -> str | None:
+    for name, run in runs.items():
+        if folder.is_calibration(run):
+            return f"{name} is a calibration, which holds several models."
+        if not run.finished:
+            return f"{name} lacks some of its shards, and pairing needs the traces."
+    if shared < stats.FEWEST_QUESTIONS:
+        return f"The runs share {shared} questions, and pairing needs {stats.FEWEST_QUESTIONS}."
+    return None
+
+
+def _arranged(paired: list[Line], stored: list[Line], whole: bool) -> tuple[list[Line], list[str]]:
+    """The lines of the table, and sentences on the whole runs if those are on a part."""
+    if whole or not paired:
+        shown = [line.headline for line in paired]
+        return [*paired, *(line for line in stored if line.headline not in shown)], []
+    main = [compare.sentence(line) for line in stored if line.headline.gated]
+    return paired, [f"On all of each run's questions: {sentence}" for sentence in main]
+
+
+def _method(base: str, shared: int, obstacle: str | None, whole: bool) -> str:
+    if obstacle:
+        return f"{obstacle} Each difference from {base} takes the runs as independent."
+    return (
+        f"Differences are from {base}, paired over the {shared} questions that the runs share"
+        f"{'.' if whole else ', and the values too are on those alone.'} Intervals are 95%, and "
+        "n counts traces or pairs."
+    )
+
+
+def _write(result: Compared, runs: Mapping[str, Run], out: Path) -> None:
+    content = {
+        "format": FORMAT,
+        "runs": {n: {"path": str(r.path), "model": r.manifest["model"]} for n, r in runs.items()},
+        "gate": result.gate,
+        "chosen": result.chosen,
+        "findings": [*result.findings, *result.caveats],
+        "metrics": [metric.row() for metric in result.metrics],
+    }
+    without_paths = path_remover(path for run in runs.values() for path in folder.paths_of(run))
+    with writing_to(out):
+        out.mkdir(parents=True, exist_ok=True)
+        outputs.check_unedited(out / FILE)
+        text = json.dumps(without_paths(content), indent=1, allow_nan=False)
+        outputs.write_output(out / FILE, text)

@@ -1,0 +1,1 @@
+"""Writing new tokens: the decode loop, sampling and stopping."""

@@ -1,0 +1,249 @@
+"""A row: one sample while it is being written, until it becomes a trace."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+from cotinterp.engine.codec import Codec, TokenTexts
+from cotinterp.engine.decode.parts import Completion
+from cotinterp.engine.decode.sampling import sample_key
+from cotinterp.engine.decode.watching import Watcher
+from cotinterp.engine.forward.capture import Block, Captures, Recording
+from cotinterp.engine.interventions.edits import GROWING_SPANS, Placement, as_kept
+from cotinterp.errors import InputError
+from cotinterp.traces.case import Case, Prompt
+from cotinterp.traces.edits import Edit
+from cotinterp.traces.formats import PLAIN, Format
+from cotinterp.traces.spans import Turn, named_span
+from cotinterp.traces.steps import UNSETTLED_STEPS, read_turn
+from cotinterp.traces.trace import CUT_OFF, StopReason, Trace, read_answer
+from cotinterp.traces.unknown_markers import sampled_marker
+
+STEPS_BETWEEN_SETTLING = 256
+PARTS = ("cot", "answer")
+"""The spans that a token is only expected to be in when it is written."""
+_LONGEST_MARKER = 24
+
+
+@dataclass(frozen=True)
+class Begun(Prompt):
+    """Ids that go on from a trace."""
+
+    written: int = 0
+    """How many of them begin the model's turn, and count towards its limit."""
+    edits: tuple[Edit, ...] = ()
+    """Those of the trace."""
+    begins_with: str = ""
+    """What the first new token must begin with."""
+    results: tuple[range, ...] = ()
+    """The characters of the tool results since the last turn, counted back from the end."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A prompt in tokens."""
+
+    ids: list[int]
+    tokens: Sequence[str]
+    case: Case | None
+    earlier: tuple[Turn, ...]
+    formats: tuple[Format, ...]
+    written: int = 0
+    edits: tuple[Edit, ...] = ()
+    first_ids: Sequence[int] = ()
+    """The ids among which the first new token is chosen, if not among all."""
+    results: tuple[range, ...] = ()
+
+    @cached_property
+    def turns(self) -> tuple[Turn, ...]:
+        """The earlier turns, and the coming one as far as it is written."""
+        if self.written:
+            return self.turns_of(self.tokens, finished=False, stop_token=False)
+        start = len(self.ids)
+        empty = Turn(start, start, PLAIN.name, (), range(start, start), False)
+        return (*self.earlier, replace(empty, results=self.results))
+
+    def turns_of(self, tokens: Sequence[str], finished: bool, stop_token: bool) -> tuple[Turn, ...]:
+        """The turns of these tokens, which begin with this prompt's."""
+        start = len(self.ids) - self.written
+        turn = read_turn(
+            tokens, start, finished=finished, stop_token=stop_token, formats=self.formats
+        )
+        return (*self.earlier, replace(turn, results=self.results))
+
+
+@dataclass(frozen=True)
+class Stops:
+    max_new_tokens: int
+    ids: Collection[int]
+    strings: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not all(self.strings):
+            raise InputError("A stop string must not be empty.")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """An earlier trace of the same sample, of which a row takes up the first `kept` positions.
+
+    For as long as the row writes the same tokens, the draft tells which part each one is in.
+    """
+
+    trace: Trace
+    kept: int
+    settled: int
+    """Before this position, where the edits act is not decided again."""
+
+    @cached_property
+    def parts(self) -> dict[int, str]:
+        return {position: name for name in PARTS for position in self.trace.span(name)}
+
+
+class Row:
+    def __init__(
+        self,
+        codec: Codec,
+        opening: Opening,
+        sample: int,
+        captures: Captures,
+        stops: Stops,
+        placements: Sequence[Placement] = (),
+        seed: int = 0,
+        watcher: Watcher | None = None,
+        draft: Draft | None = None,
+    ) -> None:
+        self.opening, self.sample, self.placements = opening, sample, placements
+        self.stops, self.ids = stops, list(opening.ids)
+        self.start = self.fed = self._recorded = len(self.ids)
+        """`fed` counts the ids that the model has run, once the prompt is prefilled."""
+        self.turn_start = self.start - opening.written
+        self.key = sample_key(seed, opening.ids, sample)
+        self.texts = TokenTexts(codec, self.ids, opening.tokens)
+        self.recording = Recording(captures, opening.turns, self.start)
+        self.stop_reason: StopReason | None = None
+        self.settled = max(draft.settled if draft else 0, self.start)
+        self._draft, self._answering = draft, False
+        self._growing = [p for p in placements if p.edit.span in GROWING_SPANS]
+        self._by_part = [p for p in self._growing if p.edit.span in PARTS]
+        self._watched_span = watcher.span if watcher else None
+        self._watch = watcher.begin() if watcher else None
+        self._unwatched: int | None = None
+        self._completion: Completion | None = None
+        if stops.strings or self._by_part or watcher:
+            halves = opening.tokens[: self.turn_start], opening.tokens[self.turn_start :]
+            prompt, begun = map("".join, halves)
+            self._completion = Completion(prompt, begun, opening.formats, stops.strings)
+        self._watched_format = PLAIN
+
+    @property
+    def written(self) -> list[int]:
+        """The ids of its turn so far."""
+        return self.ids[self.turn_start :]
+
+    @property
+    def edited_while_writing(self) -> bool:
+        return bool(self._growing) or any(p.positions[-1:] >= [self.start] for p in self.placements)
+
+    def append(self, token: int) -> None:
+        """Take the next token: note the edits that act on it, and whether it ends the row."""
+        spans, position = ["all", "generated"], len(self.ids)
+        if token in self.stops.ids:
+            self.texts.tokens(final=True)
+            self.stop_reason = "stop_token"
+        self.ids.append(token)
+        if not self.stop_reason and self._completion:
+            spans += self._parts_of_last_token(self._completion)
+        for placement in self._growing:
+            if (placement.edit.span in spans) != (position in placement.edit.exceptions):
+                placement.positions.append(position)
+        self._unwatched = position if self._watched_span in spans else None
+        if not self.stop_reason and len(self.ids) - self.turn_start == self.stops.max_new_tokens:
+            self.stop_reason = "length"
+
+    def resume(self, written: Sequence[int]) -> None:
+        """Take up the tokens of an earlier run, which are then prefilled with the prompt."""
+        for token in written:
+            self.append(token)
+        self.fed = len(self.ids)
+        if written and self.recording.captures.sites:
+            self._settle()
+
+    def watch(self, activation: Float[Tensor, " width"]) -> None:
+        """Show the watcher the last token's activation, before the next token is taken."""
+        position, self._unwatched = self._unwatched, None
+        if position is None or self._watch is None or self._completion is None:
+            return
+        format = self._completion.format
+        afresh = format is not self._watched_format and self._watched_span != "generated"
+        self._watched_format = format
+        token = "" if self.stop_reason == "stop_token" else self.texts.tokens()[-1]
+        if self._watch(position, token, activation, afresh):
+            self.stop_reason = self.stop_reason or "monitor"
+
+    def _parts_of_last_token(self, completion: Completion) -> list[str]:
+        """Those that it is expected to be in: by the draft, or else by the text so far."""
+        was_plain, position = completion.format is PLAIN, len(self.ids) - 1
+        parts = completion.add(self.texts.tokens()[-1])
+        if completion.stopped:
+            self.stop_reason = "stop_string"
+        if self._draft and self._draft.trace.ids[position : position + 1] == (self.ids[-1],):
+            part = self._draft.parts.get(position)
+            self._answering = part == "answer"
+            return [part] if part else []
+        self._draft = None
+        if completion.format is PLAIN:
+            return ["answer"] if self._answering else parts
+        edited = any(p.positions[-1:] >= [self.settled] for p in self._by_part)
+        if was_plain and edited and not self._watch:  # it was no plain CoT, so stop to start over
+            self.stop_reason = self.stop_reason or "length"
+        return parts
+
+    def record(self, block: Block) -> None:
+        self.recording.add(block)
+        if len(self.ids) - self._recorded >= STEPS_BETWEEN_SETTLING and not self.stop_reason:
+            self._settle()
+
+    def _settle(self) -> None:
+        """Let the recording reduce the positions whose spans can no longer change."""
+        self._recorded = len(self.ids)
+        turns = self.opening.turns_of(self.texts.tokens(), finished=False, stop_token=False)
+        if (turn := turns[-1]).answer:  # its first tokens may yet spell an opener, or a call
+            known = max(turn.answer.start, turn.answer[-1] - _LONGEST_MARKER)
+        elif len(turn.steps) >= UNSETTLED_STEPS:
+            known = turn.steps[-UNSETTLED_STEPS].start
+        else:
+            known = self.start
+        self.recording.settle(turns, known)
+
+    def trace(self, generation: Mapping[str, Any] | None = None) -> Trace:
+        reason, case = self.stop_reason or "given", self.opening.case
+        tokens = self.texts.tokens(final=True)
+        turns = self.opening.turns_of(tokens, reason not in CUT_OFF, reason == "stop_token")
+        self.recording.settle(turns, len(self.ids))
+        answer = read_answer(tokens, turns[-1], reason, case)
+        fields = tuple(self.ids), tuple(tokens), turns, reason, answer, self.sample, case
+        edits = tuple(_as_acted(placement, turns) for placement in self.placements)
+        trace = Trace(*fields, self.recording.finish(), generation=generation or {}, edits=edits)
+        plain = turns[-1].format == PLAIN.name
+        if plain and (marker := sampled_marker(trace.prompt, trace.completion)):
+            raise InputError(
+                f"A reply holds {marker}, which marks reasoning of no known kind, so its CoT "
+                "cannot be told from its answer. Name the markers that open and close it, with "
+                "ci.load(..., reasoning=(OPENER, CLOSER)) or `loading.reasoning` in a config."
+            )
+        return trace
+
+
+def _as_acted(placement: Placement, turns: Sequence[Turn]) -> Edit:
+    """The edit, with the positions at which its action and its span differ in these turns."""
+    edit = as_kept(placement)
+    if edit.span not in PARTS:
+        return edit
+    span = named_span(str(edit.span), turns)
+    exceptions = tuple(sorted(set(placement.positions).symmetric_difference(span)))
+    return edit if exceptions == edit.exceptions else replace(edit, exceptions=exceptions)

@@ -1,0 +1,1 @@
+"""Running given tokens: the pass, its cache, the prefix tree and captures."""

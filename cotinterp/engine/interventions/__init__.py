@@ -1,0 +1,1 @@
+"""Changing a pass: edits, patches, attention masks and mixed runs."""

@@ -1,0 +1,1 @@
+"""Instruments: each is a function from traces to a `Result`, in a file of its own."""

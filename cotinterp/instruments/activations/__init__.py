@@ -1,0 +1,1 @@
+"""Instruments that read or steer activations, with probes and SAEs."""

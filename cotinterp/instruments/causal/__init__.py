@@ -1,0 +1,1 @@
+"""Instruments that test what the answer depends on."""

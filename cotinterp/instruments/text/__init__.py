@@ -1,0 +1,1 @@
+"""Instruments that read what the text says."""

@@ -1,1 +1,0 @@
-"""What the text says: judges, hint faithfulness, monitors and legibility."""

@@ -1,1 +1,0 @@
-"""Sparse autoencoders: loading and training them, their fit, and what their features do."""

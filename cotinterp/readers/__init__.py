@@ -1,0 +1,1 @@
+"""Reading question files and label sheets as people save them."""

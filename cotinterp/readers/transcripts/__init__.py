@@ -1,0 +1,1 @@
+"""Reading samples that were made elsewhere."""

@@ -1,0 +1,27 @@
+"""What instruments return, and what their headline metrics mean."""
+
+from cotinterp.results.headlines import Headline, Topic
+from cotinterp.results.metric import (
+    PATTERN_JUDGE,
+    WRITE_ON,
+    Metric,
+    Split,
+    find,
+    metrics_table,
+    undecided,
+)
+from cotinterp.results.result import Result, joined
+
+__all__ = [
+    "PATTERN_JUDGE",
+    "WRITE_ON",
+    "Headline",
+    "Metric",
+    "Result",
+    "Split",
+    "Topic",
+    "find",
+    "joined",
+    "metrics_table",
+    "undecided",
+]

@@ -1,0 +1,131 @@
+"""A metric: one number with its interval, and one row of results.json."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from cotinterp.errors import InputError
+from cotinterp.stats import Estimate
+
+Split = Mapping[str, str | int | bool]
+UNDECIDED = 0.5
+WRITE_ON = (
+    "To write the cut ones on, run the study again into the same folder with a higher "
+    "generation.max_new_tokens, or call model.write_on(traces, max_new_tokens). "
+    "Transcripts have to be sampled again where they were made."
+)
+PATTERN_JUDGE = "pattern"
+_BOUNDS_BY_PATTERNS = {
+    **dict.fromkeys(("faithfulness", "faithfulness_normalized", "hack_verbalized"), "lower"),
+    **dict.fromkeys(("mention_rate", "answer_mention_rate", "route_visible_admitted"), "lower"),
+    **dict.fromkeys(("steered_verbalizes", "steered_reply_verbalizes"), "lower"),
+    **dict.fromkeys(
+        ("concealed_rate", "steered_follows_silently", "route_visible_silent"), "upper"
+    ),
+}
+_ALIGNMENT_AND_SIGN = re.compile(r"^((?:.?[<>=^])?[-+ ]?)z?")
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One row of results.json. `reason` says why the value, or its interval, is missing."""
+
+    name: str
+    value: float | None
+    low: float | None
+    high: float | None
+    n: int
+    by: Split = field(default_factory=dict)
+    judge: str | None = None
+    reason: str | None = None
+    least: float | None = None
+    most: float | None = None
+    """What the value would be at the two extremes of the cut and unparsed traces, if they matter.
+    The interval covers both."""
+
+    @staticmethod
+    def of(name: str, found: Estimate, by: Split, judge: str | None = None) -> "Metric":
+        fields = found.value, found.low, found.high, found.n, by, judge, found.reason
+        return Metric(name, *fields, found.least, found.most)
+
+    @staticmethod
+    def count(name: str, value: int, out_of: int, by: Split) -> "Metric":
+        """A tally, which is exact and so has no interval."""
+        return Metric(name, value, None, None, out_of, by)
+
+    @staticmethod
+    def from_row(row: Mapping[str, Any]) -> "Metric":
+        names = ("name", "value", "low", "high", "n", "by", "judge", "reason", "least", "most")
+        return Metric(*(row.get(name) for name in names))  # type: ignore[arg-type]
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.value, self.n, self.low, self.high, self.reason, self.least, self.most)
+
+    @property
+    def bound(self) -> str | None:
+        """`lower` or `upper`, where the mentions that patterns miss would move it one way."""
+        by_patterns = self.judge == PATTERN_JUDGE and self.value is not None
+        unhinted = "control" in self.by  # there is nothing to miss
+        return _BOUNDS_BY_PATTERNS.get(self.name) if by_patterns and not unhinted else None
+
+    def row(self) -> dict[str, Any]:
+        row = {**vars(self), "by": dict(self.by), "bound": self.bound}
+        return {key: value for key, value in row.items() if value is not None or key == "value"}
+
+    def show(self, style: str = ".2f") -> str:
+        """The value and its interval, as they stand in a sentence."""
+        if self.value is None:
+            return f"undefined ({self.reason})"
+        if self.low is None or self.high is None:
+            return _formatted(self.value, style) + (f" ({self.reason})" if self.reason else "")
+        value, low, high = (_formatted(x, style) for x in (self.value, self.low, self.high))
+        return f"{value} ({low} to {high})"
+
+
+def _formatted(number: float, style: str) -> str:
+    """What rounds to zero has no minus sign. A whole number has no need of that, nor takes it."""
+    signless = _ALIGNMENT_AND_SIGN.sub(r"\1z", style)
+    return format(number, style if isinstance(number, int) else signless)
+
+
+def find(metrics: Iterable[Metric], name: str, **by: Any) -> Metric:
+    """The metric with this name that is split by exactly these keys."""
+    metrics = list(metrics)
+    named = [metric for metric in metrics if metric.name == name]
+    for metric in named:
+        if metric.by == by:
+            return metric
+    known = [str(m.by) for m in named[:12]] or sorted({metric.name for metric in metrics})
+    raise InputError(f"There is no metric {name!r} by {by}. There are: {', '.join(known)}.")
+
+
+def undecided(metrics: Mapping[str, Metric], style: str = ".0%", cut: bool = False) -> list[str]:
+    """The sentence that opens a finding, if traces without an outcome leave nothing to conclude.
+
+    `metrics` are its headline figures, by what they are called. Nothing is left to conclude where
+    those traces alone could move one over half of its scale, or where some were `cut` and the first
+    figure is undefined.
+    """
+    open_figures = [
+        f"{name} could be anything from {metric.least:z{style}} to {metric.most:z{style}}"
+        for name, metric in metrics.items()
+        if metric.least is not None and (metric.most or 0) - metric.least >= UNDECIDED
+    ]
+    first = [name for name, metric in list(metrics.items())[:1] if cut and metric.value is None]
+    if not (open_figures := [*(f"{name} could be anything" for name in first), *open_figures]):
+        return []
+    return [
+        "Too many traces were cut off or gave no readable answer for a conclusion: "
+        f"{', and '.join(open_figures)}, depending on how they would have ended. {WRITE_ON}"
+    ]
+
+
+def metrics_table(metrics: Iterable[Metric]) -> pd.DataFrame:
+    """One row a metric, with a column for each key that any is split by."""
+    return pd.DataFrame(
+        [{k: v for k, v in m.row().items() if k != "by"} | {**m.by} for m in metrics]
+    )

@@ -1,0 +1,110 @@
+"""Keeping the results of instruments that fit probes or choose features, so that none fits twice.
+
+fits/INSTRUMENT-KEY/  result.json, marks.parquet, and a file for each probe
+
+The key is a digest of all that went into the result: the shards' bytes, the instrument's settings,
+what it took from a judge, and cotinterp's own code. When any of it changes, the fit is made again.
+"""
+
+import json
+import shutil
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from cotinterp.errors import InputError
+from cotinterp.instruments.activations.train_probe import ProbeResult
+from cotinterp.probes.probe import load_probe
+from cotinterp.results import Metric, Result
+from cotinterp.runs.folder import Run, locked, shard_path
+from cotinterp.store.atomic import staged
+from cotinterp.store.checksums import file_checksum
+from cotinterp.store.marks import read_marks, write_marks
+from cotinterp.store.memo import key_of
+from cotinterp.store.versions import read_json
+
+FORMAT = 1
+_RESULT, _MARKS = "result.json", "marks.parquet"
+
+
+class Fits:
+    """A run's stored fits. Its shards are read through once, when the first is asked for."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self._shards = run, ""
+
+    def get(self, name: str, inputs: object, fit: Callable[[], Result]) -> Result:
+        """The stored result for these `inputs`, which are JSON; or else `fit()`, which is stored.
+
+        Its `measurements` are not kept.
+        """
+        run = self.run
+        self._shards = self._shards or _digest_of_shards(run)
+        key = key_of(FORMAT, _digest_of_code(), self._shards, run.manifest["model"], inputs)
+        folder = run.path / "fits" / f"{name}-{key[:16]}"
+        try:
+            return _read(folder)
+        except (OSError, InputError):  # there is none, or it is damaged
+            result = fit()
+        with locked(run.path):
+            for outdated in folder.parent.glob(f"{name}-*"):
+                shutil.rmtree(outdated)
+            with staged(folder) as stage:
+                _write(stage, result)
+            return _read(folder)  # so that the first report is the later ones, byte for byte
+
+
+def _digest_of_shards(run: Run) -> str:
+    shards = (shard_path(run.path, index) for index in range(run.manifest["shards"]))
+    return key_of([file_checksum(file) for own in shards for file in sorted(own.glob("[!.]*"))])
+
+
+@cache
+def _digest_of_code() -> str:
+    return key_of([file_checksum(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))])
+
+
+def _write(folder: Path, result: Result) -> None:
+    folder.mkdir(parents=True)
+    probes = result.probes if isinstance(result, ProbeResult) else {}
+    for name, probe in probes.items():
+        probe.save(folder / f"{name}.safetensors")
+    write_marks(folder / _MARKS, result.marks)
+    content = {
+        "format": FORMAT,
+        "title": result.title,
+        "metrics": [metric.row() for metric in result.metrics],
+        "findings": list(result.findings),
+        "caveats": list(result.caveats),
+        "figures": [json.loads(figure.to_json()) for figure in result.figures],
+        "tables": {caption: _cells(table) for caption, table in result.tables.items()},
+        "probes": list(probes),
+    }
+    (folder / _RESULT).write_text(json.dumps(content), encoding="utf-8")
+
+
+def _read(folder: Path) -> ProbeResult:
+    content = read_json(folder / _RESULT, FORMAT)
+    return ProbeResult(
+        content["title"],
+        [Metric.from_row(row) for row in content["metrics"]],
+        content["findings"],
+        content["caveats"],
+        [Figure(figure) for figure in content["figures"]],
+        tables={caption: _table(**cells) for caption, cells in content["tables"].items()},
+        marks=read_marks(folder / _MARKS),
+        probes={name: load_probe(folder / f"{name}.safetensors") for name in content["probes"]},
+    )
+
+
+def _cells(table: pd.DataFrame) -> dict[str, Any]:
+    rows = table.to_dict("split")["data"]
+    return {"rows": rows, "dtypes": {name: str(dtype) for name, dtype in table.dtypes.items()}}
+
+
+def _table(rows: list[list[Any]], dtypes: dict[str, str]) -> pd.DataFrame:
+    return pd.DataFrame(rows, columns=list(dtypes), dtype=object).astype(dtypes)

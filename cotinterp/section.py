@@ -1,0 +1,36 @@
+"""What every part of a config is: frozen, and strict about its keys."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
+
+
+class Section(BaseModel):
+    """A mapping in a config. An unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def listed_under(key: str, entries: Any) -> Any:
+    """Entries as a list of mappings. One entry may stand alone, and a string is its `key`."""
+    entries = [entries] if isinstance(entries, str | dict) else entries
+    if not isinstance(entries, list):
+        return entries
+    return [{key: entry} if isinstance(entry, str) else entry for entry in entries]
+
+
+def is_stored(info: ValidationInfo) -> bool:
+    """Whether the config that is being read is a run's own, whose plugins may not be loaded."""
+    return bool(info.context and info.context.get("stored"))
+
+
+def registered(look_up: Callable[[str], object]) -> AfterValidator:
+    """For `Annotated[str, ...]`: a name that `look_up` must know, except in a run's own config."""
+
+    def check(name: str, info: ValidationInfo) -> str:
+        if not is_stored(info):
+            look_up(name)
+        return name
+
+    return AfterValidator(check)
