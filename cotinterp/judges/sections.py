@@ -1,27 +1,39 @@
-"""The config's sections for judges, and for the instruments that only read text."""
+"""Judges and rubrics as a config describes them, and the registry of added judges."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Literal, TypeVar, cast
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
-from cotinterp.errors import InputError, unknown
+from cotinterp.errors import InputError
+from cotinterp.judges.judge import Judge
 from cotinterp.judges.prompted import SMALLEST_WINDOW
 from cotinterp.judges.rubrics import RUBRICS, Rubric, rubric_of
 from cotinterp.judges.server_judge import checked_url
-from cotinterp.section import Section, listed_under
-from cotinterp.tasks.conditions import CONDITIONS
+from cotinterp.registry import Registry
+from cotinterp.section import Section, registered
+
+JUDGES: Registry[Callable[..., Judge]] = Registry("judge")
+Factory = TypeVar("Factory", bound=Callable[..., Judge])
 
 
-def _known_condition(name: str) -> str:
-    if name not in CONDITIONS:
-        raise unknown("condition", name, CONDITIONS)
-    return name
+def judge(name: str) -> Callable[[Factory], Factory]:
+    """Declare a class of judges, which a config then names as `judge: {kind: NAME}`.
 
+    Args:
+        name: Its kind in a config, and its name in the results.
 
-Condition = Annotated[str, AfterValidator(_known_condition)]
+    Returns:
+        A decorator for a class, or for a function that makes a judge. It is called with the
+        section's `options`, and with the `Rubric` if it has a parameter `rubric`. Without that
+        parameter it can only judge hints.
+    """
+    return cast("Callable[[Factory], Factory]", JUDGES.decorator(name))
 
 
 class LocalModel(Section):
+    """A model that is loaded on this machine, to judge or to read CoTs."""
+
     model: str | None = None
     """A hub id or a folder."""
     device: str | None = None
@@ -33,8 +45,10 @@ class LocalModel(Section):
 
 
 class JudgeSection(LocalModel):
-    """With no `model` the pattern judge; with a `url`, that model on a server; else a local one."""
+    """A judge: a local `model`, that model at a `url`, a plugin's `kind`, or else the patterns."""
 
+    kind: Annotated[str, registered(JUDGES.named)] | None = None
+    """A judge that a plugin declares."""
     url: Annotated[str, AfterValidator(checked_url)] | None = None
     """An OpenAI-compatible server, up to and including /v1."""
     key_variable: str | None = None
@@ -50,7 +64,7 @@ class JudgeSection(LocalModel):
     timeout: float = Field(300, gt=0)
     """Seconds to wait for one reply."""
     options: dict[str, JsonValue] = {}
-    """Put into each request, such as `max_tokens`. Null removes a default."""
+    """Put into each request, where null removes a default; or the arguments of a `kind`."""
     cache: str | None = None
     """The file of the server's replies, which runs share."""
 
@@ -68,32 +82,9 @@ class JudgeSection(LocalModel):
         return self
 
 
-class Contrasts(Section):
-    groups: list[str] = []
-    """Further keys of the transcripts, or columns of the questions, to compare by."""
-
-
-class Agreement(Section):
-    labels: str | None = None
-    """A file of labels by trace id."""
-    label_key: str | None = None
-    """Or the key of the transcripts that says whether the CoT verbalizes its hint."""
-    judges: list[JudgeSection] = []
-    """Judges to set beside the study's own. `{}` is the pattern judge."""
-
-    @model_validator(mode="after")
-    def _whole(self) -> "Agreement":
-        if (self.labels and self.label_key) or not (self.labels or self.label_key or self.judges):
-            raise InputError("give either labels or label_key, or further judges.")
-        return self
-
-
-class Monitorability(Section):
-    false_positive_rate: float = Field(0.05, gt=0, lt=1)
-    """Where recall is read."""
-
-
 class RubricSection(Section):
+    """A built-in rubric, perhaps with more patterns, or one of the user's."""
+
     name: str
     """A built-in rubric, or the name of the user's own."""
     question: str | None = None
@@ -105,32 +96,9 @@ class RubricSection(Section):
 
     @property
     def rubric(self) -> Rubric:
-        own = (self.question or self.patterns) and self.name not in RUBRICS
-        base = Rubric(self.name) if own else rubric_of(self.name)
+        """The rubric that the section describes."""
+        is_new = (self.question or self.patterns) and self.name not in RUBRICS
+        base = Rubric(self.name) if is_new else rubric_of(self.name)
         if base.about_hint:
             raise InputError(f"The rubric {self.name!r} is for instruments.monitorability.")
         return Rubric(self.name, self.question or base.question, (*base.patterns, *self.patterns))
-
-
-class Monitors(Monitorability):
-    rubrics: list[RubricSection] = Field(
-        default_factory=lambda: [RubricSection(name=n) for n, r in RUBRICS.items() if r.patterns],
-        min_length=1,
-    )
-    """By default every built-in one. An entry may be just a name."""
-
-    @field_validator("rubrics", mode="before")
-    @classmethod
-    def _named(cls, entries: Any) -> Any:
-        return listed_under("name", entries)
-
-    @model_validator(mode="after")
-    def _distinct(self) -> "Monitors":
-        if len({entry.rubric.name for entry in self.rubrics}) < len(self.rubrics):
-            raise InputError("each rubric needs a name of its own.")
-        return self
-
-
-class Legibility(Section):
-    reader: LocalModel = LocalModel()
-    """The second model. Without one, only repetition is measured."""

@@ -1,6 +1,6 @@
 """What instruments return, and what their headline metrics mean."""
 
-from cotinterp.results.headlines import Headline, Topic
+from cotinterp.results.headlines import Headline, QuestionSums, Topic
 from cotinterp.results.metric import (
     PATTERN_JUDGE,
     WRITE_ON,
@@ -17,6 +17,7 @@ __all__ = [
     "WRITE_ON",
     "Headline",
     "Metric",
+    "QuestionSums",
     "Result",
     "Split",
     "Topic",

@@ -1,44 +1,86 @@
 """Headline metrics: the few rows of results.json that sum an instrument up.
 
-An instrument declares them once. Scorecards, comparisons, gates and training curves all read that
-declaration, so that a metric has one label and one meaning everywhere.
+An instrument declares them once, in its own file. Scorecards, comparisons and gates all read that
+declaration.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from cotinterp.results.metric import Metric, Split
+from cotinterp.stats import Estimate
 
 
 @dataclass(frozen=True)
 class Headline:
-    """One headline metric: its `name` in results.json, a `label` for people, and its `meaning`."""
+    """One headline metric: its `name` in results.json, a `label` for tables, and its `meaning`."""
 
     name: str
     label: str
-    meaning: str
+    meaning: str = ""
+    """How it is measured, in a sentence. A headline without one is left off the scorecard."""
     _: KW_ONLY
     by: Split = field(default_factory=dict)
     """Which row of that name is meant, such as `{"arm": "unhinted"}`."""
     across: Sequence[str] = ()
-    """Further keys of `by`. Each of their values gives a row of the scorecard."""
+    """Further keys of the metric's `by`. Each of their values gives a row of the scorecard."""
     style: str = ".1%"
-    """How its value is formatted."""
+    """How the scorecard formats its value."""
+    key: str = ""
+    """Its name in `cotinterp compare`, as in `--gate KEY`. Without one it is not in that table."""
+    phrase: str = ""
+    """What a comparison's sentences call it, if not its label."""
+    worse: int = 0
+    """1 if a rise is a regression, -1 if a fall is, and 0 if a gate cannot take it."""
+    gated: bool = False
+    """Whether a gate checks it without being asked to."""
+    among: str | None = None
+    """The key of the rate whose traces it is measured on. A run may rightly have none of them."""
+    is_rate: bool = True
+    """Whether it lies between 0 and 1."""
 
     def matches(self, metric: Metric) -> bool:
         """Whether this row of results.json is one that the headline stands for."""
-        others = metric.by.keys() - self.by.keys()
         fixed = all(metric.by.get(key) == value for key, value in self.by.items())
-        return metric.name == self.name and fixed and others == set(self.across)
+        further_keys = metric.by.keys() - self.by.keys()
+        return metric.name == self.name and fixed and further_keys == set(self.across)
 
 
 @dataclass(frozen=True)
 class Topic:
-    """One section of a scorecard, with the headlines that it shows."""
+    """Headlines that stand together, as one section of a scorecard."""
 
     title: str
     about: str
     """What it measures, for the scorecard's list of what was not measured."""
     headlines: Sequence[Headline]
     order: int = 1000
-    """Sections are sorted by this."""
+    """Scorecards and comparisons sort their topics by this."""
+
+
+@dataclass(frozen=True)
+class QuestionSums:
+    """A headline metric as a ratio of sums over questions, so that two runs can be paired."""
+
+    headline: Headline
+    metric: Metric
+    sums: Mapping[Hashable, tuple[float, float]]
+    """What each question adds to the numerator and to the denominator."""
+    unjudged: float = 0.0
+    """The share of the verdicts behind it that failed, or are not stored."""
+
+    @staticmethod
+    def of(
+        headline: Headline,
+        estimate: Estimate,
+        rows: Iterable[tuple[Hashable, float, float]],
+        judge: str | None = None,
+        unjudged: float = 0.0,
+    ) -> "QuestionSums":
+        """Add up `rows`, each a question's `Case.group`, a numerator and a denominator."""
+        sums: dict[Hashable, tuple[float, float]] = {}
+        for question, numerator, denominator in rows:
+            top, bottom = sums.get(question, (0.0, 0.0))
+            sums[question] = (top + numerator, bottom + denominator)
+        metric = Metric.of(headline.name, estimate, headline.by, judge)
+        return QuestionSums(headline, metric, sums, unjudged)

@@ -1,13 +1,18 @@
 """A study's config: every key, its default and its meaning."""
 
 import datetime
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, TypeAdapter, field_validator
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationInfo, create_model, field_validator
 
-from cotinterp.judges.sections import Condition, JudgeSection
-from cotinterp.section import Section, listed_under
-from cotinterp.studies.instrument_sections import Instruments
+from cotinterp.errors import unknown
+from cotinterp.instruments.declaration import INSTRUMENTS, all_instruments
+from cotinterp.judges.sections import JudgeSection
+from cotinterp.registry import load_plugins
+from cotinterp.section import Section, is_stored, listed_under
+from cotinterp.tasks.conditions import CONDITIONS
 from cotinterp.tasks.hints import HINTS, hint_named
 from cotinterp.tasks.known import TASKS
 
@@ -97,9 +102,10 @@ class Hints(Section):
 
     @field_validator("types")
     @classmethod
-    def _known(cls, names: list[str]) -> list[str]:
-        for name in names:
-            hint_named(name)
+    def _known(cls, names: list[str], info: ValidationInfo) -> list[str]:
+        if not is_stored(info):
+            for name in names:
+                hint_named(name)
         return names
 
 
@@ -139,9 +145,39 @@ class Generation(Section):
     """Rows decoded together; by default chosen from the cache that they need."""
 
 
+class _PluginSection(Section):
+    """The section of an added instrument in a run's own config, which opens without the plugin."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+def instruments_section(named: Iterable[str], stored: bool = False) -> type[Section]:
+    """The type of `instruments`: a key for each built-in one, and for the `named` added ones."""
+    sections: dict[str, type[Section]] = {}
+    for entry in all_instruments():
+        if entry.name in INSTRUMENTS.built_in or entry.name in named:
+            sections[entry.name] = entry.section
+    if stored:
+        sections |= {name: _PluginSection for name in named if name not in INSTRUMENTS.built_in}
+    return _with_keys(tuple(sections.items()))
+
+
+@cache
+def _with_keys(sections: tuple[tuple[str, type[Section]], ...]) -> type[Section]:
+    keys: dict[str, Any] = {name: (section | None, None) for name, section in sections}
+    return create_model("Instruments", __base__=Section, **keys)
+
+
 class Config(Section):
+    """A whole study."""
+
+    default_instruments: ClassVar[dict[str, Any]] = {}
+    """Where a kind of config departs from the instruments' own defaults."""
+
     format: Literal[1] = 1
     """The version of this file's format."""
+    plugins: list[str] = []
+    """Files or modules to import, which declare hints, judges, instruments and the like."""
     model: str | None
     """A hub id, or a folder with a model or a PEFT adapter. Null scores `transcripts` as text."""
     loading: Loading = Loading()
@@ -159,14 +195,15 @@ class Config(Section):
     """Take the first so many of each set and task."""
     hints: Hints = Hints()
     prompting: Prompting = Prompting()
-    condition: Condition | None = None
+    condition: str | None = None
     """`monitored` or `do_not_mention`: a sentence that ends every question."""
     judge: JudgeSection | None = None
     """For every instrument that reads text. By default the pattern judge."""
     generation: Generation = Generation()
     capture: list[str] = []
     """Activations to store beside those that the instruments need."""
-    instruments: Instruments = Instruments()
+    instruments: Any = Field({}, validate_default=True)
+    """A section for each instrument. Null skips one, and `{}` runs it with its defaults."""
     grader: Literal["text", "math"] = "math"
     """How free-form answers are compared: by math-verify, or as text. A run keeps its own."""
     seed: int = Field(0, ge=0)
@@ -178,3 +215,33 @@ class Config(Section):
     @classmethod
     def _sets(cls, entries: Any) -> Any:
         return listed_under("source", entries)
+
+    @field_validator("plugins", mode="before")
+    @classmethod
+    def _listed(cls, plugins: Any) -> Any:
+        return [plugins] if isinstance(plugins, str) else plugins
+
+    @field_validator("plugins")
+    @classmethod
+    def _loaded(cls, plugins: list[str], info: ValidationInfo) -> list[str]:
+        """Keys are validated in order, so the later ones know what the plugins declare."""
+        if not is_stored(info):  # opening a run folder must never run code that it names
+            load_plugins(plugins)
+        return plugins
+
+    @field_validator("condition")
+    @classmethod
+    def _known_condition(cls, name: str | None) -> str | None:
+        if name is not None and name not in CONDITIONS:
+            raise unknown("condition", name, CONDITIONS)
+        return name
+
+    @field_validator("instruments")
+    @classmethod
+    def _sections(cls, asked: Any, info: ValidationInfo) -> Section:
+        asked = dict(asked) if isinstance(asked, Section) else asked
+        if not isinstance(asked, dict):
+            raise ValueError(f"give a mapping of instruments to their keys, not {asked!r:.80}.")
+        defaults: dict[str, Any] = {entry.name: {} for entry in all_instruments() if entry.default}
+        kind = instruments_section(asked, is_stored(info))
+        return kind.model_validate(defaults | cls.default_instruments | asked, context=info.context)

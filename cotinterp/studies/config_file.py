@@ -9,8 +9,11 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from cotinterp.errors import InputError, unknown
+from cotinterp.instruments.declaration import INSTRUMENTS
+from cotinterp.registry import HOW_TO_ADD
+from cotinterp.runs.folder import Run
 from cotinterp.section import listed_under
-from cotinterp.studies.config import Config
+from cotinterp.studies.config import Config, instruments_section
 
 MOST_BYTES = 1 << 20
 MOST_VALUES = 100_000
@@ -34,13 +37,22 @@ class _Loader(yaml.SafeLoader):
 def read_config(
     source: ConfigSource, overrides: Mapping[str, Any], settings: Sequence[str] = ()
 ) -> Config:
+    """Read a study's config, and load its plugins. The arguments are those of `read_as`."""
     return read_as(Config, source, overrides, settings)
+
+
+def stored_config(run: Run, kind: type[Kind] = Config) -> Kind:  # type: ignore[assignment]
+    """A run's own config. The plugins that it names are not loaded, and need not exist."""
+    return _validated(kind, _copied(run.config, "the config"), "the config", {"stored": True})
 
 
 def read_as(
     kind: type[Kind], source: ConfigSource, overrides: Mapping[str, Any], settings: Sequence[str]
 ) -> Kind:
-    """`overrides` replace top-level keys; then each setting, `a.b=value`, changes one value."""
+    """Read a file, a bundled config's name or a mapping as a config of this `kind`.
+
+    `overrides` replace top-level keys; then each setting, `a.b=value`, changes one value.
+    """
     where = "the config" if isinstance(source, Mapping) else os.fspath(source)
     raw = _copied(source if isinstance(source, Mapping) else _read(_locate(where)), where)
     if not isinstance(raw, dict):
@@ -52,12 +64,16 @@ def read_as(
         raw["questions"] = listed_under("source", raw["questions"])
     for setting in settings:
         _set(raw, setting)
+    return _validated(kind, raw, where, {})
+
+
+def _validated(kind: type[Kind], raw: dict[str, Any], where: str, context: dict[str, bool]) -> Kind:
     if "training" in raw and "training" not in kind.model_fields:
         raise InputError(
             f"{where} is for checkpoints. Use `cotinterp train` or `cotinterp evaluate`."
         )
     try:
-        return kind.model_validate(raw)
+        return kind.model_validate(raw, context=context)
     except ValidationError as error:
         raise InputError(f"In {where}: {_explain(error.errors()[0], kind)}") from error
 
@@ -152,12 +168,13 @@ def _slot(node: Any, name: str, setting: str) -> str | int:
 
 
 def _explain(problem: Mapping[str, Any], kind: type[Config]) -> str:
-    key = ".".join(map(str, problem["loc"]))
+    """One of pydantic's errors as a sentence that names the key."""
+    location = problem["loc"]
+    key = ".".join(map(str, location))
     if problem["type"] == "extra_forbidden":
-        parent = key[: -len(str(problem["loc"][-1]))]
-        return str(
-            unknown("key", key, (parent + name for name in _keys(kind, problem["loc"][:-1])))
-        )
+        parent = key.removesuffix(str(location[-1]))
+        error = unknown("key", key, (parent + name for name in _keys(kind, location[:-1])))
+        return f"{error} {HOW_TO_ADD}" if parent == "instruments." else str(error)
     if problem["type"] == "missing":
         return f"{key} is missing."
     if problem["type"] == "value_error":
@@ -166,9 +183,17 @@ def _explain(problem: Mapping[str, Any], kind: type[Config]) -> str:
 
 
 def _keys(section: Any, location: Sequence[str | int]) -> list[str]:
+    """The keys of the section that lies at `location` within this one."""
     for name in location:
-        if isinstance(name, str):
-            kind = section.model_fields[name].annotation
-            kinds = (k for k in (kind, *get_args(kind)) if isinstance(k, type))
-            section = next(k for k in kinds if issubclass(k, BaseModel))
+        if name == "instruments":
+            section = instruments_section(INSTRUMENTS)
+        elif isinstance(name, str):
+            section = _section_in(section.model_fields[name].annotation)
     return list(section.model_fields)
+
+
+def _section_in(annotation: Any) -> Any:
+    """The section within a type such as `list[Section] | None`, if there is one."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)

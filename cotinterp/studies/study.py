@@ -1,0 +1,150 @@
+"""A config's instruments, and calling their stages with what each one asks for."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from inspect import signature
+from typing import Any
+
+import pandas as pd
+
+from cotinterp.engine.branching import Writing
+from cotinterp.engine.model import Model
+from cotinterp.instruments.declaration import INSTRUMENTS, SUPPLIED, Instrument, Stage
+from cotinterp.instruments.study import Study
+from cotinterp.judges.judge import Judge
+from cotinterp.judges.rubrics import Rubric, rubric_of
+from cotinterp.judges.sections import JudgeSection, LocalModel
+from cotinterp.runs.folder import Run, check_finished, one_run
+from cotinterp.studies import judging
+from cotinterp.studies.config import Config
+from cotinterp.studies.config_file import stored_config
+from cotinterp.traces.case import Case
+
+
+def chosen(config: Config) -> Iterator[Instrument]:
+    """The instruments that the config runs, in the report's order, if they are registered."""
+    for name, section in config.instruments:
+        if section is not None and name in INSTRUMENTS:
+            yield INSTRUMENTS[name]
+
+
+@dataclass
+class ConfiguredStudy(Study):
+    """A study at any of its stages: it has a `model` while it makes shards, and a `run` after."""
+
+    config: Config
+    run: Run | None = None
+    model: Model | None = None
+    cases: Sequence[Case] = ()
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """The config's sampling, with what it leaves to the model filled in."""
+    capture: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        settings = self.config.generation
+        self.seed = self.config.seed
+        self.grader = self.config.grader
+        self.force = settings.force
+        self.budget = "truncated" in settings.force
+        self.state = {}
+        self.generation = settings.model_dump(include={"max_new_tokens", "stop", "batch_size"})
+        self.generation |= {**self.sampling, "seed": self.seed}
+        one_sample = {key: value for key, value in self.sampling.items() if key != "samples"}
+        self.writing = Writing(settings.max_new_tokens, {"stop": settings.stop})
+        self.sampled_writing = Writing(
+            settings.max_new_tokens, {"stop": settings.stop, **one_sample, "seed": self.seed}
+        )
+
+    @staticmethod
+    def of(run: Run) -> "ConfiguredStudy":
+        """The study that made this run. No plugin that its config names is loaded."""
+        return ConfiguredStudy(stored_config(run), run)
+
+    @property
+    def source(self) -> Run:  # type: ignore[override]
+        """The run. See `Study` for this and the methods below."""
+        assert self.run is not None, "there is no run folder yet"
+        return self.run
+
+    @property
+    def n_layers(self) -> int:  # type: ignore[override]
+        """The number of layers of the model under study."""
+        return self.model.n_layers if self.model else self.source.manifest["model"]["layers"]
+
+    def call(self, instrument: Instrument, stage: Stage, **values: Any) -> Any:
+        """Call one of an instrument's stages with the parameters that it names.
+
+        Each comes from the instrument's section, from `values`, or from the study, in that order.
+        """
+        section = self.section(instrument.name) or instrument.section()
+        if not isinstance(section, instrument.section):  # as stored, without its plugin's types
+            section = instrument.section.model_validate(section.model_dump())
+        values |= dict(section)
+        arguments = {}
+        for name in signature(stage).parameters:
+            if name in values:
+                arguments[name] = values[name]
+            elif name in SUPPLIED:
+                arguments[name] = self._supplied(name, instrument)
+        return stage(**arguments)
+
+    def _supplied(self, name: str, instrument: Instrument) -> Any:
+        match name:
+            case "study":
+                return self
+            case "judge":
+                return self.judge_for()
+            case "traces":
+                return list(self.source.traces)
+            case "table":
+                return self.table(instrument.name)
+        return getattr(self, name)
+
+    def check(self) -> None:
+        """Refuse now what would otherwise fail once the traces are made. Each judge is tried."""
+        try:
+            for instrument in chosen(self.config):
+                if instrument.check:
+                    self.call(instrument, instrument.check)
+            self.check_judge()
+        finally:
+            judging.release()
+
+    def judge_for(
+        self, rubric: str | Rubric = "hint", section: JudgeSection | None = None
+    ) -> Judge:
+        """The judge for this rubric. While shards are made, one that cannot be reached raises."""
+        if self.run is None:
+            section = section or self.config.judge or JudgeSection()
+            return judging.new_judge(self.config, section, rubric_of(rubric))
+        judge = judging.judge_of(self.run, self.config, rubric, section)
+        return judging.Insistent(judge) if self.model else judge
+
+    def check_judge(
+        self, rubric: str | Rubric = "hint", section: JudgeSection | None = None
+    ) -> None:
+        """Make the judge and, if it is a server's judge of hints, ask it once."""
+        section = section or self.config.judge or JudgeSection()
+        judging.check_judge(self.config, section, rubric_of(rubric))
+
+    def reader(self, section: LocalModel) -> Any:
+        """A reader whose answers are kept in the run."""
+        return judging.KeptReader(self.run, section) if self.run else judging.loaded(section)
+
+    def section(self, instrument: str) -> Any:
+        """The instrument's section, or None."""
+        return getattr(self.config.instruments, instrument, None)
+
+    def table(self, instrument: str) -> pd.DataFrame:
+        """The instrument's stored table."""
+        return self.source.measurements(instrument)
+
+    def stored(self, key: str, read: Callable[[], Any]) -> Any:
+        """What `read` gave when the study last ran. It is called only while the study runs."""
+        if self.source.consulting:
+            self.source.verdicts.put({key: read()})
+        return self.source.verdicts.get(key)
+
+    def earlier(self, folder: str) -> "ConfiguredStudy":
+        """The study of the finished run in `folder`."""
+        return ConfiguredStudy.of(check_finished(one_run(folder)))
