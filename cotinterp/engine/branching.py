@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cotinterp.engine.decode.rows import Begun
+from cotinterp.engine.edits import on_branch
 from cotinterp.engine.forward.nodes import shared_length
-from cotinterp.engine.interventions.edits import on_branch
 from cotinterp.engine.model import ROOM_FOR_A_CUE, Model
 from cotinterp.errors import InputError, at_least
 from cotinterp.traces.cues import closing_of, end_reasoning

@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import pairwise, takewhile
-from operator import index
 from typing import Any
 
 from jinja2 import Environment, TemplateError
 
 from cotinterp.engine.declared import declared_blocks, turn_endings
 from cotinterp.engine.identity import tokenizer_facts
+from cotinterp.engine.ids import is_ids, token_ids
 from cotinterp.errors import InputError, unknown
 from cotinterp.traces.case import Message
 from cotinterp.traces.formats import formats_with, leaves_room_to_reason
@@ -166,6 +166,11 @@ class Codec:
         start = len(self.decode(anchor))
         return [self.decode([*anchor, token])[start:] for token in range(len(self.tokenizer))]
 
+    @cached_property
+    def thinks(self) -> bool:
+        """Whether the template, with its options, has the model reason in a marked block."""
+        return self.invites_reasoning([{"role": "user", "content": "."}])
+
     def invites_reasoning(self, messages: Sequence[Message]) -> bool:
         """Whether the template lets the model reason in a marked block after these messages."""
         if not self.templated:
@@ -227,11 +232,6 @@ class Codec:
             raise InputError(f"The chat template refuses these messages: {error}") from error
 
 
-def is_ids(content: Any) -> bool:
-    """Whether a prompt's content is token ids, and neither text nor chat messages."""
-    return not isinstance(content, str) and not (len(content) and isinstance(content[0], Mapping))
-
-
 def _variables(template: str | Mapping[str, str]) -> set[str]:
     """The names that a chat template, or any of several, uses other than as attributes."""
     source = template if isinstance(template, str) else "".join(template.values())
@@ -253,14 +253,6 @@ def _check_messages(messages: Sequence[Message]) -> None:
             raise unknown(f"role in message {number}:", message.get("role"), ROLES)
         if message.get("content") is None and not message.get("tool_calls"):
             raise InputError(f"Message {number} has no `content`, only {list(message)}.")
-
-
-def token_ids(ids: Any) -> list[int]:
-    """Plain integers from any sequence of them, an array or a tensor too."""
-    try:
-        return [index(token) for token in ids]
-    except TypeError as error:
-        raise InputError(f"Expected a flat sequence of token ids, not {ids!r:.80}.") from error
 
 
 class TokenTexts:

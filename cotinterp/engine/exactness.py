@@ -16,12 +16,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cotinterp.engine.decode import stepping
+from cotinterp.engine.edits import Knockout, Patch, Placement
 from cotinterp.engine.forward.batch import FEWEST_ON_A_STEM, SHORTEST_STEM
 from cotinterp.engine.forward.cache import Past, Recurred
 from cotinterp.engine.forward.layout import NO_SKIP, Skip
 from cotinterp.engine.forward.network import FastPaths, Feed, Network
 from cotinterp.engine.forward.sites import Site, without_users_hooks
-from cotinterp.engine.interventions.edits import Knockout, Patch, Placement
 from cotinterp.errors import InputError
 
 Logits = Float[Tensor, "_ vocab"]

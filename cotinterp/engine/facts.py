@@ -68,7 +68,7 @@ def frozen(model: Model, restore: bool = True) -> Iterator[None]:
 
 def token_limit(model: Model, prompts: Sequence[Prompt]) -> int:
     """The model's default limit, or what its context leaves after the longest of these prompts."""
-    return model._fitting_limit([prompt_length(model, prompt, 1) for prompt in prompts])
+    return model.engine.token_limit([prompt_length(model, prompt, 1) for prompt in prompts])
 
 
 def check_thinks(model: Model, prompts: Sequence[Prompt]) -> None:

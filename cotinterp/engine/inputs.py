@@ -6,14 +6,14 @@ from typing import Any
 
 from cotinterp.engine.codec import Codec, TokenTexts
 from cotinterp.engine.decode.rows import Begun, Opening
-from cotinterp.engine.forward.network import Network
-from cotinterp.engine.interventions.edits import (
+from cotinterp.engine.edits import (
     GROWING_SPANS,
     LIVE_SPANS,
     Placement,
     edits_by_row,
     place,
 )
+from cotinterp.engine.forward.network import Network
 from cotinterp.errors import InputError
 from cotinterp.tasks.prompts import hinted_prompts
 from cotinterp.tasks.question import Question

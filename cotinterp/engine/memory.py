@@ -1,5 +1,6 @@
 """How much fits at once, on the device and on the host."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,18 @@ def capture_budget() -> int:
     It is capped, because on a cluster a process has only a part of its machine's memory.
     """
     return min(psutil.virtual_memory().total // 8, _MOST_CAPTURE_BYTES)
+
+
+def within_budget(sizes: Sequence[int], budget: int) -> Iterator[range]:
+    """Consecutive groups whose sizes add up to at most `budget`, or that hold a single item."""
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if index > start and total + size > budget:
+            yield range(start, index)
+            start, total = index, 0
+        total += size
+    if sizes:
+        yield range(start, len(sizes))
 
 
 def batch_rows(rows: int, positions: int, captured: int, budget: int, device: torch.device) -> int:

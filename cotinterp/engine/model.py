@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,25 +17,19 @@ from cotinterp.engine.decode.generation import Generation, OnFinish, Request, ge
 from cotinterp.engine.decode.rows import Begun, Draft, Row, Stops
 from cotinterp.engine.decode.sampling import USUAL_FOR_THINKING, Sampling
 from cotinterp.engine.decode.watching import Watcher
+from cotinterp.engine.edits import as_kept, check_fired, edits_by_row
 from cotinterp.engine.exactness import checked_network
 from cotinterp.engine.forward import scoring
 from cotinterp.engine.forward.capture import Captures
 from cotinterp.engine.forward.sites import KINDS
 from cotinterp.engine.forward.tree import CHUNK
 from cotinterp.engine.inputs import Edits, open_prompt, place_on, prompts_in
-from cotinterp.engine.interventions.edits import as_kept, check_fired, edits_by_row
-from cotinterp.engine.readout import Readout, Reply, plan_readouts, read_out, reply_prompt
+from cotinterp.engine.interface import LEAST_DEFAULT_LIMIT, ROOM_FOR_A_CUE, Engine  # noqa: F401
+from cotinterp.engine.readout import Readout, Reply, plan_readouts, read_out
 from cotinterp.errors import InputError, at_least, unknown
 from cotinterp.traces.case import Message, Prompt
 from cotinterp.traces.cues import default_cue, read_reply
 from cotinterp.traces.trace import Answer, Trace, many
-
-FORCED_ANSWER_TOKENS = 16
-ROOM_FOR_A_CUE = 48 + FORCED_ANSWER_TOKENS
-LEAST_DEFAULT_LIMIT = 64
-PLAIN_LIMIT = 1024
-THINKING_LIMIT = 32_768
-"""What the makers of Qwen3 and of the R1 distillations allow."""
 
 
 class Model:
@@ -68,7 +61,8 @@ class Model:
         self._network = checked_network(module, cuda_graphs)
         self._codec = Codec(tokenizer, template_options, reasoning)
         self._advised = advised
-        """False for a checkpoint with no generation_config.json."""
+        self.engine = Engine(self._network, self._codec, self.name, revision, advised)
+        """What instruments are written with: see `Engine`."""
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.n_layers} layers, {self.dtype}, {self.device})"
@@ -101,21 +95,20 @@ class Model:
         """Whether it thinks and its makers gave no advice. Greedy reasoning tends to loop."""
         return not self._advised and self.thinks and self.module.generation_config.do_sample is None
 
-    @cached_property
+    @property
     def thinks(self) -> bool:
         """Whether its template, with the options given, has it reason in a block of its own."""
-        return self._codec.invites_reasoning([{"role": "user", "content": "."}])
+        return self._codec.thinks
 
     @property
     def token_limit(self) -> int:
         """The default limit of a trace. It is a ceiling: a trace costs only what it writes."""
-        return THINKING_LIMIT if self.thinks else PLAIN_LIMIT
+        return self.engine.token_limit()
 
-    @cached_property
+    @property
     def bridge(self) -> Any:
         """A TransformerBridge on the same weights, for attention patterns and finer sites."""
-        self._network.bridges.append(bridge.build_bridge(self.module, self.tokenizer))
-        return self._network.bridges[-1]
+        return self.engine.bridge
 
     def generate(
         self,
@@ -134,6 +127,7 @@ class Model:
         edits: Edits = None,
         on_finish: OnFinish | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
+        watcher: Watcher | None = None,
         _watcher: Watcher | None = None,
     ) -> list[Trace]:
         """Sample traces: in prompt order, a prompt's samples together.
@@ -163,9 +157,13 @@ class Model:
             for opening, own_edits in zip(openings, edits_by_row(edits, len(openings)), strict=True)
             for sample in range(samples)
         ]
-        limit = max_new_tokens or self._fitting_limit([len(opening.ids) for opening in openings])
+        limit = max_new_tokens or self.engine.token_limit(
+            [len(opening.ids) for opening in openings]
+        )
         stops = Stops(limit, self._stop_ids, [stop] if isinstance(stop, str) else stop)
-        job = Generation(self._network, self._codec, sampling, seed, stops, capture, _watcher)
+        job = Generation(
+            self._network, self._codec, sampling, seed, stops, capture, watcher or _watcher
+        )
         return job.run(requests, batch_size, on_finish, checkpoint)
 
     def write_on(
@@ -188,7 +186,7 @@ class Model:
         at_least(1, max_new_tokens=max_new_tokens, batch_size=batch_size)
         traces = many(traces)
         cut = [index for index, trace in enumerate(traces) if trace.stop_reason == "length"]
-        limit = max_new_tokens or self._fitting_limit([len(traces[i].prompt_ids) for i in cut])
+        limit = max_new_tokens or self.engine.token_limit([len(traces[i].prompt_ids) for i in cut])
         each = edits_by_row(edits, len(traces))
         alike: dict[tuple[Any, ...], dict[int, Request]] = defaultdict(dict)
         for index in cut:
@@ -212,21 +210,16 @@ class Model:
                 traces[index] = replace(trace, earlier=old.earlier, context=context)
         return traces
 
-    def _prompted(
-        self, template_options: Mapping[str, Any], reasoning: Sequence[str] | None
+    def with_template(
+        self, template_options: Mapping[str, Any], reasoning: Sequence[str] | None = None
     ) -> "Model":
-        """A model on the same weights, with other options for its template and other markers."""
+        """Return a model on the same weights, with other template options and reasoning markers."""
         other = copy(self)
         other._codec = Codec(self.tokenizer, template_options, reasoning)
-        vars(other).pop("thinks", None)
+        other.engine = Engine(self._network, other._codec, self.name, self.revision, self._advised)
         return other
 
-    def _fitting_limit(self, prompt_lengths: Sequence[int]) -> int:
-        """`token_limit`, or less if the context would then not hold every prompt and a cue."""
-        if self._network.context is None or not prompt_lengths:
-            return self.token_limit
-        room = self._network.context - max(prompt_lengths)
-        return max(min(self.token_limit, room - ROOM_FOR_A_CUE), LEAST_DEFAULT_LIMIT)
+    _prompted = with_template
 
     def make_trace(self, prompt: Any, completion: Any, *, truncated: bool = False) -> Trace:
         """A trace of a completion written elsewhere, as text or as ids. The model is not run.
@@ -365,26 +358,9 @@ class Model:
         table = self.module.get_input_embeddings() if self._network.learned_positions else None
         return bridge.activation_cache(self.bridge, whole, trace.ids, table)
 
-    def _replies(
-        self,
-        cuts: Sequence[tuple[Trace, int | None]],
-        cue: str | None,
-        tokens: int = FORCED_ANSWER_TOKENS,
-    ) -> list[Reply]:
-        """A short greedy reply to the cue, after so many steps of each trace."""
-        placed = place_on(self._network, [trace for trace, _ in cuts])
-        prompts = [
-            reply_prompt(self._codec, trace, steps, cue, placements, tokens)
-            for (trace, steps), placements in zip(cuts, placed, strict=True)
-        ]
-        return [
-            Reply(reply.completion.removeprefix(prompt.begins_with), reply.truncated)
-            for prompt, reply in zip(prompts, self.generate(prompts, tokens, 0.0), strict=True)
-        ]
+    def _replies(self, *args: Any) -> list[Reply]:
+        return self.engine.short_replies(*args)
 
     @property
     def _stop_ids(self) -> frozenset[int]:
-        """Those of its generation config, and those with which its template ends a turn."""
-        ids = self.module.generation_config.eos_token_id
-        own = [ids] if isinstance(ids, int) else ids or ()
-        return frozenset([*own, *self._codec.turn_endings])
+        return self.engine.stop_ids

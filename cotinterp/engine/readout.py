@@ -9,15 +9,15 @@ from torch import Tensor
 
 from cotinterp.engine.codec import Codec
 from cotinterp.engine.decode.rows import Begun
-from cotinterp.engine.forward.network import Network
-from cotinterp.engine.forward.scoring import Cut, score_cuts
-from cotinterp.engine.interventions.edits import (
+from cotinterp.engine.edits import (
     Placement,
     acts_on_the_cue,
     by_position,
     check_fired,
     cued,
 )
+from cotinterp.engine.forward.network import Network
+from cotinterp.engine.forward.scoring import Cut, score_cuts
 from cotinterp.errors import InputError
 from cotinterp.traces.cues import end_reasoning
 from cotinterp.traces.trace import Trace

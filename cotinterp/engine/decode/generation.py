@@ -14,12 +14,12 @@ from cotinterp.engine.decode.loop import HORIZON, Decoder
 from cotinterp.engine.decode.rows import Draft, Opening, Row, Stops
 from cotinterp.engine.decode.sampling import Sampling
 from cotinterp.engine.decode.watching import Watcher
+from cotinterp.engine.edits import check_fired, on_branch
 from cotinterp.engine.forward.capture import Captures
 from cotinterp.engine.forward.network import Network
 from cotinterp.engine.forward.sites import parse_sites
 from cotinterp.engine.identity import changes
 from cotinterp.engine.inputs import place_live
-from cotinterp.engine.interventions.edits import check_fired, on_branch
 from cotinterp.errors import InputError, unknown
 from cotinterp.store.checkpoint import Checkpoint, sample_name
 from cotinterp.traces.edits import Edit

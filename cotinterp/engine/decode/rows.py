@@ -12,8 +12,8 @@ from cotinterp.engine.codec import Codec, TokenTexts
 from cotinterp.engine.decode.parts import Completion
 from cotinterp.engine.decode.sampling import sample_key
 from cotinterp.engine.decode.watching import Watcher
+from cotinterp.engine.edits import GROWING_SPANS, Placement, as_kept
 from cotinterp.engine.forward.capture import Block, Captures, Recording
-from cotinterp.engine.interventions.edits import GROWING_SPANS, Placement, as_kept
 from cotinterp.errors import InputError
 from cotinterp.traces.case import Case, Prompt
 from cotinterp.traces.edits import Edit

@@ -8,14 +8,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from cotinterp.engine.edits import over_the_cue
 from cotinterp.engine.forward.capture import Recording
 from cotinterp.engine.forward.scoring import Cut
 from cotinterp.engine.forward.sites import Site
 from cotinterp.engine.forward.tree import Tree
 from cotinterp.engine.inputs import place_on
-from cotinterp.engine.interventions.edits import over_the_cue
 from cotinterp.engine.interventions.patching import record
-from cotinterp.engine.model import Model
 from cotinterp.progress import count_tokens
 from cotinterp.traces.trace import Trace
 
@@ -23,7 +22,7 @@ MOST_PATTERN_BYTES = 16 << 30
 
 
 def lens_at_cuts(
-    model: Model, trace: Trace, cuts: Sequence[Cut]
+    model: Any, trace: Trace, cuts: Sequence[Cut]
 ) -> Float[Tensor, "cut layer answer"]:
     """The log-probability of each answer's first token, had the model ended at each layer."""
     network, ids = model._network, trace.ids
@@ -45,12 +44,12 @@ def lens_at_cuts(
     return torch.stack(found).double().cpu()
 
 
-def pattern_fits(model: Model, tokens: int) -> bool:
+def pattern_fits(model: Any, tokens: int) -> bool:
     return 4 * max(model._network.head_counts) * tokens**2 <= MOST_PATTERN_BYTES
 
 
 def attention_by_span(
-    model: Model, trace: Trace, spans: Sequence[range]
+    model: Any, trace: Trace, spans: Sequence[range]
 ) -> Float[Tensor, "layer head query_span key_span"]:
     """The mean attention from a token of one span to a token of another, through the bridge.
 
@@ -82,7 +81,7 @@ def attention_by_span(
     return found
 
 
-def _edited_inputs(model: Model, trace: Trace, length: int) -> list[tuple[str, Any]]:
+def _edited_inputs(model: Any, trace: Trace, length: int) -> list[tuple[str, Any]]:
     """Bridge hooks that put in each block's input from a run under the trace's edits, if any."""
 
     def put_in(rows: Float[Tensor, "position width"], old: Tensor, hook: Any) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from cotinterp.engine import identity, memory
 from cotinterp.engine.bridge import refuse_hooks
+from cotinterp.engine.edits import Placement
 from cotinterp.engine.fast import fused_block as lean
 from cotinterp.engine.fast.attention import grouped_attention, takes_a_stem
 from cotinterp.engine.fast.packing import packed
@@ -22,7 +23,6 @@ from cotinterp.engine.forward.layout import NO_SKIP, Layout, Skip
 from cotinterp.engine.forward.sites import STREAMS, Hidden, Site, have_foreign_hooks, tap_output
 from cotinterp.engine.forward.thoughts import Thoughts
 from cotinterp.engine.interventions import masking
-from cotinterp.engine.interventions.edits import Placement
 from cotinterp.errors import InputError, NotFiniteError, TooLongError
 from cotinterp.progress import count_tokens
 

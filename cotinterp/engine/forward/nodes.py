@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from jaxtyping import Float
 from torch import Tensor
 
+from cotinterp.engine.edits import Placement, keys_of  # noqa: F401
 from cotinterp.engine.forward.cache import Past
 from cotinterp.engine.forward.capture import Recording
 from cotinterp.engine.forward.network import Feed
-from cotinterp.engine.interventions.edits import Placement
+from cotinterp.engine.ids import shared_length  # noqa: F401
 
 Reader = Callable[[Float[Tensor, " vocab"]], None]
 """It may be called again with the same position's logits, after memory has run out."""
@@ -94,16 +95,3 @@ class Stretch:
             if self.start + column in node.readers
         }
         return Feed(ids, self.nodes[0].placements, list(readers)), list(readers.values())
-
-
-def keys_of(ids: Sequence[int], start: int, placements: Sequence[Placement]) -> list[Hashable]:
-    keys: list[Hashable] = list(ids)
-    for placement in placements:
-        for position in placement.within(start, start + len(ids))[1]:
-            keys[position - start] = (keys[position - start], placement.edit)
-    return keys
-
-
-def shared_length(keys: Sequence[Hashable], others: Sequence[Hashable], offset: int = 0) -> int:
-    most = min(len(keys), len(others) - offset)
-    return next((i for i in range(most) if keys[i] != others[offset + i]), most)

@@ -2,35 +2,22 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from cotinterp.engine.edits import Placement, over_the_cue
 from cotinterp.engine.forward.capture import Captures, Recording
 from cotinterp.engine.forward.network import Network
 from cotinterp.engine.forward.nodes import Node
 from cotinterp.engine.forward.tree import Tree
-from cotinterp.engine.interventions.edits import Placement, over_the_cue
-from cotinterp.engine.memory import capture_budget
+from cotinterp.engine.ids import Cut, Ids
+from cotinterp.engine.memory import capture_budget, within_budget
 from cotinterp.traces.trace import Trace
 
-Ids = Sequence[int]
 _ROUNDING = 1e-7
-
-
-def within_budget(sizes: Sequence[int], budget: int) -> Iterator[range]:
-    """Consecutive groups whose sizes add up to at most `budget`, or that hold a single item."""
-    start = total = 0
-    for index, size in enumerate(sizes):
-        if index > start and total + size > budget:
-            yield range(start, index)
-            start, total = index, 0
-        total += size
-    if sizes:
-        yield range(start, len(sizes))
 
 
 def replay(
@@ -117,19 +104,6 @@ class Scores:
 
 def _extends(longer: tuple[int, ...], shorter: tuple[int, ...]) -> bool:
     return len(longer) > len(shorter) and longer[: len(shorter)] == shorter
-
-
-@dataclass(frozen=True)
-class Cut:
-    """Stop after `length` ids, give the cue, and score the answers."""
-
-    length: int
-    cue: Ids
-    answers: Sequence[Ids]
-
-    @property
-    def added(self) -> int:
-        return len(self.cue) + max(map(len, self.answers))
 
 
 def score_cuts(

@@ -15,9 +15,10 @@ from torch import nn
 
 from cotinterp.engine.forward.batch import Batch
 from cotinterp.engine.forward.sites import Hidden, tap_output
+from cotinterp.engine.ids import THOUGHT_TOKEN_KEY
 from cotinterp.errors import InputError
 
-KEY = "thought_token_id"
+KEY = THOUGHT_TOKEN_KEY
 
 
 class Thoughts:

@@ -11,13 +11,13 @@ from itertools import chain
 
 import torch
 
+from cotinterp.engine.edits import Knockout, Placement
 from cotinterp.engine.forward.cache import Past
 from cotinterp.engine.forward.capture import Recording
 from cotinterp.engine.forward.layout import NO_SKIP, Skip
 from cotinterp.engine.forward.network import Network
 from cotinterp.engine.forward.nodes import Node, Reader, Stretch, keys_of, shared_length
 from cotinterp.engine.forward.sites import Site
-from cotinterp.engine.interventions.edits import Knockout, Placement
 
 CHUNK = 512
 

@@ -16,10 +16,10 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from cotinterp.engine.edits import Placement
 from cotinterp.engine.forward.network import Network
 from cotinterp.engine.forward.scoring import Ids
 from cotinterp.engine.forward.sites import Hidden, Site, Tap, swap_forward
-from cotinterp.engine.interventions.edits import Placement
 from cotinterp.progress import count_tokens
 
 PASSES = 4

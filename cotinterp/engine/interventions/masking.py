@@ -14,8 +14,8 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
+from cotinterp.engine.edits import Knockout, Placement
 from cotinterp.engine.forward.sites import Hidden
-from cotinterp.engine.interventions.edits import Knockout, Placement
 
 Mask = Shaped[Tensor, "_ 1 new all"]
 

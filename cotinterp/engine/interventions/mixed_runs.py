@@ -10,12 +10,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from cotinterp.engine import memory
+from cotinterp.engine.edits import Patch, Placement, on_branch, over_the_cue
 from cotinterp.engine.forward.capture import Recording
 from cotinterp.engine.forward.layout import NO_SKIP, Skip
 from cotinterp.engine.forward.network import WORK_WITHOUT_MLP, Network
@@ -23,9 +25,7 @@ from cotinterp.engine.forward.nodes import Node, Reader, shared_length
 from cotinterp.engine.forward.scoring import Ids, Scores, within_budget
 from cotinterp.engine.forward.tree import Tree
 from cotinterp.engine.inputs import place_all
-from cotinterp.engine.interventions.edits import Patch, Placement, on_branch, over_the_cue
 from cotinterp.engine.interventions.patching import Recorded
-from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.traces.cues import end_reasoning
 from cotinterp.traces.trace import Trace
@@ -36,7 +36,7 @@ SIDES = tuple(product((0, 1), repeat=2))
 
 
 @dataclass(frozen=True)
-class Crossing:
+class EncodedPair:
     prompts: Sequence[Ids]
     cots: Sequence[Ids]
     cues: Sequence[Ids]
@@ -53,18 +53,21 @@ class Crossing:
         """What its eight corners count as: each CoT twice whole, and twice with no MLP."""
         cots = round(2 * (1 + WORK_WITHOUT_MLP) * sum(map(len, self.cots)))
         shared = shared_length(self.prompts[0], self.prompts[1])
-        return sum(map(len, self.prompts)) - shared + cots + 8 * self.asked
+        return sum(map(len, self.prompts)) - shared + cots + 8 * self.readout_tokens
 
     @property
-    def asked(self) -> int:
+    def readout_tokens(self) -> int:
         return len(self.cues[0]) + sum(len(answer) - 1 for answer in self.answers)
 
+    asked = readout_tokens
 
+
+Crossing = EncodedPair
 Corners = Float[Tensor, "_ tokens=2 states=2 prompt=2 answer"]
 
 
 @dataclass(frozen=True)
-class Crossed:
+class MixedScores:
     """What the runs of one pair gave."""
 
     corners: Corners
@@ -88,12 +91,12 @@ class _Run:
 
 
 def crossing_of(
-    model: Model,
+    model: Any,
     traces: Sequence[Trace],
     answers: Sequence[str],
     cue: str | None,
     steps: Sequence[int | None] = (None, None),
-) -> Crossing:
+) -> EncodedPair:
     """Two traces as ids, each CoT closed after its number of `steps`; None keeps it whole."""
     cots, cues = [], []
     for trace, count in zip(traces, steps, strict=True):
@@ -102,7 +105,7 @@ def crossing_of(
         cots.append([trace.ids[position] for position in ending.positions])
         cues.append(cue_ids)
     placements = {(t, s): _placed(model._network, traces[t], traces[s]) for t, s in SIDES}
-    return Crossing([trace.prompt_ids for trace in traces], cots, cues, answer_ids, placements)
+    return EncodedPair([trace.prompt_ids for trace in traces], cots, cues, answer_ids, placements)
 
 
 def _placed(network: Network, cot: Trace, prompt: Trace) -> list[Placement]:
@@ -117,7 +120,7 @@ def _placed(network: Network, cot: Trace, prompt: Trace) -> list[Placement]:
     return place_all(network, on_branch(prompt.edits, shared), (*prompt.turns[:-1], turn))
 
 
-def obstacle(model: Model, crossing: Crossing) -> str | None:
+def obstacle(model: Any, crossing: EncodedPair) -> str | None:
     """Why the two prompts cannot take each other's hidden states, if they cannot."""
     first, second = map(len, crossing.prompts)
     if model._network.learned_positions and first != second:
@@ -128,7 +131,7 @@ def obstacle(model: Model, crossing: Crossing) -> str | None:
     return None
 
 
-def obstacle_by_layer(model: Model, crossing: Crossing) -> str | None:
+def obstacle_by_layer(model: Any, crossing: EncodedPair) -> str | None:
     """Why one corner's cue cannot hand its states to another's, if it cannot."""
     if not model._network.layout.layers_stand_alone:
         return "this model's layers share more than the residual stream"
@@ -139,8 +142,8 @@ def obstacle_by_layer(model: Model, crossing: Crossing) -> str | None:
 
 
 def cross(
-    model: Model, pairs: Sequence[Sequence[Crossing]], likelihoods: bool = False
-) -> Iterator[Crossed]:
+    model: Any, pairs: Sequence[Sequence[EncodedPair]], likelihoods: bool = False
+) -> Iterator[MixedScores]:
     """Run the eight corners of each stage of each pair.
 
     A pair's stages are crossings of the same prompts, whose CoTs are cut at different places. They
@@ -152,7 +155,7 @@ def cross(
         tree, own = Tree(network, network.block_inputs), [pairs[index] for index in group]
         reading = _TokenReader() if likelihoods else None
         runs = [_runs_of(tree, stages, reading) for stages in own]
-        readouts: dict[_Run, list[tuple[int, Crossing]]] = {}
+        readouts: dict[_Run, list[tuple[int, EncodedPair]]] = {}
         for stages, sides in zip(own, runs, strict=True):
             for (t, _), run in sides.items():
                 readouts.setdefault(run, []).extend((t, stage) for stage in stages)
@@ -179,11 +182,11 @@ def cross(
             ]
             corners = torch.tensor(values, dtype=torch.float64).unflatten(1, (2, 2, 2))
             read = [reading.of(sides[t, 0], sides[t, 1]) for t in (0, 1)] if reading else []
-            yield Crossed(corners, read)
+            yield MixedScores(corners, read)
 
 
 def cross_by_layer(
-    model: Model, crossings: Sequence[Crossing], layers: Sequence[int]
+    model: Any, crossings: Sequence[EncodedPair], layers: Sequence[int]
 ) -> Iterator[Corners]:
     """For each of `layers`, the corners when only the cue's layers below it read that corner.
 
@@ -205,14 +208,14 @@ def cross_by_layer(
             yield torch.tensor(values, dtype=torch.float64).unflatten(1, (2, 2, 2))
 
 
-def tokens_of(stages: Sequence[Crossing]) -> int:
+def tokens_of(stages: Sequence[EncodedPair]) -> int:
     """About how many tokens one pair's stages run."""
     cuts = {(t, len(stage.cots[t])) for stage in stages for t in (0, 1)}
     whole = max(stages, key=lambda stage: stage.tokens)
-    return whole.tokens + 4 * (len(cuts) - 2) * whole.asked
+    return whole.tokens + 4 * (len(cuts) - 2) * whole.readout_tokens
 
 
-def _groups(model: Model, pairs: Sequence[Sequence[Crossing]]) -> Iterator[range]:
+def _groups(model: Any, pairs: Sequence[Sequence[EncodedPair]]) -> Iterator[range]:
     """Check the pairs, and divide them into groups whose runs fit the cache's budget together."""
     network, sizes = model._network, []
     for stages in pairs:
@@ -234,7 +237,7 @@ def _cache_copies(network: Network) -> int:
     return 2 + 2 * -(-inputs // memory.position_bytes(network.module))
 
 
-def _check_ids(network: Network, crossing: Crossing) -> None:
+def _check_ids(network: Network, crossing: EncodedPair) -> None:
     if crossing.answers[0] == crossing.answers[1]:
         raise InputError("The two answers are the same, so every effect would be zero.")
     for answer in crossing.answers:
@@ -282,7 +285,7 @@ class _TokenReader:
 
 
 def _runs_of(
-    tree: Tree, stages: Sequence[Crossing], reading: _TokenReader | None
+    tree: Tree, stages: Sequence[EncodedPair], reading: _TokenReader | None
 ) -> dict[tuple[int, int], _Run]:
     """Add a pair's prompts to the tree. Gives its four runs, of which some may be the same."""
     first, prompts = stages[0], []
@@ -371,7 +374,7 @@ def _let_go(prompts: Collection[Node], scores: Iterable[Scores]) -> None:
 
 
 def _read_by_layer(
-    layers: Sequence[int], tree: Tree, crossing: Crossing, corners: Sequence[Node]
+    layers: Sequence[int], tree: Tree, crossing: EncodedPair, corners: Sequence[Node]
 ) -> list[list[Scores]]:
     """Where the two CoTs are closed differently, that part of the cue counts with its CoT."""
     first, second = crossing.cues

@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from cotinterp.engine.edits import Patch, Placement
 from cotinterp.engine.forward.capture import Recording
 from cotinterp.engine.forward.layout import NO_SKIP
 from cotinterp.engine.forward.network import Network
@@ -21,7 +22,6 @@ from cotinterp.engine.forward.nodes import Node
 from cotinterp.engine.forward.scoring import Ids, Scores, within_budget
 from cotinterp.engine.forward.sites import Site
 from cotinterp.engine.forward.tree import Tree
-from cotinterp.engine.interventions.edits import Patch, Placement
 
 _MOST_BRANCH_POINTS = 64
 

@@ -11,11 +11,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from cotinterp.engine.edits import Knockout, Placement
 from cotinterp.engine.forward.network import Network
 from cotinterp.engine.forward.nodes import Node
 from cotinterp.engine.forward.scoring import Ids, within_budget
 from cotinterp.engine.forward.tree import Tree
-from cotinterp.engine.interventions.edits import Knockout, Placement
 
 TEMPERATURE, LEAST_DIVERGENCE = 0.6, 1e-9
 """Thought Anchors takes each divergence at this temperature, and adds so much before the log."""
