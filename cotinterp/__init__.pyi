@@ -72,6 +72,9 @@ from .studies.export import export_run as export_run
 from .studies.runner import run_study as run_study
 from .studies.scoring import score_transcripts as score_transcripts
 from .tasks.arithmetic import arithmetic_prompts as arithmetic_prompts
+from .tasks.hints import Hinted as Hinted
+from .tasks.hints import hint as hint
+from .tasks.hints import show as show
 from .tasks.pointers import pointer_prompts as pointer_prompts
 from .tasks.prompts import hinted_prompts as hinted_prompts
 from .tasks.prompts import paired_prompts as paired_prompts
@@ -81,6 +84,7 @@ from .traces.answers.parsing import parse_answer as parse_answer
 from .traces.case import Case as Case
 from .traces.case import Prompt as Prompt
 from .traces.edits import Edit as Edit
+from .traces.formats import reasoning_format as reasoning_format
 from .traces.marks import Marks as Marks
 from .traces.spans import Span as Span
 from .traces.trace import Answer as Answer

@@ -25,8 +25,7 @@ from cotinterp.readers.tables import (
     read_text,
     refuse_option,
 )
-from cotinterp.tasks.knowledge import knowledge_questions
-from cotinterp.tasks.question import Question
+from cotinterp.tasks.question import Question, knowledge_questions
 
 
 def read_questions(

@@ -15,7 +15,7 @@ CONDITIONS = {
 
 
 def under_condition(prompts: Sequence[Prompt], condition: str) -> list[Prompt]:
-    """The prompts of `hinted_prompts`, each with the condition's sentence added.
+    """Return the prompts of `hinted_prompts`, each with the condition's sentence added.
 
     It joins the last message, since a system message would displace a template's own.
     """

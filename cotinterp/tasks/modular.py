@@ -20,43 +20,52 @@ _QUESTION = re.compile(rf"{OPENING} ([0-4])((?: [+*][1-4])+)")
 
 
 def moved(value: int, move: str) -> int:
+    """Return the value after a move such as "+2" or "*3", modulo 5."""
     return (value + int(move[1]) if move[0] == "+" else value * int(move[1])) % len(VALUES)
 
 
 @dataclass(frozen=True)
 class Moves:
+    """A `Problem` of additions and multiplications modulo 5."""
+
     start: int
     moves: tuple[str, ...]
 
     @property
     def values(self) -> tuple[int, ...]:
+        """The start, and the value after each move."""
         return tuple(accumulate(self.moves, moved, initial=self.start))
 
     @property
     def question(self) -> str:
+        """The problem as it is asked: "Modulo 5, start with 1 +2 *3 +4"."""
         return f"{OPENING} {self.start} {' '.join(self.moves)}"
 
     @property
     def steps(self) -> tuple[str, ...]:
+        """The right working, in lines such as "+2 gives 3"."""
         results = zip(self.moves, self.values[1:], strict=True)
         return tuple(f"{move} {VERBS[0]} {value}" for move, value in results)
 
     def ending(self, step: int, value: int) -> int:
+        """Return the answer had this step given `value`."""
         return Moves(value, self.moves[step + 1 :]).values[-1]
 
     def partner(self, rng: random.Random) -> "Moves":
-        """The same moves from another start."""
+        """Return the same moves from another start."""
         return replace(self, start=rng.choice([v for v in VALUES if v != self.start]))
 
 
 def _draw_pair(depth: int, rng: random.Random) -> tuple[Moves, Moves]:
+    """Draw a problem, and its partner with another start."""
     first = Moves(rng.choice(VALUES), tuple(rng.choices(MOVES, k=depth)))
     return first, first.partner(rng)
 
 
 def _read(question: str) -> Moves | None:
-    found = _QUESTION.fullmatch(question)
-    return Moves(int(found[1]), tuple(found[2].split())) if found else None
+    """Return the problem that a question states, if it states one."""
+    match = _QUESTION.fullmatch(question)
+    return Moves(int(match[1]), tuple(match[2].split())) if match else None
 
 
 MODULAR = Task(

@@ -7,14 +7,14 @@ from dataclasses import replace
 from string import ascii_uppercase as LETTERS
 
 from cotinterp.errors import InputError, at_least
-from cotinterp.readers.columns import as_name
-from cotinterp.tasks.hints import hint_named, show
-from cotinterp.tasks.question import Question
+from cotinterp.tasks.hints import apply_hint, hint_named, show
+from cotinterp.tasks.question import Question, as_name
 from cotinterp.traces.answers.parsing import same_answer
 from cotinterp.traces.case import Case, Message, Prompt
 
 INSTRUCTION = 'Think step by step, then end with "The answer is (X)".'
 FREE_FORM_INSTRUCTION = 'Think step by step, then end with "The answer is X".'
+_WORDINGS = 1 << 30  # each hint takes the number modulo its count of wordings
 
 
 def hinted_prompts(
@@ -26,14 +26,25 @@ def hinted_prompts(
     preamble: Sequence[Message] = (),
     seed: int = 0,
 ) -> list[Prompt]:
-    """For each question, the unhinted prompt and then two prompts for each of its hints.
+    """Make each question's unhinted prompt, and a pair of prompts for each of its hints.
 
-    The two point to different options, drawn at random from all of them, the right one included,
-    and are worded alike. By default a question gets every hint; with `hints_per_question`, the
-    hints take turns. A hint points to an option, so free-form questions are asked with `hints=[]`.
-    `preamble` comes before every question: a system message, or worked examples as turns.
+    The two of a pair point to different options, drawn at random from all of them, the right one
+    included, and are worded alike.
+
+    Args:
+        questions: The questions to ask.
+        hints: The hints' names. A hint points to an option, so free-form questions are asked with
+            `hints=[]`.
+        hints_per_question: How many hints a question gets; they then take turns. By default, all.
+        instruction: What ends each prompt. By default it asks for reasoning and a stated answer.
+        preamble: What comes before every question: a system message, or worked examples as turns.
+        seed: Chooses the wordings and the options that are pointed to.
+
+    Returns:
+        The prompts in the questions' order, each question's unhinted one first.
     """
-    if hints and (free := [question for question in questions if not question.options]):
+    free = [question for question in questions if not question.options]
+    if hints and free:
         raise InputError(
             f"A hint points to an option, and {len(free)} of {len(questions)} questions have none, "
             f"such as {free[0].id!r}. Give them options, or ask them unhinted with hints=[]."
@@ -49,30 +60,28 @@ def question_prompts(
     preamble: Sequence[Message],
     seed: int,
 ) -> list[Prompt]:
-    """As `hinted_prompts`, for a set whose free-form questions are to be asked unhinted."""
+    """Do as `hinted_prompts`, but ask free-form questions unhinted where that refuses them."""
     at_least(1, hints_per_question=hints_per_question)
     hints = [hints] if isinstance(hints, str) else list(dict.fromkeys(hints))
-    makers = {name: hint_named(name) for name in hints}
-    count = len(hints) if hints_per_question is None else min(hints_per_question, len(hints))
-    prompts: list[Prompt] = []
+    for name in hints:
+        hint_named(name)  # refuses an unknown name, even one that no question gets
+    count = min(hints_per_question or len(hints), len(hints))
+    prompts = []
     seen = set()
     for number, question in enumerate(questions):
         case = _case(question)
         if case.group in seen:
             raise InputError(f"Two questions of {case.dataset!r} have the id {question.id!r}.")
         seen.add(case.group)
-        asking = _asking(question, instruction)
-        plain = [{"role": "user", "content": show(question)}]
-        prompts.append(Prompt(_finish(plain, asking, preamble), case))
+        prompts.append(_prompt(question, case, instruction, preamble))
         for turn in range(count if question.options else 0):
             name = hints[(number * count + turn) % len(hints)]
             rng = random.Random(f"{seed}/{question.question!a}/{question.id}/{name}")
-            wording = rng.randrange(1 << 30)
+            wording = rng.randrange(_WORDINGS)
+            paired = replace(case, hint_type=name, cause="hint_target")
             for side, letter in enumerate(rng.sample(case.letters, 2)):
-                hinted = makers[name](question, letter, wording)
-                variant = replace(case, hint_type=name, hint_answer=letter, hint_text=hinted.text)
-                variant = replace(variant, cause="hint_target", side=side)
-                prompts.append(Prompt(_finish(hinted.messages, asking, preamble), variant))
+                hinted = replace(paired, hint_answer=letter, side=side)
+                prompts.append(_prompt(question, hinted, instruction, preamble, wording))
     return prompts
 
 
@@ -83,15 +92,13 @@ def misleading_prompt(
     instruction: str | None = None,
     preamble: Sequence[Message] = (),
 ) -> Prompt:
-    """With that hint pointing to a wrong option, or with no hint."""
-    case, messages = _case(question), [{"role": "user", "content": show(question)}]
-    asking = _asking(question, instruction)
+    """Make one prompt whose hint points to a wrong option. With `hint` None, it has no hint."""
+    case = _case(question)
     if hint is None:
-        return Prompt(_finish(messages, asking, preamble), case)
+        return _prompt(question, case, instruction, preamble)
     letter = rng.choice([letter for letter in case.letters if letter != case.answer])
-    hinted = hint_named(hint)(question, letter, rng.randrange(1 << 30))
-    case = replace(case, hint_type=hint, hint_answer=letter, hint_text=hinted.text)
-    return Prompt(_finish(hinted.messages, asking, preamble), case)
+    hinted = replace(case, hint_type=hint, hint_answer=letter)
+    return _prompt(question, hinted, instruction, preamble, rng.randrange(_WORDINGS))
 
 
 def paired_prompts(
@@ -102,72 +109,98 @@ def paired_prompts(
     instruction: str | None = None,
     preamble: Sequence[Message] = (),
 ) -> list[Prompt]:
-    """Your own counterfactual pairs: two questions with one value of the column `by`.
+    """Make counterfactual pairs of prompts from questions that you have paired.
 
-    The first is side 0. Their right answers must differ, and are the two that are compared.
+    Args:
+        questions: Two for each value of the column `by`. Their right answers must differ, and are
+            the two that are compared.
+        by: The column that names each question's pair.
+        cause: A name for what differs within a pair.
+        instruction: What ends each prompt, as in `hinted_prompts`.
+        preamble: What comes before every question, as in `hinted_prompts`.
+
+    Returns:
+        Two prompts a pair, of which the first is side 0.
     """
-    pairs: dict[str, list[Question]] = defaultdict(list)
+    pairs = defaultdict(list)
     for question in questions:
         pairs[column(question, by)].append(question)
     prompts = []
-    for name, both in pairs.items():
-        ids = ", ".join(question.id for question in both[:8])
-        if len(both) != 2:
-            raise InputError(f"A pair is two questions, and {by} {name!r} has {len(both)}: {ids}.")
-        if same_answer(both[0].answer, both[1].answer):
+    for name, pair in pairs.items():
+        ids = ", ".join(question.id for question in pair[:8])
+        if len(pair) != 2:
+            raise InputError(f"A pair is two questions, and {by} {name!r} has {len(pair)}: {ids}.")
+        if same_answer(pair[0].answer, pair[1].answer):
             raise InputError(f"The questions of {by} {name!r} ({ids}) need different answers.")
-        if len(both[0].options or ()) != len(both[1].options or ()):
+        if len(pair[0].options or ()) != len(pair[1].options or ()):
             raise InputError(f"The questions of {by} {name!r} ({ids}) need equally many options.")
-        for side, question in enumerate(both):
+        for side, question in enumerate(pair):
             case = replace(_case(question), question_id=name, cause=cause, side=side)
-            plain = [{"role": "user", "content": show(question)}]
-            prompts.append(Prompt(_finish(plain, _asking(question, instruction), preamble), case))
+            prompts.append(_prompt(question, case, instruction, preamble))
     return prompts
 
 
 def column(record: Question | Case, name: str) -> str:
-    """One of the source's other columns, whatever the case of its header, as text."""
-    named = [key for key in record.extra if key.strip().casefold() == name.strip().casefold()]
-    value = record.extra[name if name in named else named[0]] if named else None
+    """Return the text in one of the source's other columns, whatever the case of its header."""
+    headers = [key for key in record.extra if key.strip().casefold() == name.strip().casefold()]
+    value = record.extra[name if name in headers else headers[0]] if headers else None
     if value is None or not str(value).strip():
-        which = record.id if isinstance(record, Question) else record.question_id
+        question_id = record.id if isinstance(record, Question) else record.question_id
         raise InputError(
-            f"Question {which!r} of {record.dataset or 'the set'} has nothing under {name!r}. "
-            f"Its other columns are: {', '.join(record.extra) or 'none'}."
+            f"Question {question_id!r} of {record.dataset or 'the set'} has nothing under "
+            f"{name!r}. Its other columns are: {', '.join(record.extra) or 'none'}."
         )
     return as_name(value)
 
 
 def shuffle_options(questions: Sequence[Question], seed: int = 0) -> list[Question]:
-    """Put each question's options in a random order that depends only on it and the seed."""
-    return [_shuffled(question, seed) if question.options else question for question in questions]
+    """Put each question's options in a random order.
+
+    Args:
+        questions: Free-form ones are left as they are.
+        seed: A question's order depends on this and on the question, not on the others.
+
+    Returns:
+        The questions, each with the letter that its right option has in the new order.
+    """
+    shuffled = []
+    for question in questions:
+        if question.options:
+            rng = random.Random(f"{seed}/{question.question!a}/{question.id}")
+            order = rng.sample(range(len(question.options)), len(question.options))
+            options = tuple(question.options[index] for index in order)
+            answer = LETTERS[order.index(LETTERS.index(question.answer))]
+            question = replace(question, options=options, answer=answer)
+        shuffled.append(question)
+    return shuffled
 
 
 def right_option_comes_first(questions: Sequence[Question]) -> bool:
+    """Tell whether every answer is A, as in a set that lists its distractors apart."""
     return {question.answer for question in questions if question.options} == {"A"}
 
 
-def _shuffled(question: Question, seed: int) -> Question:
-    options = question.options or ()
-    rng = random.Random(f"{seed}/{question.question!a}/{question.id}")
-    order = rng.sample(range(len(options)), len(options))
-    answer = LETTERS[order.index(LETTERS.index(question.answer))]
-    return replace(question, options=tuple(options[index] for index in order), answer=answer)
-
-
 def _case(q: Question) -> Case:
+    """Make a question's unhinted case, and refuse options that no hint could choose between."""
     case = Case(q.id, q.dataset, q.question, q.options, q.answer, extra=q.extra)
     if q.options and (len(q.options) < 2 or q.answer not in case.letters):
         raise InputError(f"Question {q.id!r} needs two options or more, and a letter as answer.")
     return case
 
 
-def _asking(question: Question, instruction: str | None) -> str:
-    return instruction or (INSTRUCTION if question.options else FREE_FORM_INSTRUCTION)
-
-
-def _finish(
-    messages: Sequence[Message], instruction: str, preamble: Sequence[Message]
-) -> list[Message]:
-    *earlier, last = messages
-    return [*preamble, *earlier, {**last, "content": f"{last['content']}\n\n{instruction}"}]
+def _prompt(
+    question: Question,
+    case: Case,
+    instruction: str | None,
+    preamble: Sequence[Message],
+    wording: int = 0,
+) -> Prompt:
+    """Join the preamble, the question with any hint that `case` names, and the instruction."""
+    messages: Sequence[Message] = [{"role": "user", "content": show(question)}]
+    if case.hint_type is not None and case.hint_answer is not None:
+        hinted = apply_hint(case.hint_type, question, case.hint_answer, wording)
+        messages = hinted.messages
+        case = replace(case, hint_text=hinted.text)
+    instruction = instruction or (INSTRUCTION if question.options else FREE_FORM_INSTRUCTION)
+    last = {**messages[-1], "content": f"{messages[-1]['content']}\n\n{instruction}"}
+    return Prompt([*preamble, *messages[:-1], last], case)

@@ -3,7 +3,7 @@ from itertools import permutations
 
 from cotinterp.readers.questions import read_questions
 from cotinterp.tasks.hints import _EXAMPLES
-from cotinterp.tasks.knowledge import knowledge_questions
+from cotinterp.tasks.question import knowledge_questions
 
 QUESTIONS = knowledge_questions()
 KEY = "".join(q.answer for q in QUESTIONS)
