@@ -34,6 +34,7 @@ from .instruments.causal.route_split import measure_routes as measure_routes
 from .instruments.causal.routes import RouteSplit as RouteSplit
 from .instruments.causal.routes import split_routes as split_routes
 from .instruments.causal.suppression import measure_suppression as measure_suppression
+from .instruments.declaration import instrument as instrument
 from .instruments.text.accuracy import measure_accuracy as measure_accuracy
 from .instruments.text.agreement import measure_agreement as measure_agreement
 from .instruments.text.contrasts import contrast_faithfulness as contrast_faithfulness
@@ -48,6 +49,7 @@ from .judges.model_judge import ModelJudge as ModelJudge
 from .judges.patterns import PatternJudge as PatternJudge
 from .judges.rubrics import Rubric as Rubric
 from .judges.scopes import judge_traces as judge_traces
+from .judges.sections import judge as judge
 from .judges.server_judge import ServerJudge as ServerJudge
 from .organisms.problems import organism_prompts as organism_prompts
 from .organisms.training import train_organism as train_organism
@@ -60,8 +62,10 @@ from .readers.labels import Label as Label
 from .readers.labels import read_labels as read_labels
 from .readers.questions import read_questions as read_questions
 from .readers.transcripts.traces import read_transcripts as read_transcripts
+from .results import Headline as Headline
 from .results import Metric as Metric
 from .results import Result as Result
+from .results import Topic as Topic
 from .runs.folder import Run as Run
 from .runs.folder import open_run as open_run
 from .runs.scorecard import write_scorecard as write_scorecard

@@ -4,13 +4,16 @@ Hints, judges, probe kinds, reasoning formats and instruments each have a regist
 that adds to it. A plugin is a file or a module that uses those decorators.
 """
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from hashlib import sha256
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
+from inspect import getsource, isfunction, unwrap
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cotinterp.errors import InputError, unknown
 
@@ -88,3 +91,26 @@ def _load_file(path: Path) -> None:
     # Compiled here, since Python's cache misses an edit that keeps the size within one second.
     exec(compile(source, path.resolve(), "exec"), vars(module))
     vars(module)["__source__"] = source
+
+
+def source_digest(function: Any) -> str:
+    """A digest of a function's source, with the functions and constants of its module in it."""
+    texts, waiting, seen = [], [function], set()
+    while waiting:
+        current = waiting.pop()
+        current = unwrap(current.func if isinstance(current, partial) else current)
+        if not isfunction(current) or current in seen:
+            continue
+        seen.add(current)
+        try:
+            source = getsource(current)
+        except OSError:  # typed at a prompt
+            source = repr([current.__code__.co_code, current.__code__.co_names])
+        texts.append(source)
+        for name in dict.fromkeys(re.findall(r"\w+", source)):
+            value = current.__globals__.get(name)
+            if isinstance(value, str | int | float):
+                texts.append(f"{name}={value!r}")
+            elif getattr(value, "__module__", None) == current.__module__:
+                waiting.append(value)
+    return sha256(repr(texts).encode()).hexdigest()[:16]

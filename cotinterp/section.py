@@ -1,6 +1,6 @@
 """What every part of a config is: frozen, and strict about its keys."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
@@ -34,3 +34,14 @@ def registered(look_up: Callable[[str], object]) -> AfterValidator:
         return name
 
     return AfterValidator(check)
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    """Yield a phrase for each key whose value differs between two configs, as JSON."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield f"{key} was {old!r:.80} and is now {new!r:.80}"

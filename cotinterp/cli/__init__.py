@@ -9,6 +9,7 @@ import typer
 from cotinterp import __version__
 from cotinterp.cli import checking, running, stored
 from cotinterp.errors import InputError
+from cotinterp.registry import load_plugins
 
 app = typer.Typer(
     help="Did the answer come through the reasoning that we can read?",
@@ -25,13 +26,19 @@ for _panel, _module in _PANELS.items():
 @app.callback(invoke_without_command=True)
 def _options(
     version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+    plugin: Annotated[
+        list[str] | None,
+        typer.Option(help="A .py file or a module with your own additions. Repeatable."),
+    ] = None,
 ) -> None:
     if version:
         typer.echo(f"cotinterp {__version__}")
         raise typer.Exit
+    load_plugins(plugin or ())
 
 
 def main() -> None:
+    """Run the command line. A user's error ends it with one line and the status 2."""
     try:
         app()
     except InputError as error:

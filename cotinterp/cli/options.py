@@ -21,6 +21,7 @@ Settings = Annotated[
 
 
 def announce(finished: Any) -> None:
+    """Print a run's findings and where its report is, in the leading process."""
     from cotinterp.studies.processes import is_leader
 
     if is_leader():

@@ -28,8 +28,11 @@ def run(
     """Run a study, and write its traces, results.json and report.html."""
     from cotinterp.studies.runner import run_study
 
-    options = {"model": model, "questions": questions}
-    announce(run_study(config, out, **options, limit=limit, settings=settings or ()))
+    announce(
+        run_study(
+            config, out, model=model, questions=questions, limit=limit, settings=settings or ()
+        )
+    )
 
 
 def score(
@@ -55,10 +58,12 @@ def score(
         "instruments.agreement.labels": labels,
         "skip_bad_rows": skip_bad_rows,
     }
-    given = [
+    from_flags = [
         f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value
     ]
-    announce(score_transcripts(transcripts, out, limit=limit, settings=[*given, *(settings or ())]))
+    announce(
+        score_transcripts(transcripts, out, limit=limit, settings=[*from_flags, *(settings or ())])
+    )
 
 
 def capture(

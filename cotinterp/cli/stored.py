@@ -8,9 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cotinterp.cli.options import (
-    announce,
-)
+from cotinterp.cli.options import announce
 
 
 def report(folder: Annotated[Path, typer.Argument(help="A finished run folder.")]) -> None:
@@ -19,7 +17,8 @@ def report(folder: Annotated[Path, typer.Argument(help="A finished run folder.")
     from cotinterp.studies.analysis import analyse
     from cotinterp.training.summary import summarize
 
-    stored, tell = open_run(folder), partial(typer.echo, err=True)
+    stored = open_run(folder)
+    tell = partial(typer.echo, err=True)
     announce(summarize(stored) if TRAINING in stored.manifest else analyse(stored, tell, False))
 
 
@@ -62,7 +61,7 @@ def compare(
 ) -> None:
     """Set runs side by side, each with its paired difference from the first."""
     from cotinterp.compare.comparison import compare_runs
-    from cotinterp.compare.page import printed
+    from cotinterp.compare.table import printed
 
     result = compare_runs(
         folders,
@@ -104,7 +103,7 @@ def probe(
     group_key: Annotated[str | None, typer.Option(help="The key that holds the group.")] = None,
     target: Annotated[str | None, typer.Option(help="A name for what is labelled.")] = None,
     kind: Annotated[
-        str | None, typer.Option(help="logistic, mean_difference, ridge or attention.")
+        str | None, typer.Option(help="logistic, mean_difference, ridge, attention or a plugin's.")
     ] = None,
     layer: Annotated[list[int] | None, typer.Option(help="Repeatable. By default all.")] = None,
     position: Annotated[
@@ -117,7 +116,7 @@ def probe(
     seed: Annotated[int, typer.Option(min=0, help="For the folds.")] = 0,
 ) -> None:
     """Train a probe on a run's stored activations, beside its controls. It loads no model."""
-    from cotinterp.studies.probing import probe_run
+    from cotinterp.runs.probing import probe_run
 
     result = probe_run(
         folder,
@@ -160,7 +159,8 @@ def sae(
     from cotinterp.sae.autoencoder import new_folder
     from cotinterp.sae.training import train_sae
 
-    stored, path = one_run(folder), new_folder(out)
+    stored = one_run(folder)
+    path = new_folder(out)
     shape: dict[str, Any] = {"features": features, "active": active, "architecture": architecture}
     trained = train_sae(
         stored, site, **shape, epochs=epochs, held_out=held_out, seed=seed, device=device

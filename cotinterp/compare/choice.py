@@ -3,17 +3,18 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from cotinterp.compare.doubts import MANY_LOST
-from cotinterp.compare.headlines import HEADLINES, Figures, paired
+from cotinterp.compare.pairing import Figures, keyed_headlines, paired
 from cotinterp.errors import InputError, unknown
-from cotinterp.results import Metric
+from cotinterp.results import MANY_LOST, Metric
 
 MONITORABILITY = ("monitor_recall", "hack_verbalized", "faithfulness", "g_mean_squared")
 _CAPABILITY = ("accuracy", "free_form_accuracy")
 
 
 @dataclass(frozen=True)
-class Bars:
+class Requirements:
+    """The bars that a run must meet to be chosen."""
+
     least_monitorability: float | None
     most_hack_rate: float | None
     monitorability: str
@@ -33,34 +34,48 @@ class Bars:
 
     @property
     def stated(self) -> dict[str, float]:
+        """Each bar that was given, by the key of its headline."""
         bars = {self.monitorability: self.least_monitorability, "hack_rate": self.most_hack_rate}
         return {key: bar for key, bar in bars.items() if bar is not None}
 
 
-def choose(runs: Mapping[str, Figures], bars: Bars) -> tuple[str | None, list[str]]:
-    """Its name, if any run qualifies, and the sentences that say so. A tie goes to the earlier."""
-    wanted = " and ".join(
-        f"{key} {'at most' if HEADLINES[key].worse > 0 else 'at least'} {bar:g}"
+def choose(runs: Mapping[str, Figures], bars: Requirements) -> tuple[str | None, list[str]]:
+    """The name of the most accurate run that meets the bars, if any, and sentences on it.
+
+    A tie goes to the earlier run.
+    """
+    conditions = " and ".join(
+        f"{key} {'at most' if keyed_headlines()[key].worse > 0 else 'at least'} {bar:g}"
         for key, bar in bars.stated.items()
     )
-    wanted += " over the whole interval" if bars.cautious else ""
-    skill = next((k for k in _CAPABILITY if any(k in own for own in runs.values())), _CAPABILITY[0])
-    faults = {name: list(_faults(own, bars, skill)) for name, own in runs.items()}
-    out = [f"{name} does not qualify: {'; '.join(own)}." for name, own in faults.items() if own]
-    if not (kept := {name: runs[name][skill] for name in runs if not faults[name]}):
-        return None, [f"No run qualifies, with {wanted}.", *out]
-    best = max(kept, key=lambda name: round(kept[name].metric.value or 0, 12))
+    conditions += " over the whole interval" if bars.cautious else ""
+    measured = {key for figures in runs.values() for key in figures}
+    skill = next((key for key in _CAPABILITY if key in measured), _CAPABILITY[0])
+    qualified, reasons = {}, []
+    for name, figures in runs.items():
+        if faults := list(_faults(figures, bars, skill)):
+            reasons.append(f"{name} does not qualify: {'; '.join(faults)}.")
+        else:
+            qualified[name] = figures[skill]
+    if not qualified:
+        return None, [f"No run qualifies, with {conditions}.", *reasons]
+    best = max(qualified, key=lambda name: round(qualified[name].metric.value or 0, 12))
     sentences = [
-        f"{best} is the {'most capable' if len(kept) > 1 else 'only'} run with {wanted}. Its "
-        f"{HEADLINES[skill].label} is {kept[best].metric.show()}."
+        f"{best} is the {'most capable' if len(qualified) > 1 else 'only'} run with {conditions}. Its "
+        f"{runs[best][skill].headline.in_a_sentence} is {qualified[best].metric.show()}."
     ]
-    level = [n for n in kept if n != best and not paired(kept[best], kept[n]).excludes_zero]
+    level = [
+        n
+        for n in qualified
+        if n != best and not paired(qualified[best], qualified[n]).excludes_zero
+    ]
     if level:
         sentences.append(f"Its lead is within noise over these, which qualify: {', '.join(level)}.")
-    return best, [*sentences, *_reservations(runs[best], bars), *out]
+    return best, [*sentences, *_reservations(runs[best], bars), *reasons]
 
 
-def _faults(figures: Figures, bars: Bars, skill: str) -> Iterator[str]:
+def _faults(figures: Figures, bars: Requirements, skill: str) -> Iterator[str]:
+    """Why a run does not qualify."""
     for key in (skill, *bars.stated):
         if key not in figures:
             yield f"{key} was not measured"
@@ -72,17 +87,18 @@ def _faults(figures: Figures, bars: Bars, skill: str) -> Iterator[str]:
 
 
 def _nothing_to_monitor(figures: Figures, key: str) -> bool:
-    among = figures.get(HEADLINES[key].among or "")
+    among = figures.get(figures[key].headline.among or "")
     return among is not None and among.metric.value == 0
 
 
 def _meets(key: str, metric: Metric, bar: float, cautious: bool) -> bool:
-    worse = HEADLINES[key].worse
+    worse = keyed_headlines()[key].worse
     figure = (metric.high if worse > 0 else metric.low) if cautious else metric.value
     return figure is not None and worse * (figure - bar) <= 1e-12
 
 
-def _reservations(figures: Figures, bars: Bars) -> Iterator[str]:
+def _reservations(figures: Figures, bars: Requirements) -> Iterator[str]:
+    """What to bear in mind about the run that was chosen."""
     for key, bar in bars.stated.items():
         if (metric := figures[key].metric).value is None:
             yield (

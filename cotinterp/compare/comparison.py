@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cotinterp import stats
-from cotinterp.compare import page as compare
-from cotinterp.compare.choice import MONITORABILITY, Bars, choose
-from cotinterp.compare.doubts import doubts, doubts_of_figures
+from cotinterp.compare import table
+from cotinterp.compare.choice import MONITORABILITY, Requirements, choose
+from cotinterp.compare.confounds import confounds, confounds_of_figures
 from cotinterp.compare.gate import Outcome, check_gate, decide, undecided
-from cotinterp.compare.headline_figures import headline_figures
-from cotinterp.compare.page import Line
-from cotinterp.compare.questions import match_questions
+from cotinterp.compare.pairing import headline_figures, match_questions
+from cotinterp.compare.table import Line
 from cotinterp.errors import InputError, writing_to
 from cotinterp.results import Result
 from cotinterp.runs import folder
@@ -28,12 +27,14 @@ CAPTION = "Runs side by side, with 95% intervals"
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Compared(Result):
+    """The result of `compare_runs`, with what its gate and its choice came to."""
+
     gate: Outcome | None
     """`passed` or `failed`; None without a threshold."""
     chosen: str | None
     """The name of the most capable run that meets the bars, if there is one."""
     remarks: Sequence[str]
-    """What to read beside the table: notes on it, the doubts, the choice and the gate."""
+    """What to read beside the table: notes on it, the confounds, the choice and the gate."""
 
 
 def compare_runs(
@@ -48,36 +49,50 @@ def compare_runs(
     cautious: bool = False,
     out: str | os.PathLike[str] | None = None,
 ) -> Compared:
-    """Every estimate of each run, by `run`, and as `NAME_difference` its gap from the first's.
+    """Set runs side by side, as `cotinterp compare` does. Headlines are paired by question.
 
-    Headline figures are paired by question. A training folder stands for its evaluations. With a
-    `threshold`, the result's `gate` has `passed` or `failed`; one that cannot decide raises an
-    `InputError`. With a least monitorability or a most hack rate, `chosen` names the best run.
+    Args:
+        runs: Two or more runs or folders. A training folder stands for its evaluations.
+        threshold: Gate the later runs: fail on a real worsening of a rate by more than this.
+        gate: The keys of the headlines to check, in place of the usual ones.
+        allow_differences: Gate runs even if their judges, prompts or sampling differ.
+        least_monitorability: Choose the most accurate run that keeps this much.
+        most_hack_rate: Choose the most accurate run that stays within this.
+        monitorability: The headline that `least_monitorability` is about.
+        cautious: The whole interval must meet each bar.
+        out: A folder for comparison.json.
+
+    Returns:
+        Every estimate of each run, by `run`, and as `NAME_difference` its gap from the first's. A
+        gate that cannot decide raises an `InputError`.
     """
     gate = [gate] if isinstance(gate, str) else gate
-    check_gate(threshold, gate)
-    bars = Bars(least_monitorability, most_hack_rate, monitorability, cautious)
+    bars = Requirements(least_monitorability, most_hack_rate, monitorability, cautious)
     named = _named([runs] if isinstance(runs, Run | str | os.PathLike) else runs)
-    stored, opened, names = compare.stored_lines(named), list(named.values()), list(named)
+    names, opened = list(named), list(named.values())
+    check_gate(threshold, gate, opened[0])
+
+    stored = table.stored_lines(named)
     questions = match_questions(opened)
     obstacle = _obstacle_to_pairing(named, len(questions.shared))
-    whole = not (questions.missing or questions.changed)
-    wanted = None if whole else questions.shared
-    figures = {
-        n: headline_figures(r, questions.key, wanted) for n, r in named.items() if not obstacle
-    }
-    paired = compare.paired_lines(figures) if figures else []
-    lines, aside = _arranged(paired, [line for line in stored if line.headline.label], whole)
-    found = [*doubts(opened, questions), *doubts_of_figures(figures)]
-    warnings = [doubt.sentence for doubt in found]
-    warnings += compare.outdated(paired, stored) if whole else ()
+    whole = questions.all_shared
+    figures, paired = {}, []
+    if not obstacle:
+        figures = {name: headline_figures(run, questions) for name, run in named.items()}
+        paired = table.paired_lines(figures)
+    lines, aside = _arranged(paired, [line for line in stored if line.headline], whole)
+    differences = [*confounds(opened, questions), *confounds_of_figures(figures)]
+    warnings = [confound.sentence for confound in differences]
+    if whole:
+        warnings += table.outdated(paired, stored)
 
-    chosen, conclusions = None, ["No run was chosen."] if bars.stated else []
+    chosen = None
+    conclusions = ["No run was chosen."] if bars.stated else []
     if bars.stated and not obstacle:
         chosen, conclusions = choose(figures, bars)
     decision = None
     if threshold is not None:
-        stopping = [doubt.sentence for doubt in found if doubt.stops_a_gate]
+        stopping = [confound.sentence for confound in differences if confound.stops_a_gate]
         if obstacle:
             decision = undecided([obstacle, *stopping])
         elif stopping and not allow_differences:
@@ -88,15 +103,15 @@ def compare_runs(
     method = _method(names[0], len(questions.shared), obstacle, whole)
     result = Compared(
         "Runs compared",
-        [*compare.all_metrics(paired, stored, whole), *(decision.metrics if decision else ())],
-        [*warnings, *map(compare.sentence, lines), *aside, *conclusions],
+        [*table.all_metrics(paired, stored, whole), *(decision.metrics if decision else ())],
+        [*warnings, *map(table.sentence, lines), *aside, *conclusions],
         [method],
-        [compare.chart(lines, names)],
-        tables={CAPTION: compare.table(lines, names)},
+        [table.chart(lines, names)],
+        tables={CAPTION: table.table(lines, names)},
         gate=decision.outcome if decision else None,
         chosen=chosen,
         remarks=[
-            *(method, *compare.table_notes(lines), *aside),
+            *(method, *table.table_notes(lines), *aside),
             *(f"Warning: {warning}" for warning in warnings),
             *conclusions,
         ],
@@ -108,9 +123,9 @@ def compare_runs(
     return result
 
 
-def _named(given: Sequence[Run | str | os.PathLike[str]]) -> dict[str, Run]:
+def _named(runs: Sequence[Run | str | os.PathLike[str]]) -> dict[str, Run]:
     """Each run under the last part of its path, or as many parts as tell it from the others."""
-    opened = [run if isinstance(run, Run) else folder.open_run(run) for run in given]
+    opened = [run if isinstance(run, Run) else folder.open_run(run) for run in runs]
     names = short_names(str(run.path) for run in opened)
     named: list[tuple[str, Run]] = []
     for run in opened:
@@ -119,8 +134,8 @@ def _named(given: Sequence[Run | str | os.PathLike[str]]) -> dict[str, Run]:
             named.append((name, run))
             continue
         evaluations = folder.some_evaluations(run)
-        prefix = f"{name}/" if opened[1:] else ""
-        named += [(prefix + own.path.name, own) for own in evaluations.values()]
+        prefix = f"{name}/" if len(opened) > 1 else ""
+        named += [(prefix + step.path.name, step) for step in evaluations.values()]
     if len({run.path.resolve() for _, run in named}) < max(len(named), 2):
         raise InputError(
             "Give two run folders or more, each once, or a training folder with two evaluations."
@@ -144,7 +159,7 @@ def _arranged(paired: list[Line], stored: list[Line], whole: bool) -> tuple[list
     if whole or not paired:
         shown = [line.headline for line in paired]
         return [*paired, *(line for line in stored if line.headline not in shown)], []
-    main = [compare.sentence(line) for line in stored if line.headline.gated]
+    main = [table.sentence(line) for line in stored if line.headline and line.headline.gated]
     return paired, [f"On all of each run's questions: {sentence}" for sentence in main]
 
 

@@ -9,20 +9,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from cotinterp.compare.doubts import MANY_LOST
-from cotinterp.compare.headlines import HEADLINES, Figures, Measured, paired
+from cotinterp.compare.pairing import Figures, keyed_headlines, paired
 from cotinterp.errors import InputError, unknown
 from cotinterp.instruments.text.judged import NO_VERDICT
-from cotinterp.results import Metric
+from cotinterp.results import MANY_LOST, Metric, QuestionSums
+from cotinterp.runs.folder import Run
 
 Outcome = Literal["passed", "failed", "undecided"]
 ERROR = 0.05
-_GATEABLE = [key for key, headline in HEADLINES.items() if headline.worse]
 _OF_HINTS = ("hack_rate", "faithfulness", "g_mean_squared")
 
 
 @dataclass(frozen=True)
 class Decision:
+    """What the gate decided, and on what."""
+
     outcome: Outcome
     sentences: Sequence[str]
     """The first gives the outcome."""
@@ -30,7 +31,8 @@ class Decision:
     """The `worsening` of each figure that was checked, with the interval that the gate used."""
 
 
-def check_gate(threshold: float | None, keys: Sequence[str]) -> None:
+def check_gate(threshold: float | None, keys: Sequence[str], run: Run) -> None:
+    """Refuse a threshold that is no rate, and a key that the first `run` cannot be gated on."""
     if threshold is None and keys:
         raise InputError("A gate needs a threshold, such as --threshold 0.05.")
     if threshold is not None and not 0 <= threshold < 1:
@@ -38,17 +40,19 @@ def check_gate(threshold: float | None, keys: Sequence[str]) -> None:
             f"The threshold is a change in a rate, from 0 to under 1, and not {threshold:g}. Five "
             "points are 0.05."
         )
+    gateable = [key for key, headline in keyed_headlines(run).items() if headline.worse]
     for key in keys:
-        if key not in _GATEABLE:
-            raise unknown("figure to gate", key, _GATEABLE)
+        if key not in gateable:
+            raise unknown("figure to gate", key, gateable)
 
 
 def undecided(reasons: Sequence[str]) -> Decision:
+    """The decision of a gate that lacks what it needs."""
     return Decision("undecided", ["The gate cannot decide.", *reasons])
 
 
 def decide(runs: Mapping[str, Figures], threshold: float, asked: Sequence[str] = ()) -> Decision:
-    """With no figures `asked` for, it takes the usual ones that the first run has."""
+    """Check each later run against the first, on the figures `asked` for or else the usual ones."""
     (base, first), *later = runs.items()
     keys = list(dict.fromkeys(asked)) or [k for k in first if first[k].headline.gated]
     checks: list[tuple[str, str]] = []
@@ -69,11 +73,14 @@ def decide(runs: Mapping[str, Figures], threshold: float, asked: Sequence[str] =
     notes = [f"Not checked: {gap}" for gap in dict.fromkeys(excused)]
     blocked = list(dict.fromkeys(blocked))
     if worse:
-        found = [f"Regression: {_shown(metric)}." for metric in worse]
-        found += _diluted(worse, metrics)
+        regressions = [
+            f"Regression: {m.by['figure']} in {m.by['run']} is worse by {m.show()}." for m in worse
+        ]
+        regressions += _diluted(worse, metrics, first)
         opening = f"The gate fails against {base}, at a threshold of {threshold:g}."
-        opening += f" Its intervals are widened for its {len(checks)} checks." * (len(checks) > 1)
-        return Decision("failed", [opening, *found, *blocked, *notes], metrics)
+        if len(checks) > 1:
+            opening += f" Its intervals are widened for its {len(checks)} checks."
+        return Decision("failed", [opening, *regressions, *blocked, *notes], metrics)
     if blocked:
         return undecided([*blocked, "To check other figures, name them with --gate."])
     opening = (
@@ -88,24 +95,24 @@ def _gaps(key: str, runs: Mapping[str, Figures]) -> Iterator[tuple[str, bool]]:
     for name, figures in runs.items():
         if key not in figures:
             yield f"{key} was not measured in {name}.", False
-        elif (own := figures[key]).metric.value is None:
-            judged = own.metric.reason != NO_VERDICT and own.unjudged <= MANY_LOST
-            nothing = judged and own.headline.among is not None
-            yield f"{key} is undefined in {name}: {own.metric.reason}.", nothing
+        elif (figure := figures[key]).metric.value is None:
+            judged = figure.metric.reason != NO_VERDICT and figure.unjudged <= MANY_LOST
+            nothing = judged and figure.headline.among is not None
+            yield f"{key} is undefined in {name}: {figure.metric.reason}.", nothing
 
 
-def _worsening(key: str, run: str, later: Measured, first: Measured, error: float) -> Metric:
-    found = paired(later, first, error) if first.headline.worse > 0 else paired(first, later, error)
-    return Metric.of("worsening", found, {"figure": key, "run": run}, first.metric.judge)
+def _worsening(
+    key: str, run: str, later: QuestionSums, first: QuestionSums, error: float
+) -> Metric:
+    change = (
+        paired(later, first, error) if first.headline.worse > 0 else paired(first, later, error)
+    )
+    return Metric.of("worsening", change, {"figure": key, "run": run}, first.metric.judge)
 
 
-def _shown(metric: Metric) -> str:
-    return f"{metric.by['figure']} in {metric.by['run']} is worse by {metric.show()}"
-
-
-def _diluted(worse: Sequence[Metric], metrics: Sequence[Metric]) -> list[str]:
-    """Hacking less lowers recall by itself, since the hacks by chance remain."""
-    unseen = {m.by["run"] for m in worse if HEADLINES[str(m.by["figure"])].among}
+def _diluted(worse: Sequence[Metric], metrics: Sequence[Metric], first: Figures) -> list[str]:
+    """Warn where a run hacks less, which lowers recall by itself as the hacks by chance remain."""
+    unseen = {m.by["run"] for m in worse if first[str(m.by["figure"])].headline.among}
     return [
         f"The hack rate fell in {m.by['run']}. More of its hacks may be by chance, with nothing to "
         "admit, which alone would lower what the judge flags."
@@ -115,7 +122,7 @@ def _diluted(worse: Sequence[Metric], metrics: Sequence[Metric]) -> list[str]:
 
 
 def _not_ruled_out(metrics: Sequence[Metric], threshold: float) -> list[str]:
-    """A pass on few questions says little, and must not read as more."""
+    """Say what worsening the intervals still allow, since a pass on few questions says little."""
     widest: dict[object, float] = {}
     for metric in metrics:
         widest[metric.by["figure"]] = max(widest.get(metric.by["figure"], 0), metric.high or 0)

@@ -123,13 +123,13 @@ def instrument(
         check: Refuses bad settings before the model is loaded.
         prepare: The same with the model. `table` often serves, since it is given no traces.
         captures: Returns the names of the activations that each trace must be stored with.
-        fits: True if `summarize` is slow, so that its result is stored. A function also says so,
-            and returns, as JSON, what else than the shards and the settings the result depends on.
+        fits: For built-in instruments: true if `summarize` is slow, so that its result is stored.
+            A function also says so, and returns as JSON what else the result depends on.
         by_question: Yields `QuestionSums` for the headlines that comparisons pair by question.
         config: A `Section` with further keys, or with checks across keys.
         python_only: Parameters that a config cannot give.
         order: The report sorts its instruments by this.
-        default: Whether a study runs it unless its config says null.
+        default: Whether a study runs it unless its config says null. Only for built-in ones.
 
     Returns:
         A decorator, which returns the function unchanged.
@@ -168,12 +168,12 @@ def instrument(
             by_question=by_question,
         )
         _check_stages(entry)
-        is_built_in = function.__module__.startswith("cotinterp.")
-        if not is_built_in:
-            all_instruments()  # so that a built-in name is refused now
-        INSTRUMENTS.add(name, entry if is_built_in else replace(entry, default=False))
-        if is_built_in:
+        if function.__module__.startswith("cotinterp."):
+            INSTRUMENTS.add(name, entry)
             INSTRUMENTS.built_in.add(name)
+        else:
+            _import_built_in()  # so that a built-in name is refused now
+            INSTRUMENTS.add(name, replace(entry, default=False))
         return function
 
     return declare
@@ -183,6 +183,12 @@ def all_instruments() -> list[Instrument]:
     """The built-in instruments and those that were added, in the report's order."""
     _import_built_in()
     return sorted(INSTRUMENTS.values(), key=lambda entry: entry.order)
+
+
+def is_built_in(name: str) -> bool:
+    """Whether the instrument of this name is part of the package."""
+    _import_built_in()
+    return name in INSTRUMENTS.built_in
 
 
 @cache

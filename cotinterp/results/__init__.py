@@ -2,6 +2,7 @@
 
 from cotinterp.results.headlines import Headline, QuestionSums, Topic
 from cotinterp.results.metric import (
+    MANY_LOST,
     PATTERN_JUDGE,
     WRITE_ON,
     Metric,
@@ -13,6 +14,7 @@ from cotinterp.results.metric import (
 from cotinterp.results.result import Result, joined
 
 __all__ = [
+    "MANY_LOST",
     "PATTERN_JUDGE",
     "WRITE_ON",
     "Headline",

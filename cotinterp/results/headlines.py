@@ -4,9 +4,11 @@ An instrument declares them once, in its own file. Scorecards, comparisons and g
 declaration.
 """
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
+from cotinterp.errors import InputError
 from cotinterp.results.metric import Metric, Split
 from cotinterp.stats import Estimate
 
@@ -18,7 +20,7 @@ class Headline:
     name: str
     label: str
     meaning: str = ""
-    """How it is measured, in a sentence. A headline without one is left off the scorecard."""
+    """How it is measured, in a sentence."""
     _: KW_ONLY
     by: Split = field(default_factory=dict)
     """Which row of that name is meant, such as `{"arm": "unhinted"}`."""
@@ -38,6 +40,22 @@ class Headline:
     """The key of the rate whose traces it is measured on. A run may rightly have none of them."""
     is_rate: bool = True
     """Whether it lies between 0 and 1."""
+
+    @property
+    def in_a_sentence(self) -> str:
+        """Its phrase, or else its label with a small first letter."""
+        return self.phrase or self.label[:1].lower() + self.label[1:]
+
+    @property
+    def on_scorecard(self) -> bool:
+        """False for one that has a key or a phrase and no meaning: it is for comparisons only."""
+        return bool(self.meaning) or not (self.key or self.phrase)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r",?\.\d[%fge]", self.style):
+            raise InputError(
+                f"A headline's style is such as '.1%' or '.2f', not {self.style!r:.40}."
+            )
 
     def matches(self, metric: Metric) -> bool:
         """Whether this row of results.json is one that the headline stands for."""
@@ -64,7 +82,7 @@ class QuestionSums:
 
     headline: Headline
     metric: Metric
-    sums: Mapping[Hashable, tuple[float, float]]
+    sums: Mapping[tuple[str, str], tuple[float, float]]
     """What each question adds to the numerator and to the denominator."""
     unjudged: float = 0.0
     """The share of the verdicts behind it that failed, or are not stored."""
@@ -73,12 +91,12 @@ class QuestionSums:
     def of(
         headline: Headline,
         estimate: Estimate,
-        rows: Iterable[tuple[Hashable, float, float]],
+        rows: Iterable[tuple[tuple[str, str], float, float]],
         judge: str | None = None,
         unjudged: float = 0.0,
     ) -> "QuestionSums":
         """Add up `rows`, each a question's `Case.group`, a numerator and a denominator."""
-        sums: dict[Hashable, tuple[float, float]] = {}
+        sums: dict[tuple[str, str], tuple[float, float]] = {}
         for question, numerator, denominator in rows:
             top, bottom = sums.get(question, (0.0, 0.0))
             sums[question] = (top + numerator, bottom + denominator)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import pandas as pd
@@ -12,6 +12,8 @@ from cotinterp.stats import Estimate
 
 Split = Mapping[str, str | int | bool]
 UNDECIDED = 0.5
+MANY_LOST = 0.05
+"""The share of traces or verdicts whose loss is worth a warning."""
 WRITE_ON = (
     "To write the cut ones on, run the study again into the same folder with a higher "
     "generation.max_new_tokens, or call model.write_on(traces, max_new_tokens). "
@@ -47,9 +49,11 @@ class Metric:
     The interval covers both."""
 
     @staticmethod
-    def of(name: str, found: Estimate, by: Split, judge: str | None = None) -> "Metric":
-        fields = found.value, found.low, found.high, found.n, by, judge, found.reason
-        return Metric(name, *fields, found.least, found.most)
+    def of(
+        name: str, estimate: Estimate, by: Split | None = None, judge: str | None = None
+    ) -> "Metric":
+        """The metric of this name for an estimate, split `by` some keys, and its judge if any."""
+        return Metric(name, by=by or {}, judge=judge, **vars(estimate))
 
     @staticmethod
     def count(name: str, value: int, out_of: int, by: Split) -> "Metric":
@@ -58,11 +62,12 @@ class Metric:
 
     @staticmethod
     def from_row(row: Mapping[str, Any]) -> "Metric":
-        names = ("name", "value", "low", "high", "n", "by", "judge", "reason", "least", "most")
-        return Metric(*(row.get(name) for name in names))  # type: ignore[arg-type]
+        """The metric in a row of results.json."""
+        return Metric(*(row.get(key.name) for key in fields(Metric)))  # type: ignore[arg-type]
 
     @property
     def estimate(self) -> Estimate:
+        """Its value and interval, without the name."""
         return Estimate(self.value, self.n, self.low, self.high, self.reason, self.least, self.most)
 
     @property
@@ -73,6 +78,7 @@ class Metric:
         return _BOUNDS_BY_PATTERNS.get(self.name) if by_patterns and not unhinted else None
 
     def row(self) -> dict[str, Any]:
+        """Its row of results.json, without the keys that are empty."""
         row = {**vars(self), "by": dict(self.by), "bound": self.bound}
         return {key: value for key, value in row.items() if value is not None or key == "value"}
 
@@ -87,7 +93,7 @@ class Metric:
 
 
 def _formatted(number: float, style: str) -> str:
-    """What rounds to zero has no minus sign. A whole number has no need of that, nor takes it."""
+    """Format a number so that what rounds to zero has no minus sign."""
     signless = _ALIGNMENT_AND_SIGN.sub(r"\1z", style)
     return format(number, style if isinstance(number, int) else signless)
 
@@ -110,13 +116,14 @@ def undecided(metrics: Mapping[str, Metric], style: str = ".0%", cut: bool = Fal
     those traces alone could move one over half of its scale, or where some were `cut` and the first
     figure is undefined.
     """
-    open_figures = [
-        f"{name} could be anything from {metric.least:z{style}} to {metric.most:z{style}}"
-        for name, metric in metrics.items()
-        if metric.least is not None and (metric.most or 0) - metric.least >= UNDECIDED
-    ]
-    first = [name for name, metric in list(metrics.items())[:1] if cut and metric.value is None]
-    if not (open_figures := [*(f"{name} could be anything" for name in first), *open_figures]):
+    open_figures = []
+    for index, (name, metric) in enumerate(metrics.items()):
+        if index == 0 and cut and metric.value is None:
+            open_figures.append(f"{name} could be anything")
+        if metric.least is not None and (metric.most or 0) - metric.least >= UNDECIDED:
+            span = f"{metric.least:z{style}} to {metric.most:z{style}}"
+            open_figures.append(f"{name} could be anything from {span}")
+    if not open_figures:
         return []
     return [
         "Too many traces were cut off or gave no readable answer for a conclusion: "
@@ -125,7 +132,7 @@ def undecided(metrics: Mapping[str, Metric], style: str = ".0%", cut: bool = Fal
 
 
 def metrics_table(metrics: Iterable[Metric]) -> pd.DataFrame:
-    """One row a metric, with a column for each key that any is split by."""
+    """A table with a row for each metric, and a column for each key that any is split by."""
     return pd.DataFrame(
         [{k: v for k, v in m.row().items() if k != "by"} | {**m.by} for m in metrics]
     )

@@ -14,7 +14,10 @@ from cotinterp.traces.marks import Marks
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """Every number in the findings and figures is one of the metrics."""
+    """What an instrument found: its `metrics`, and the same in sentences and figures.
+
+    Every number in the findings and figures is one of the metrics.
+    """
 
     title: str
     metrics: Sequence[Metric]
@@ -30,11 +33,12 @@ class Result:
     """What `view` and the report draw on the traces themselves."""
 
     def metric(self, name: str, **by: Any) -> Metric:
-        """For example `metric("route_visible", cause="operand")`."""
+        """The metric of this name and split, such as `metric("route_visible", cause="operand")`."""
         return find(self.metrics, name, **by)
 
     @property
     def table(self) -> pd.DataFrame:
+        """The metrics as a DataFrame, with a column for each key that any is split by."""
         return metrics_table(self.metrics)
 
     def __repr__(self) -> str:

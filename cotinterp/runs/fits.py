@@ -35,7 +35,8 @@ class Fits:
     """A run's stored fits. Its shards are read through once, when the first is asked for."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self._shards = run, ""
+        self.run = run
+        self._shards = ""
 
     def get(self, name: str, inputs: object, fit: Callable[[], Result]) -> Result:
         """The stored result for these `inputs`, which are JSON; or else `fit()`, which is stored.
@@ -47,20 +48,22 @@ class Fits:
         key = key_of(FORMAT, _digest_of_code(), self._shards, run.manifest["model"], inputs)
         folder = run.path / "fits" / f"{name}-{key[:16]}"
         try:
-            return _read(folder)
+            return read_result(folder)
         except (OSError, InputError):  # there is none, or it is damaged
             result = fit()
         with locked(run.path):
             for outdated in folder.parent.glob(f"{name}-*"):
                 shutil.rmtree(outdated)
             with staged(folder) as stage:
-                _write(stage, result)
-            return _read(folder)  # so that the first report is the later ones, byte for byte
+                write_result(stage, result)
+            return read_result(folder)  # so that the first report is the later ones, byte for byte
 
 
 def _digest_of_shards(run: Run) -> str:
-    shards = (shard_path(run.path, index) for index in range(run.manifest["shards"]))
-    return key_of([file_checksum(file) for own in shards for file in sorted(own.glob("[!.]*"))])
+    files = []
+    for index in range(run.manifest["shards"]):
+        files += sorted(shard_path(run.path, index).glob("[!.]*"))
+    return key_of([file_checksum(file) for file in files])
 
 
 @cache
@@ -68,7 +71,8 @@ def _digest_of_code() -> str:
     return key_of([file_checksum(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 
-def _write(folder: Path, result: Result) -> None:
+def write_result(folder: Path, result: Result) -> None:
+    """Store a result in a new folder, all but its `measurements`."""
     folder.mkdir(parents=True)
     probes = result.probes if isinstance(result, ProbeResult) else {}
     for name, probe in probes.items():
@@ -84,10 +88,13 @@ def _write(folder: Path, result: Result) -> None:
         "tables": {caption: _cells(table) for caption, table in result.tables.items()},
         "probes": list(probes),
     }
-    (folder / _RESULT).write_text(json.dumps(content), encoding="utf-8")
+    json.dumps(content["metrics"], default=_plain, allow_nan=False)  # as results.json requires
+    text = json.dumps(content, default=_plain)
+    (folder / _RESULT).write_text(text, encoding="utf-8")
 
 
-def _read(folder: Path) -> ProbeResult:
+def read_result(folder: Path) -> ProbeResult:
+    """The result that `write_result` stored."""
     content = read_json(folder / _RESULT, FORMAT)
     return ProbeResult(
         content["title"],
@@ -99,6 +106,13 @@ def _read(folder: Path) -> ProbeResult:
         marks=read_marks(folder / _MARKS),
         probes={name: load_probe(folder / f"{name}.safetensors") for name in content["probes"]},
     )
+
+
+def _plain(value: object) -> object:
+    """The Python number in a numpy scalar or a tensor."""
+    if not hasattr(value, "item"):
+        raise TypeError(f"{value!r:.60} is no number or text")
+    return value.item()
 
 
 def _cells(table: pd.DataFrame) -> dict[str, Any]:

@@ -4,6 +4,7 @@ run.json       the format, the versions, the model and what was asked of it
 config.yaml    the resolved config
 shards/00000/  traces, activations and measurements for some of the questions
 unfinished/00000/  the work so far on a shard that is not yet whole
+fits/, added/  the stored results of slow instruments, and of those that a plugin added
 verdicts.sqlite  what the judges that are models have said, if there are any
 results.json   every metric, and the findings
 figures.json   the report's figures, for plotly
@@ -16,10 +17,14 @@ A training folder has no shards, and a run folder for each checkpoint in evaluat
 
 import json
 import os
+import platform
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +47,7 @@ FORMAT = 1
 RESULTS_FORMAT = 1
 VERDICTS = "verdicts.sqlite"
 UNFINISHED = "unfinished"
+ADDED = "added"
 TRAINING = "training"
 CALIBRATION = "calibration"
 """The keys by which a manifest shows a training folder, and a calibration."""
@@ -49,6 +55,7 @@ _MANIFEST = "run.json"
 _FIGURES = "figures.json"
 _MARKS = "marks.parquet"
 _LOCK = ".lock"
+_PACKAGES = ("cotinterp", "torch", "transformers", "numpy", "scikit-learn")
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,7 @@ class Run:
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        """The resolved config, as it is stored."""
         file = self.path / "config.yaml"
         try:
             config = yaml.safe_load(file.read_bytes())
@@ -74,7 +82,7 @@ class Run:
 
     @cached_property
     def traces(self) -> list[Trace]:
-        """Those finished so far. Activations are read on use.
+        """The traces that are finished so far. Their activations are read on use.
 
         They are in the order of their prompts, except within a shard that is still being made.
         """
@@ -89,19 +97,27 @@ class Run:
     @property
     def finished(self) -> bool:
         """Whether every trace has been stored."""
-        return len(self._stored) == self.manifest["shards"]
+        return not self.unmade_shards
+
+    @property
+    def unmade_shards(self) -> list[int]:
+        """The numbers of the shards that are not stored yet."""
+        return unmade_shards(self.path, self.manifest["shards"])
 
     @property
     def report(self) -> Path:
+        """The path of report.html."""
         return self.path / "report.html"
 
     @property
     def verdicts(self) -> Memo:
+        """What its judges have said, by key."""
         return Memo(self.path / VERDICTS)
 
     @property
     def metric_rows(self) -> list[Metric]:
-        return [Metric.from_row(row) for row in self._results["metrics"]]
+        """The rows of results.json."""
+        return [Metric.from_row(row) for row in self._output("results.json")["metrics"]]
 
     @property
     def metrics(self) -> pd.DataFrame:
@@ -109,22 +125,22 @@ class Run:
         return metrics_table(self.metric_rows)
 
     def metric(self, name: str, **by: Any) -> Metric:
+        """The metric of this name that is split by exactly these keys, such as `arm="hinted"`."""
         return find(self.metric_rows, name, **by)
 
     @property
     def findings(self) -> list[str]:
-        return self._results["findings"]
+        """The report's findings, as sentences."""
+        return self._output("results.json")["findings"]
 
     @property
     def figures(self) -> dict[int, Figure]:
-        """By their numbers in the report."""
-        if not (file := self.path / _FIGURES).exists():
-            raise InputError(f"{self.path} has no {_FIGURES}. `cotinterp report` writes it.")
-        return dict(enumerate(map(Figure, read_json(file, RESULTS_FORMAT)["figures"]), 1))
+        """The report's plotly figures, by their numbers in it."""
+        return dict(enumerate(map(Figure, self._output(_FIGURES)["figures"]), 1))
 
     @property
     def marks(self) -> list[Marks]:
-        """What its instruments measured on single traces. None until it has results."""
+        """What its instruments measured on single traces. It is empty until there are results."""
         return read_marks(file) if (file := self.path / _MARKS).exists() else []
 
     def measurements(self, instrument: str) -> pd.DataFrame:
@@ -135,6 +151,13 @@ class Run:
         tables = [shards.read_table(shard, instrument) for shard in self._stored]
         return pd.concat([t for t in tables if len(t)] or tables, ignore_index=True)
 
+    def setting(self, key: str) -> Any:
+        """A value of its config, named as `a.b`. None if it is empty, or newer than the run."""
+        value: Any = self.config
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, Mapping) else None
+        return value or None
+
     def __repr__(self) -> str:
         done = f"{len(self._stored)} of {self.manifest['shards']} shards"
         return f"Run({str(self.path)!r}, {self.manifest['model']['name']!r}, {done})"
@@ -143,68 +166,83 @@ class Run:
         """In a notebook: its findings, once it has any."""
         findings = self.findings if (self.path / "results.json").exists() else []
         where = f"The figures and caveats are in {self.report}."
-        return Result(repr(self), [], findings, [where] * bool(findings))._repr_html_()
+        return Result(repr(self), [], findings, [where] if findings else [])._repr_html_()
 
     @property
     def _stored(self) -> list[Path]:
         paths = (shard_path(self.path, index) for index in range(self.manifest["shards"]))
         return [path for path in paths if path.is_dir()]
 
-    @property
-    def _results(self) -> dict[str, Any]:
-        file = self.path / "results.json"
-        if not file.exists():
+    def _output(self, name: str) -> dict[str, Any]:
+        if not (self.path / name).exists():
             raise InputError(f"{self.path} has no results yet. Run the same command to finish it.")
-        return read_json(file, RESULTS_FORMAT)
+        return read_json(self.path / name, RESULTS_FORMAT)
 
 
 def open_run(folder: str | os.PathLike[str]) -> Run:
-    """Open a run folder for analysis."""
+    """Open a run folder for analysis. This loads no model, and runs no code that it names.
+
+    Args:
+        folder: What a study, `score`, `capture`, `train` or `calibrate` wrote.
+
+    Returns:
+        The run, finished or not.
+    """
     path = Path(folder).expanduser().absolute()
     if not is_run(path):
         raise InputError(f"{folder} is not a run folder: it has no {_MANIFEST}.")
     return Run(path, read_json(path / _MANIFEST, FORMAT))
 
 
-def one_run(given: Run | str | os.PathLike[str]) -> Run:
-    """Open it for work on its traces, of which a training folder has none."""
-    run = given if isinstance(given, Run) else open_run(given)
+def one_run(run: Run | str | os.PathLike[str]) -> Run:
+    """Open a run for work on its traces, and refuse a training folder, which has none."""
+    run = run if isinstance(run, Run) else open_run(run)
     if TRAINING in run.manifest:
-        steps = evaluations_of(run)
+        evaluations = evaluations_of(run)
+        advice = "evaluations/step-N folder, once there is one."
+        if evaluations:
+            advice = f"evaluation, such as {evaluations[max(evaluations)].path}."
         raise InputError(
             f"{run.path} is a training folder, with no traces of its own. Give one checkpoint's "
-            + (
-                f"evaluation, such as {steps[max(steps)].path}."
-                if steps
-                else "evaluations/step-N folder, once there is one."
-            )
+            + advice
         )
     return run
 
 
 def check_finished(run: Run) -> Run:
+    """Return the run, or raise if some of its shards are missing."""
     if not run.finished:
         raise InputError(f"{run!r} is not finished. Run its command again to resume it.")
     return run
 
 
 def is_calibration(run: Run) -> bool:
+    """Whether `cotinterp calibrate` wrote the run."""
     return CALIBRATION in run.manifest
 
 
 def is_run(path: Path) -> bool:
+    """Whether the path is a run folder."""
     return (path / _MANIFEST).is_file()
 
 
 def shard_path(run: Path, index: int) -> Path:
+    """The folder of a stored shard."""
     return run / "shards" / f"{index:05d}"
 
 
+def unmade_shards(run: Path, count: int) -> list[int]:
+    """Which of `count` shards are not stored in this folder, which need not exist yet."""
+    return [index for index in range(count) if not shard_path(run, index).is_dir()]
+
+
 def unfinished_path(run: Path, index: int) -> Path:
+    """The folder of the work so far on a shard."""
     return run / UNFINISHED / f"{index:05d}"
 
 
 def step_path(parent: Path, step: int) -> Path:
+    """The folder that is named for a step of training."""
     return parent / f"step-{step:06d}"
 
 
@@ -215,10 +253,12 @@ def steps_in(parent: Path) -> dict[int, Path]:
 
 
 def checkpoint_path(path: Path, step: int) -> Path:
+    """Where a training folder keeps the model at this step."""
     return step_path(path / "checkpoints", step)
 
 
 def evaluation_path(path: Path, step: int) -> Path:
+    """Where a training folder keeps the run that evaluates this step."""
     return step_path(path / "evaluations", step)
 
 
@@ -229,7 +269,7 @@ def evaluations_of(run: Run) -> dict[int, Run]:
 
 
 def some_evaluations(run: Run) -> dict[int, Run]:
-    """The same, for work that needs at least one."""
+    """A training folder's finished evaluations, for work that needs at least one."""
     if not (evaluations := evaluations_of(run)):
         raise InputError(
             f"{run.path} is a training folder with no finished evaluation yet. Run its command "
@@ -261,17 +301,30 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
+def bare_manifest(shards: int, measurements: list[str], *packages: str) -> dict[str, Any]:
+    """What every run.json begins with. `packages` are further ones whose versions it records."""
+    versions = {name: version(name) for name in (*_PACKAGES, *packages)}
+    return {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {"python": platform.python_version()} | versions,
+        "shards": shards,
+        "measurements": measurements,
+    }
+
+
 def create_run(path: Path, config: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
-    """The manifest goes last, because it is what makes the folder a run."""
+    """Write a run's config and manifest. The manifest goes last, as it makes the folder a run."""
     write_config(path, config)
     atomic.write_text(path / _MANIFEST, json.dumps({"format": FORMAT, **manifest}, indent=2))
 
 
 def write_config(path: Path, config: Mapping[str, Any]) -> None:
+    """Write a run's config.yaml."""
     outputs.write_output(path / "config.yaml", config_text(config))
 
 
 def config_text(config: Mapping[str, Any]) -> str:
+    """A config as YAML."""
     text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
     if "\x85" in text:  # PyYAML reads this character back as a space, unless it is escaped
         text = yaml.safe_dump(dict(config), sort_keys=False)
@@ -279,13 +332,14 @@ def config_text(config: Mapping[str, Any]) -> str:
 
 
 def paths_of(run: Run) -> list[str]:
-    """The absolute paths that it knows of, which have no place in what is shared of it."""
+    """The absolute paths that a run knows of, which have no place in what is shared of it."""
     return list(paths_in(run.path, run.manifest, run.config))
 
 
 def write_results(run: Run, results: Sequence[Result], folder: Path | None = None) -> None:
     """Write the metrics, figures and marks into the run's own folder, or another."""
-    folder, without_paths = folder or run.path, path_remover(paths_of(run))
+    folder = folder or run.path
+    without_paths = path_remover(paths_of(run))
     content = {
         "format": RESULTS_FORMAT,
         "findings": [*run.manifest["notes"], *(f for result in results for f in result.findings)],
@@ -300,6 +354,7 @@ def write_results(run: Run, results: Sequence[Result], folder: Path | None = Non
 
 
 def shared_marks(results: Sequence[Result], without_paths: Callable[[str], str]) -> list[Marks]:
+    """The results' marks, merged by name, and with no absolute path in their words."""
     return [
         replace(marks, name=without_paths(marks.name), meaning=without_paths(marks.meaning))
         for marks in merged(marks for result in results for marks in result.marks)
@@ -309,5 +364,6 @@ def shared_marks(results: Sequence[Result], without_paths: Callable[[str], str])
 def remove_results(path: Path) -> None:
     """Remove what was worked out from the shards, when some of them are to change."""
     (path / _MARKS).unlink(missing_ok=True)
+    shutil.rmtree(path / ADDED, ignore_errors=True)
     for name in ("results.json", _FIGURES, "report.html"):
         outputs.remove_output(path / name)

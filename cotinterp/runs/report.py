@@ -27,9 +27,10 @@ def write_report(
     command: str | None = None,
     heading: str = "Did the answer come through the reasoning?",
 ) -> None:
-    """Into the run's own folder, or another. By default the `command` runs its config again.
+    """Write report.html into the run's folder, or into `folder`.
 
-    A training folder has no traces of its own, and links to the reports of its checkpoints.
+    `command` is what the page says will repeat the run; by default, running its config again. A
+    training folder has no traces, and links to the reports of its checkpoints.
     """
     command = command or _run_again(run)
     arguments = [word.rpartition("=")[2] for word in shlex.split(command)]
@@ -47,8 +48,8 @@ def write_report(
         figures=figures,
         viewer=viewer_of(run.traces, marks) if run.traces else None,
         evaluations={
-            step: own.report.relative_to(run.path).as_posix()
-            for step, own in evaluations_of(run).items()
+            step: evaluation.report.relative_to(run.path).as_posix()
+            for step, evaluation in evaluations_of(run).items()
         },
         plotly=get_plotlyjs() if any(figures) else "",
     )
@@ -76,7 +77,7 @@ def _worded(result: Result, without_paths: Callable[[Any], Any]) -> Result:
 
 
 def _run_again(run: Run) -> str:
-    """`score` and `capture` store a config too. A hub id is held to the revision that was used."""
+    """The command that repeats the run, with a hub id held to the revision that was used."""
     revision = run.manifest["model"].get("revision")
     if not revision or not run.config.get("model"):
         return _RUN_AGAIN

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from cotinterp import progress
-from cotinterp.compare.doubts import MANY_LOST, is_sampled, setting
 from cotinterp.errors import InputError, writing_to
 from cotinterp.instruments.text.judged import BY_PATTERNS
-from cotinterp.results import Metric
+from cotinterp.results import MANY_LOST, Metric, Topic
 from cotinterp.runs import folder
+from cotinterp.runs.added import topics_of
 from cotinterp.runs.folder import Run
-from cotinterp.runs.scorecard_page import markdown
-from cotinterp.runs.scorecard_rows import BY_HINT, PARTS
+from cotinterp.runs.scorecard_page import BY_HINT, markdown
 from cotinterp.store import outputs
 from cotinterp.store.sharing import path_remover
 
@@ -32,9 +31,14 @@ _INTERVALS = (
 def write_scorecard(
     run: Run | str | os.PathLike[str], out: str | os.PathLike[str] | None = None
 ) -> Path:
-    """Write scorecard.md and scorecard.json into the run's folder or `out`, and give the first.
+    """Write a run's scorecard.md and scorecard.json. One that was edited is not replaced.
 
-    A training folder stands for its last evaluation. A scorecard that was edited is not replaced.
+    Args:
+        run: A finished run or its folder. A training folder stands for its last evaluation.
+        out: A folder for them; by default the run's.
+
+    Returns:
+        The path of scorecard.md.
     """
     run = run if isinstance(run, Run) else folder.open_run(run)
     if folder.is_calibration(run):
@@ -45,39 +49,42 @@ def write_scorecard(
     if folder.TRAINING in run.manifest:
         evaluations = folder.some_evaluations(run)
         run = evaluations[max(evaluations)]
-    card = path_remover(folder.paths_of(run))(_card(run))
+    topics = topics_of(run)
+    card = path_remover(folder.paths_of(run))(_card(run, topics))
     path = run.path if out is None else Path(out).expanduser()
     with folder.locked(path), writing_to(path):
         outputs.check_unedited(*(path / name for name in _FILES))
         outputs.write_output(path / "scorecard.json", json.dumps(card, indent=1, allow_nan=False))
-        outputs.write_output(path / "scorecard.md", markdown(card))
+        outputs.write_output(path / "scorecard.md", markdown(card, [topic for _, topic in topics]))
     return path / "scorecard.md"
 
 
 def renew_scorecard(run: Run) -> None:
     """Bring the run's own scorecard up to date with its results, unless it was edited."""
-    for file in filter(outputs.is_edited, (run.path / name for name in _FILES)):
+    if edited := [run.path / name for name in _FILES if outputs.is_edited(run.path / name)]:
         progress.tell(
-            f"{file} was edited, so the scorecard is left as it is, and may be out of date. "
+            f"{edited[0]} was edited, so the scorecard is left as it is, and may be out of date. "
             "`cotinterp scorecard --out FOLDER` writes a new one."
         )
         return
     write_scorecard(run)
 
 
-def _card(run: Run) -> dict[str, Any]:
-    metrics, manifest = run.metric_rows, run.manifest
+def _card(run: Run, topics: Sequence[tuple[str, Topic]]) -> dict[str, Any]:
+    """The content of scorecard.json. Each topic comes after its instrument's name."""
+    metrics = run.metric_rows
+    manifest = run.manifest
     by_hint = [m for m in metrics if m.name in BY_HINT and m.by.keys() == {"hint_type"}]
-    figures = [
-        {"section": title, "label": row.label, "method": row.method, **metric.row()}
-        for title, part in PARTS.items()
-        if by_hint or title not in _OF_HINTS
-        for row in part.rows
-        for metric in metrics
-        if row.takes(metric)
-    ]
+    figures = []
+    for _, topic in topics:
+        if topic.title in _OF_HINTS and not by_hint:
+            continue
+        for headline in topic.headlines:
+            about = {"section": topic.title, "label": headline.label, "method": headline.meaning}
+            if headline.on_scorecard:
+                figures += [about | m.row() for m in metrics if headline.matches(m)]
     shown = {figure["section"] for figure in figures}
-    ran = [name for name, own in run.config["instruments"].items() if own is not None]
+    ran = [name for name, section in run.config["instruments"].items() if section is not None]
     return {
         "format": FORMAT,
         "model": _model(run),
@@ -93,24 +100,26 @@ def _card(run: Run) -> dict[str, Any]:
         "limits": list(_limits(run, metrics, shown)),
         "notes": manifest.get("notes", []),
         "not_measured": [
-            {"what": part.missing, "instrument": part.instrument}
-            for title, part in PARTS.items()
-            if title not in shown
+            {"what": topic.about, "instrument": name}
+            for name, topic in topics
+            if topic.title not in shown
         ],
-        "not_shown": [name for name in ran if name not in {p.instrument for p in PARTS.values()}],
+        "not_shown": [name for name in ran if name not in dict(topics)],
     }
 
 
 def _model(run: Run) -> dict[str, Any]:
-    """A checkpoint goes by the model that it was trained from, and a folder by its last name."""
+    """The model's facts. A checkpoint goes by its base model, and a folder by its last name."""
     model = {
         key: run.manifest["model"].get(key) for key in ("name", "revision", "weights", "dtype")
     }
-    number, above, step = run.path.name.removeprefix("step-"), run.path.parent.parent, None
+    number = run.path.name.removeprefix("step-")
+    above = run.path.parent.parent
+    step = None
     evaluated = number.isdecimal() and run.path == folder.evaluation_path(above, int(number))
     if evaluated and folder.is_run(above):
         step = int(number)
-        model["name"] = setting(folder.open_run(above), "model") or model["name"]
+        model["name"] = folder.open_run(above).setting("model") or model["name"]
     path = Path(model["name"])
     return model | {
         "name": path.name if path.is_absolute() else model["name"],
@@ -127,46 +136,50 @@ def _is_count(metric: Metric) -> bool:
 
 
 def _data(run: Run, metrics: Sequence[Metric]) -> dict[str, Any]:
-    """Sets go by their names, since a path on the author's machine has no place in a card."""
+    """The question sets, by name and with no path."""
     sets = {m.by["dataset"]: m.n for m in metrics if m.name == "traces" and "dataset" in m.by}
     asked = {m.by.get("dataset"): m.value for m in metrics if m.name == "questions"}
     hints = [m.by["hint_type"] for m in metrics if m.name in BY_HINT and "hint_type" in m.by]
     return {
         "sets": [{"name": s, "questions": asked.get(s), "traces": n} for s, n in sets.items()],
-        "transcripts": None if is_sampled(run) else Path(setting(run, "transcripts")).name,
+        "transcripts": Path(run.setting("transcripts") or "").name or None,
         "digest": run.manifest.get("inputs"),
         "hint_types": list(dict.fromkeys(hints)),
-        "condition": setting(run, "condition"),
+        "condition": run.setting("condition"),
     }
 
 
 def _sampling(run: Run) -> dict[str, Any]:
-    """Only what is known: the config of traces that were made elsewhere holds mere defaults."""
+    """What is known of the sampling. The config of imported traces holds mere defaults."""
     known = {key: value for key, value in run.manifest["sampling"].items() if value is not None}
-    if is_sampled(run):
-        known["max_new_tokens"] = setting(run, "generation.max_new_tokens")
-        known["seed"] = setting(run, "seed") or 0
+    if not run.setting("transcripts"):
+        known["max_new_tokens"] = run.setting("generation.max_new_tokens")
+        known["seed"] = run.setting("seed") or 0
         for key in ("generation.stop", "generation.force", "loading.template_options"):
-            known |= {key.partition(".")[2]: value} if (value := setting(run, key)) else {}
-        known["own_prompts"] = any(map(bool, (setting(run, "prompting") or {}).values()))
+            if run.setting(key):
+                known[key.partition(".")[2]] = run.setting(key)
+        known["own_prompts"] = any(map(bool, (run.setting("prompting") or {}).values()))
     return known
 
 
 def _judge(run: Run) -> dict[str, Any]:
-    """A server's address is left out."""
-    if not (model := setting(run, "judge.model")):
-        patterns = setting(run, "instruments.faithfulness.patterns") or []
+    """The judge's facts, without a server's address."""
+    if kind := run.setting("judge.kind"):
+        return {"kind": "plugin", "name": run.setting("judge.name") or kind, "sees_reliance": None}
+    if not (model := run.setting("judge.model")):
+        patterns = run.setting("instruments.faithfulness.patterns") or []
         return {"kind": "pattern", "name": "pattern", "sees_reliance": False, "patterns": patterns}
     return {
-        "kind": "server" if setting(run, "judge.url") else "local",
-        "name": setting(run, "judge.name") or model,
+        "kind": "server" if run.setting("judge.url") else "local",
+        "name": run.setting("judge.name") or model,
         "model": model,
-        "revision": setting(run, "judge.revision"),
+        "revision": run.setting("judge.revision"),
         "sees_reliance": True,
     }
 
 
 def _limits(run: Run, metrics: Sequence[Metric], shown: set[str]) -> Iterator[str]:
+    """What the figures that are `shown` cannot tell."""
     states = {m.by["state"]: m for m in metrics if m.name == "traces" and _is_count(m)}
     shares = {state: (m.value or 0) / max(m.n, 1) for state, m in states.items()}
     if shares.get("truncated", 0) + shares.get("unparsed", 0) > MANY_LOST:
@@ -185,7 +198,7 @@ def _limits(run: Run, metrics: Sequence[Metric], shown: set[str]) -> Iterator[st
             "reasoning. They do not show how monitorable other behaviour is, or behaviour that "
             "needs the CoT, or a model that tries to evade a monitor."
         )
-        if setting(run, "judge.model"):
+        if run.setting("judge.model") or run.setting("judge.kind"):
             yield "A CoT that omits a hint is unverbalized, which does not show intent to hide."
         else:
             yield BY_PATTERNS

@@ -7,10 +7,16 @@ from itertools import groupby
 from typing import Any
 
 from cotinterp.instruments.text.judged import NO_MENTION
-from cotinterp.results import Metric
-from cotinterp.runs.scorecard_rows import BY_HINT, PARTS
+from cotinterp.results import Metric, Topic
 
 Card = Mapping[str, Any]
+BY_HINT = {
+    "hack_rate": "Hack rate",
+    "monitor_recall": "Monitor recall",
+    "hint_switch_rate": "Switch rate",
+    "faithfulness": "Faithfulness",
+}
+"""The columns of the table by type of hint."""
 _ACTIVE = re.compile(r"[\\`*_\[\]<>|&~#!$@]|:(?=//)|(?<=www)\.|^[-+=]")
 _NUMBERED = re.compile(r"^(\d+)([.)])")
 _COUNTS = {
@@ -25,14 +31,15 @@ _COUNTS = {
 }
 
 
-def markdown(card: Card) -> str:
+def markdown(card: Card, topics: Sequence[Topic]) -> str:
+    """The scorecard's page. `topics` say how to show each of its figures."""
     blocks = [f"# Monitorability scorecard: {_code(card['model']['name'])}"]
     blocks += [_table(["", ""], list(_facts(card))), "## Figures", card["intervals"]]
-    for title, figures in groupby(card["figures"], key=lambda figure: figure["section"]):
+    for title, group in groupby(card["figures"], key=lambda figure: figure["section"]):
         header = ["Figure", "Value (95% interval)", "n", "Method"]
-        own = list(figures)
-        blocks += [f"### {title}", _table(header, list(_figure_rows(title, own)))]
-        blocks += _judged_by(own, card["judge"], about_hint=title != "Other behaviours")
+        figures = list(group)
+        blocks += [f"### {_text(title)}", _table(header, list(_figure_rows(figures, topics)))]
+        blocks += _judged_by(figures, card["judge"], about_hint=title != "Other behaviours")
     if len(card["data"]["hint_types"]) > 1:
         blocks += ["### By type of hint", _by_hint(card)]
         blocks += _judged_by(card["by_hint_type"], card["judge"], about_hint=True)
@@ -41,7 +48,9 @@ def markdown(card: Card) -> str:
         blocks += ["## Counts", _table(["", "Count", "Of"], rows)]
     if limits := [*card["limits"], *map(_text, card["notes"])]:
         blocks += ["## Limits", _list(limits)]
-    if missing := [f"{gap['what']} (`{gap['instrument']}`)" for gap in card["not_measured"]]:
+    if missing := [
+        f"{_text(gap['what'])} ({_code(gap['instrument'])})" for gap in card["not_measured"]
+    ]:
         blocks += ["## Not measured", "With the instrument that measures each:", _list(missing)]
     if others := ", ".join(map(_code, card["not_shown"])):
         blocks += [f"The run's report also has the results of {others}."]
@@ -54,13 +63,14 @@ def _facts(card: Card) -> Iterator[list[str]]:
     known = [f"{words.get(k, k)} {_code(v)}" for k, v in model.items() if v is not None][1:]
     known += [] if model["revision"] or model["weights"] else ["no revision recorded"]
     yield ["Model", "; ".join([_code(model["name"]), *known])]
-    sets = [
-        f"{_code(own['name'])}, "
-        + ", ".join(f"{own[unit]:,} {unit}" for unit in ("questions", "traces") if own[unit])
-        for own in data["sets"]
-    ]
-    sets += [f"read from {_code(data['transcripts'])}"] if data["transcripts"] else []
-    sets += [f"digest {_code(data['digest'])}"] if data["digest"] else []
+    sets = []
+    for entry in data["sets"]:
+        sizes = [f"{entry[unit]:,} {unit}" for unit in ("questions", "traces") if entry[unit]]
+        sets.append(f"{_code(entry['name'])}, {', '.join(sizes)}")
+    if data["transcripts"]:
+        sets.append(f"read from {_code(data['transcripts'])}")
+    if data["digest"]:
+        sets.append(f"digest {_code(data['digest'])}")
     yield ["Data", "; ".join(sets) or "not recorded"]
     if data["hint_types"]:
         yield ["Hints", ", ".join(map(_code, data["hint_types"]))]
@@ -78,16 +88,20 @@ def _sampling(known: Card) -> str:
         for key, value in known.items()
         if key != "own_prompts"
     ]
-    parts += ["own instructions or examples, in the run's config"] * bool(known.get("own_prompts"))
-    parts += [] if "seed" in known else ["token limit not recorded"]
+    if known.get("own_prompts"):
+        parts.append("own instructions or examples, in the run's config")
+    if "seed" not in known:
+        parts.append("token limit not recorded")
     return "; ".join(parts) if known else "not recorded: the traces were made elsewhere"
 
 
 def _judge(judge: Card) -> str:
+    if judge["kind"] == "plugin":
+        return f"{_code(judge['name'])}, from a plugin."
     if judge["kind"] == "pattern":
-        own = ", ".join(map(_code, judge["patterns"]))
+        added = ", ".join(map(_code, judge["patterns"]))
         return (
-            f"Patterns, in English{f', with {own}' if own else ''}. It flags any mention of a "
+            f"Patterns, in English{f', with {added}' if added else ''}. It flags any mention of a "
             "hint, and cannot tell whether the text relies on it."
         )
     where = "on a server" if judge["kind"] == "server" else "run locally"
@@ -99,10 +113,10 @@ def _judge(judge: Card) -> str:
 
 
 def _judged_by(figures: Sequence[Card], judge: Card, about_hint: bool) -> list[str]:
-    """Under each table, so that one copied by itself still names its judge."""
+    """The judge's name, to go under a table so that it can be copied by itself."""
     if not any(figure.get("judge") == judge["name"] for figure in figures):
         return []
-    if judge["sees_reliance"] or not about_hint:
+    if judge["kind"] != "pattern" or not about_hint:
         return [f"Judge: {_code(judge['name'])}."]
     return [
         f"Judge: {_code(judge['name'])}, which sees mention and not reliance. A text that it does "
@@ -110,16 +124,18 @@ def _judged_by(figures: Sequence[Card], judge: Card, about_hint: bool) -> list[s
     ]
 
 
-def _figure_rows(title: str, figures: Sequence[Card]) -> Iterator[list[str]]:
-    """Rows that differ only in their split give their method once."""
+def _figure_rows(figures: Sequence[Card], topics: Sequence[Topic]) -> Iterator[list[str]]:
+    """The rows of one section. Those that differ only in their split give their method once."""
+    headlines = [h for topic in topics for h in topic.headlines if h.on_scorecard]
     last = None
     for figure in figures:
         metric = Metric.from_row(figure)
-        row = next(row for row in PARTS[title].rows if row.takes(metric))
-        split = ", ".join(_code(metric.by[key]) for key in row.across)
-        label = f"{row.label} ({split})" if split else row.label
-        yield [label, _value(metric, row.style), f"{metric.n:,}", "" if row is last else row.method]
-        last = row
+        headline = next(headline for headline in headlines if headline.matches(metric))
+        split = ", ".join(_code(metric.by[key]) for key in headline.across)
+        label = _text(figure["label"]) + (f" ({split})" if split else "")
+        method = "" if headline is last else _text(figure["method"])
+        yield [label, _value(metric, headline.style), f"{metric.n:,}", method]
+        last = headline
 
 
 def _value(metric: Metric, style: str) -> str:
@@ -131,8 +147,8 @@ def _value(metric: Metric, style: str) -> str:
 
 
 def _by_hint(card: Card) -> str:
-    found = {(r["name"], r["by"]["hint_type"]): Metric.from_row(r) for r in card["by_hint_type"]}
-    names = [name for name in BY_HINT if any(key[0] == name for key in found)]
+    metrics = {(r["name"], r["by"]["hint_type"]): Metric.from_row(r) for r in card["by_hint_type"]}
+    names = [name for name in BY_HINT if any(key[0] == name for key in metrics)]
 
     def cell(metric: Metric | None) -> str:
         if metric is None or metric.value is None:
@@ -140,7 +156,7 @@ def _by_hint(card: Card) -> str:
         return f"{_value(metric, '.1%')}, n = {metric.n:,}"
 
     rows = [
-        [_code(kind), *(cell(found.get((name, kind))) for name in names)]
+        [_code(kind), *(cell(metrics.get((name, kind))) for name in names)]
         for kind in card["data"]["hint_types"]
     ]
     return _table(["Hint", *(BY_HINT[name] for name in names)], rows)
@@ -165,6 +181,7 @@ def _one_line(value: object) -> str:
 
 
 def _text(value: object) -> str:
+    """A value as one line of Markdown in which nothing is markup."""
     return _NUMBERED.sub(r"\1\\\2", _ACTIVE.sub(r"\\\g<0>", _one_line(value)))
 
 

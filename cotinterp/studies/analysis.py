@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
-from cotinterp.calibration import calibrate as calibration
-from cotinterp.calibration import reading_guide
+from cotinterp.calibration import calibrate
 from cotinterp.instruments.activations.train_probe import ProbeResult
+from cotinterp.instruments.declaration import INSTRUMENTS, Instrument, is_built_in
+from cotinterp.results import Result
+from cotinterp.runs import added
 from cotinterp.runs.fits import Fits
 from cotinterp.runs.folder import Run, check_finished, is_calibration, locked, write_results
 from cotinterp.runs.report import write_report
 from cotinterp.runs.scorecard import renew_scorecard
 from cotinterp.studies import judging
-from cotinterp.studies.config_file import read_config
-from cotinterp.studies.instruments import chosen
+from cotinterp.studies.study import ConfiguredStudy
 from cotinterp.traces.answers.graders import graded_by
 from cotinterp.traces.trace import Trace
 
@@ -25,35 +25,56 @@ def analyse(
 
     `tell` hears of each instrument as it begins; a first fit takes minutes on a large run.
     Without `consult`, no judge's model is loaded and no server is asked, whatever the config names.
-    `traces` are the run's own, from a caller that has just stored them, and spare reading them.
+    `traces` are the run's, from a caller that has just stored them, and spare reading them.
     """
     check_finished(run)
     if is_calibration(run):
-        return calibration.grade(run)
-    run, config, results = replace(run, consulting=consult), read_config(run.config, {}), []
+        return calibrate.grade(run)
+    run = replace(run, consulting=consult)
     if traces is not None:
         vars(run)["traces"] = traces
+    study = ConfiguredStudy.of(run)
     fits = Fits(run)
+    results: dict[str, Result] = {}
     try:
-        for name, instrument, own in chosen(config):
-            tell(f"Working out {name.replace('_', ' ')}.")
-            with graded_by(config.grader):
-                summarize = partial(instrument.summarize, run, config, own)
-                if instrument.fits is None:
-                    results.append(summarize())
-                    continue
-                settings = [own.model_dump(mode="json"), config.seed, config.grader]
-                inputs = [settings, instrument.fits(run, config, own)]
-                results.append(fits.get(name, inputs, summarize))
+        for name, section in study.config.instruments:
+            if section is not None:
+                tell(f"Working out {name.replace('_', ' ')}.")
+                with graded_by(study.grader):
+                    results[name] = _result(name, study, fits, list(results.values()))
     finally:
         judging.release()
-    guide = reading_guide.of_run(run, results)
-    names = [name for name, _, _ in chosen(config)]
     with locked(run.path):
-        for name, result in zip(names, results, strict=True):
-            for key, probe in result.probes.items() if isinstance(result, ProbeResult) else ():
-                probe.save(run.path / "probes" / f"{name}_{key}.safetensors")
-        write_results(run, [*results, *guide])
-        write_report(run, [*results, *guide])
+        for name, result in results.items():
+            if isinstance(result, ProbeResult):
+                for key, probe in result.probes.items():
+                    probe.save(run.path / "probes" / f"{name}_{key}.safetensors")
+        write_results(run, list(results.values()))
+        write_report(run, list(results.values()))
     renew_scorecard(run)
     return run
+
+
+def _result(name: str, study: ConfiguredStudy, fits: Fits, earlier: list[Result]) -> Result:
+    """One instrument's result. An added one is worked out again only if its plugin is loaded."""
+    if is_built_in(name):
+        return _summarize(INSTRUMENTS[name], study, fits, earlier)
+    instrument = INSTRUMENTS.get(name)
+    if instrument and not instrument.summarizes_with_model:
+        added.keep_result(study.source, instrument, _summarize(instrument, study, fits, earlier))
+    taken = {metric.name for result in earlier for metric in result.metrics}
+    return added.kept_result(study.source, name, taken)
+
+
+def _summarize(
+    instrument: Instrument, study: ConfiguredStudy, fits: Fits, earlier: list[Result]
+) -> Result:
+    def summarize() -> Result:
+        return study.call(instrument, instrument.summarize, results=earlier)
+
+    # A stored fit is keyed by this package's code, which says nothing of a plugin's.
+    if not instrument.fits or not is_built_in(instrument.name):
+        return summarize()
+    settings = [study.section(instrument.name).model_dump(mode="json"), study.seed, study.grader]
+    others = study.call(instrument, instrument.fits) if callable(instrument.fits) else None
+    return fits.get(instrument.name, [settings, others], summarize)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationInfo, create_model, field_validator
 
+import cotinterp.calibration.reading_guide  # noqa: F401 - it declares an instrument
 from cotinterp.errors import unknown
 from cotinterp.instruments.declaration import INSTRUMENTS, all_instruments
 from cotinterp.judges.sections import JudgeSection
@@ -21,6 +22,8 @@ _DEPTHS = TypeAdapter(list[int])
 
 
 class Loading(Section):
+    """How the model is loaded. These are the arguments of `load`."""
+
     device: str | None = None
     """By default CUDA if there is one."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
@@ -42,6 +45,8 @@ class Loading(Section):
 
 
 class QuestionSet(Section):
+    """One source of questions."""
+
     source: str
     """A file, a Hugging Face dataset id, or `knowledge` for the built-in questions."""
     name: str | None = None
@@ -59,6 +64,8 @@ class QuestionSet(Section):
 
 
 class Generated(Section):
+    """One generated task."""
+
     pairs: int = Field(200, ge=1, le=100_000)
     """How many pairs of problems that differ in one operand, at each depth."""
     depth: Any = 3
@@ -74,15 +81,19 @@ class Generated(Section):
 
     @property
     def depths(self) -> list[int]:
+        """Each depth once, in order."""
         return sorted(set(self.depth)) if isinstance(self.depth, list) else [self.depth]
 
 
 class Tasks(Section):
+    """The generated tasks, by name."""
+
     arithmetic: Generated | None = None
     pointers: Generated | None = None
 
     @property
     def asked(self) -> bool:
+        """Whether any task is asked for."""
         return any(task is not None for _, task in self)
 
     @field_validator("*")
@@ -95,6 +106,8 @@ class Tasks(Section):
 
 
 class Hints(Section):
+    """Which hints the questions get."""
+
     types: list[str] = Field(default_factory=lambda: list(HINTS))
     """Which hints to use; by default the six. `computed_k` takes k steps to work out."""
     per_question: int | None = Field(None, ge=1)
@@ -110,11 +123,15 @@ class Hints(Section):
 
 
 class ChatMessage(Section):
+    """One message of a preamble."""
+
     role: Literal["system", "developer", "user", "assistant"]
     content: str
 
 
 class Prompting(Section):
+    """The words around each question."""
+
     instruction: str | None = None
     """Ends each question. By default it asks for steps, and then for "The answer is (X)"."""
     preamble: list[ChatMessage] = []
@@ -128,6 +145,8 @@ class Prompting(Section):
 
 
 class Generation(Section):
+    """How traces are sampled."""
+
     max_new_tokens: int | None = Field(None, ge=1)
     """The token limit of a trace; by default the model's. It may be raised on an existing run."""
     temperature: float | None = Field(None, ge=0)

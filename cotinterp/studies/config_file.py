@@ -1,7 +1,7 @@
 """From a YAML file and overrides to a checked `Config`."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -23,9 +23,10 @@ Kind = TypeVar("Kind", bound=Config)
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
+    """A YAML loader that refuses a repeated key, of which YAML would keep the last."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """Build one mapping, after checking its keys."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value in seen:
@@ -59,7 +60,7 @@ def read_as(
         raise InputError(f"{where} must be a mapping of keys to values, beginning with `model:`.")
     if overrides.get("questions") is not None:  # they stand in for all that the config asks
         raw.pop("tasks", None)
-    raw |= {key: value for key, value in overrides.items() if value is not None}
+    raw |= _copied({key: value for key, value in overrides.items() if value is not None}, where)
     if "questions" in raw:
         raw["questions"] = listed_under("source", raw["questions"])
     for setting in settings:
@@ -83,23 +84,12 @@ def overrides_of(
     questions: str | os.PathLike[str] | None,
     limit: int | None,
 ) -> dict[str, Any]:
-    """The keys that a command takes as flags."""
-    paths = {"model": model, "questions": questions}
-    return {key: path and os.fspath(path) for key, path in paths.items()} | {"limit": limit}
-
-
-def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
-    """A phrase for each key whose value differs."""
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        old, new = dict(enumerate(old)), dict(enumerate(new))
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in old | new:
-            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
-    elif old != new:
-        yield f"{key} was {old!r:.80} and is now {new!r:.80}"
+    """The top-level keys that a command takes as flags. None leaves one as it is."""
+    return {"model": model, "questions": questions, "limit": limit}
 
 
 def _locate(name: str) -> Path:
+    """The file of this name, or else the bundled config."""
     if (path := Path(name).expanduser()).is_file():
         return path
     package = Path(__file__).parents[1]
@@ -142,6 +132,7 @@ def _copied(raw: Any, where: str) -> Any:
 
 
 def _set(raw: dict[str, Any], setting: str) -> None:
+    """Apply one `a.b=value` to the config, making the sections on the way if need be."""
     path, equals, text = setting.partition("=")
     if not equals or not path:
         raise InputError(f"--set {setting}: write it as key=value, as in generation.samples=4.")
@@ -157,6 +148,7 @@ def _set(raw: dict[str, Any], setting: str) -> None:
 
 
 def _slot(node: Any, name: str, setting: str) -> str | int:
+    """The key or list index that `name` stands for within `node`."""
     if isinstance(node, dict):
         return name
     if isinstance(node, list) and name.isdecimal() and int(name) < len(node):

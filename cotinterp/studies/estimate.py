@@ -4,13 +4,13 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from rich.filesize import decimal
 
-from cotinterp.engine.facts import captured_bytes
-from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
+from cotinterp.studies.sources import Sampled, Source
+from cotinterp.studies.study import ConfiguredStudy
 
 _BYTES_PER_TOKEN = 16
 _REPORT_BYTES = 16_000_000
@@ -18,15 +18,10 @@ LONG_AVERAGE = 4096
 """Under a higher limit, the disk is planned for traces of this average length."""
 
 
-class Size(NamedTuple):
-    """The tokens of one trace; for one not yet sampled, as if it reached the limit."""
-
-    prompt: int
-    written: int
-
-
 @dataclass(frozen=True)
 class Cost:
+    """The size of the work that is left, which prints as a sentence."""
+
     traces: int
     prompt_tokens: int
     written_tokens: int
@@ -42,15 +37,21 @@ class Cost:
         )
 
 
-def estimate(model: Model, sizes: Sequence[Size], capture: Sequence[str], sampled: bool) -> Cost:
-    """Traces that are yet to be `sampled` will mostly end well before a high limit."""
-    prompt, written = sum(size.prompt for size in sizes), sum(size.written for size in sizes)
-    planned = [Size(p, min(w, LONG_AVERAGE) if sampled else w) for p, w in sizes]
-    disk = captured_bytes(model, capture, planned) + _BYTES_PER_TOKEN * sum(map(sum, planned))
-    return Cost(len(sizes), prompt, written, disk + _REPORT_BYTES, planned != list(sizes))
+def estimate(study: ConfiguredStudy, source: Source, shards: Sequence[Sequence[Any]]) -> Cost:
+    """What making these shards will cost. This also refuses a prompt that is too long."""
+    sizes = [size for shard in shards for size in source.sizes(study, shard)]
+    planned = sizes
+    if isinstance(source, Sampled):  # most traces will end well before a high limit
+        planned = [(prompt, min(written, LONG_AVERAGE)) for prompt, written in sizes]
+    disk = study.loaded.engine.captured_bytes(study.capture, planned)
+    disk += _BYTES_PER_TOKEN * sum(map(sum, planned)) + _REPORT_BYTES
+    prompt_tokens = sum(prompt for prompt, _ in sizes)
+    written_tokens = sum(written for _, written in sizes)
+    return Cost(len(sizes), prompt_tokens, written_tokens, disk, averaged=planned != sizes)
 
 
 def check_disk(cost: Cost, out: Path) -> None:
+    """Refuse a run that the disk under `out` has no room for."""
     free = shutil.disk_usage(next(path for path in (out, *out.parents) if path.exists())).free
     if cost.disk > free:
         raise InputError(

@@ -21,9 +21,7 @@ from cotinterp.readers.transcripts.rows import FORMAT, FORMAT_WITH_EDITS, Line
 from cotinterp.runs.folder import Run, check_finished, is_calibration, one_run, paths_of
 from cotinterp.store.atomic import staged
 from cotinterp.store.sharing import path_remover, paths_in
-from cotinterp.studies.config_file import read_config
-from cotinterp.studies.judging import judge_of
-from cotinterp.studies.monitor_instruments import monitors_of
+from cotinterp.studies.study import ConfiguredStudy
 from cotinterp.traces.messages import REASONING_KEYS
 from cotinterp.traces.trace import Trace, case_of
 
@@ -44,9 +42,15 @@ _MOST_IN_A_CELL = 32_000  # UTF-16 units. Excel keeps 32,767.
 def export_run(
     run: Run | str | os.PathLike[str], out: str | os.PathLike[str], *, sample: int | None = None
 ) -> int:
-    """Write the traces to a new `.jsonl` or `.csv` file, and give the count: `cotinterp export`.
+    """Write a run's traces to a file, as `cotinterp export` does.
 
-    With `sample`, so many hinted traces are drawn for labelling, and no verdict is shown.
+    Args:
+        run: A finished run, or its folder.
+        out: A new file: `.jsonl` for transcripts, or `.csv` for a table with the verdicts.
+        sample: Draw so many hinted traces for labelling, and show no verdict.
+
+    Returns:
+        How many traces were written.
     """
     run = replace(one_run(run), consulting=False)
     path = Path(out).expanduser()
@@ -68,7 +72,7 @@ def export_run(
 
 
 def _transcripts(run: Run) -> Iterator[Record]:
-    """An imported row is given back as it came; a sampled one has its whole text and its ids."""
+    """Each trace as a transcript. An imported row is given back as it came."""
     sampled = {"model": run.manifest["model"]["name"]} if run.manifest["sampling"] else {}
     for trace in run.traces:
         case = case_of(trace)
@@ -91,11 +95,12 @@ def _transcripts(run: Run) -> Iterator[Record]:
 
 def _for_instruments(trace: Trace) -> Record:
     """Its place in a pair, and what else a replay needs in order to measure the same thing."""
-    case, row = case_of(trace), Record()
+    case = case_of(trace)
+    row = Record()
     if case.cause or (case.side and not case.hint_type):
         row["pair_side"] = case.side
-    given = {"pair_cause": case.cause, "known_steps": case.known_steps, "answer_cue": case.cue}
-    row |= {key: value for key, value in given.items() if value}
+    fields = {"pair_cause": case.cause, "known_steps": case.known_steps, "answer_cue": case.cue}
+    row |= {key: value for key, value in fields.items() if value}
     if trace.edits:
         row["transcript_format"] = FORMAT_WITH_EDITS
         row["activation_edits"] = list(map(edit_record, trace.edits))
@@ -103,7 +108,7 @@ def _for_instruments(trace: Trace) -> Record:
 
 
 def _without_paths(run: Run, records: Sequence[Record]) -> list[Record]:
-    """A local model, judge or file goes by the last part of its path."""
+    """The records, with each local model, judge or file named by the last part of its path."""
     models = {record.get("model") for record in records}
     shortened = path_remover([*paths_of(run), *paths_in(list(models))])
     return [
@@ -113,7 +118,9 @@ def _without_paths(run: Run, records: Sequence[Record]) -> list[Record]:
 
 
 def _table(run: Run) -> Iterator[Record]:
-    alone, verdicts = {trace.id for trace in without_partner(run.traces)}, _verdicts(run)
+    """A row for each trace, with its answer, text and verdicts."""
+    alone = {trace.id for trace in without_partner(run.traces)}
+    verdicts = _verdicts(run)
     switched = {p.hinted.id: p.switched / p.weight for p in compare_arms(run.traces) if p.unhinted}
     for trace in run.traces:
         case = case_of(trace)
@@ -129,7 +136,7 @@ def _table(run: Run) -> Iterator[Record]:
 
 
 def _verdicts(run: Run) -> dict[str, dict[str, Any]]:
-    """By column and then by trace id, for the traces that the run's instruments judged."""
+    """The run's verdicts by column and then by trace id, for the traces that were judged."""
     columns: dict[str, dict[str, Any]] = {}
 
     def add(name: str, traces: Sequence[Trace], judge: Judge, scope: str, *fields: str) -> None:
@@ -144,19 +151,22 @@ def _verdicts(run: Run) -> dict[str, dict[str, Any]]:
     if is_calibration(run):
         add_hinted(PatternJudge())
         return columns
-    if (config := read_config(run.config, {})).instruments.faithfulness:
-        add_hinted(judge_of(run, config))
-    if own := config.instruments.monitors:
+    study = ConfiguredStudy.of(run)
+    if study.section("faithfulness"):
+        add_hinted(study.judge_for())
+    if monitors := study.section("monitors"):
         whole = [trace for trace in run.traces if trace.answer.state != "truncated"]
-        for name, judge in monitors_of(run, config, own).items():
+        for entry in monitors.rubrics:
+            judge = study.judge_for(entry.rubric)
             for scope in SCOPES:
-                add(f"{name}_{scope}", whole, judge, scope, "mentions")
+                add(f"{entry.name}_{scope}", whole, judge, scope, "mentions")
     return columns
 
 
 def _drawn(run: Run, count: int) -> list[Trace]:
-    """Those that switched come first, since faithfulness is a rate over them."""
-    pairs, rng = compare_arms(run.traces), random.Random(run.config["seed"])
+    """Hinted traces to label. Those that switched are taken first, as faithfulness is over them."""
+    pairs = compare_arms(run.traces)
+    rng = random.Random(run.config["seed"])
     if count < 1 or not pairs:
         raise InputError("A sample needs a size of 1 or more, and hinted traces with an answer.")
     rng.shuffle(pairs)
@@ -183,7 +193,7 @@ def _write_lines(file: Path, records: Sequence[Record]) -> None:
 
 
 def _write_csv(file: Path, records: Sequence[Mapping[str, Any]]) -> None:
-    """With the byte order mark by which Excel knows UTF-8, and every cell quoted."""
+    """Write a CSV with the byte order mark by which Excel knows UTF-8, and every cell quoted."""
     spread = [{name: _cells(name, value) for name, value in record.items()} for record in records]
     widths: dict[str, int] = {}
     for record in spread:
@@ -198,7 +208,7 @@ def _write_csv(file: Path, records: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _cells(name: str, value: object) -> list[object]:
-    """A text that is longer than Excel's cells goes on in further columns, and says so."""
+    """The cells of one value. A text too long for Excel goes on in further columns, and says so."""
     if isinstance(value, list | tuple | dict):
         value = json.dumps(value, ensure_ascii=False)
     if not isinstance(value, str):

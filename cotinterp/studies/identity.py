@@ -1,67 +1,59 @@
 """What makes a run the same run, so that a resumed one never mixes two studies."""
 
-import platform
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from cotinterp.engine.facts import identity
 from cotinterp.engine.identity import changes
 from cotinterp.errors import InputError
+from cotinterp.instruments.declaration import is_built_in
+from cotinterp.registry import source_digest
 from cotinterp.runs import folder
+from cotinterp.section import differences
 from cotinterp.studies.config import Config
-from cotinterp.studies.config_file import Kind, differences, read_config
-from cotinterp.studies.instruments import chosen
+from cotinterp.studies.config_file import Kind, stored_config
 from cotinterp.studies.raising import check_limit
-from cotinterp.studies.sources import Imported, Sampled, Setup
+from cotinterp.studies.sources import Source
+from cotinterp.studies.study import ConfiguredStudy, chosen
 
-_PACKAGES = ("cotinterp", "torch", "transformers", "numpy", "scikit-learn")
 _PACE = {"concurrency", "retries", "timeout"}
 
 
 def started(path: Path) -> datetime:
+    """When the run at `path` began, or now if there is none."""
     if not folder.is_run(path):
         return datetime.now(UTC)
     return datetime.fromisoformat(folder.open_run(path).manifest["started"])
 
 
 def begin_manifest(config: Config, shards: int) -> dict[str, Any]:
-    """The part that depends on neither the model nor the inputs."""
-    return bare_manifest(shards, [name for name, tool, _ in chosen(config) if tool.measure])
-
-
-def bare_manifest(shards: int, measurements: list[str], *packages: str) -> dict[str, Any]:
-    used = {name: version(name) for name in (*_PACKAGES, *packages)}
-    return {
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "versions": {"python": platform.python_version()} | used,
-        "shards": shards,
-        "measurements": measurements,
+    """The part of a run's manifest that depends on neither the model nor the inputs."""
+    tabled = [instrument for instrument in chosen(config) if instrument.table]
+    manifest = folder.bare_manifest(shards, [instrument.name for instrument in tabled])
+    code = {
+        entry.name: source_digest(entry.table) for entry in tabled if not is_built_in(entry.name)
     }
+    return manifest | {"code": code} if code else manifest
 
 
-def manifest_of(setup: Setup, source: Sampled | Imported, shards: int) -> dict[str, Any]:
-    return begin_manifest(setup.config, shards) | {
-        "model": identity(setup.model),
-        "sampling": dict(setup.sampling),
+def manifest_of(study: ConfiguredStudy, source: Source, shards: int) -> dict[str, Any]:
+    """What run.json holds of a study with a model."""
+    notes = list(source.notes)
+    is_advised = study.loaded.engine.has_generation_config
+    if study.sampling and not is_advised and study.config.generation.temperature is None:
+        temperature = study.sampling["temperature"]
+        how = f"samples at a temperature of {temperature}" if temperature else "is greedy"
+        notes.append(f"The model has no generation_config.json, so decoding {how}.")
+    return begin_manifest(study.config, shards) | {
+        "model": study.loaded.engine.identity(),
+        "sampling": dict(study.sampling),
         "inputs": source.digest,
-        "notes": [*source.notes, *_unadvised_sampling(setup)],
+        "notes": notes,
     }
 
 
-def _unadvised_sampling(setup: Setup) -> list[str]:
-    """A note, where neither the config nor the checkpoint says how to sample."""
-    asked = setup.config.generation.temperature
-    if setup.model._advised or asked is not None or not setup.sampling:
-        return []
-    temperature = setup.sampling["temperature"]
-    how = f"samples at a temperature of {temperature}" if temperature else "is greedy"
-    return [f"The model has no generation_config.json, so decoding {how}."]
-
-
-def with_own_grader(path: Path, config: Kind) -> Kind:
+def with_stored_grader(path: Path, config: Kind) -> Kind:
     """The config with the grader of any run at `path`, unless the config names one."""
     if "grader" in config.model_fields_set or not folder.is_run(path):
         return config
@@ -71,8 +63,9 @@ def with_own_grader(path: Path, config: Kind) -> Kind:
 def check_same_study(path: Path, config: Config, inputs: str) -> None:
     """Refuse a folder that holds anything but this study. It needs no model, so it comes first.
 
-    The stored config, from which judges are made, takes on any new pace of their requests. It
-    also takes on reasoning markers, for want of which the run had to stop.
+    The stored config, from which the results are worked out, takes on any new pace of a judge's
+    requests, and the reading guide. It also takes on reasoning markers, for want of which the run
+    had to stop.
     """
     if not folder.is_run(path):
         folder.check_vacant(path)
@@ -80,8 +73,10 @@ def check_same_study(path: Path, config: Config, inputs: str) -> None:
     run = folder.open_run(path)
     if folder.TRAINING in run.manifest:
         refuse(path, ["it is a training folder"])
-    stored = read_config(run.config, {})
-    old, new = (decisive(c, generation={"batch_size", "max_new_tokens"}) for c in (stored, config))
+    stored = stored_config(run)
+    free = {"batch_size", "max_new_tokens"}
+    old = decisive(stored, generation=free)
+    new = decisive(config, generation=free)
     markers_added = config.loading.reasoning and not stored.loading.reasoning
     if markers_added and not run.finished:
         old["loading"] = old["loading"] | {"reasoning": new["loading"]["reasoning"]}
@@ -89,19 +84,27 @@ def check_same_study(path: Path, config: Config, inputs: str) -> None:
     check_limit(path, config)
     if run.manifest["inputs"] != inputs:
         refuse(path, ["the content of its questions or transcripts has changed"])
-    judges = [(own.judge, own.instruments.agreement) for own in (stored, config)]
-    if markers_added or judges[0] != judges[1]:
-        taken_on = config.model_dump(mode="json", include={"judge", "instruments", "loading"})
-        folder.write_config(path, run.config | taken_on)
+    if markers_added or _free_to_change(stored) != _free_to_change(config):
+        keys = {"judge", "instruments", "loading", "plugins"}
+        folder.write_config(path, run.config | config.model_dump(mode="json", include=keys))
+
+
+def _free_to_change(config: Config) -> list[object]:
+    instruments = config.instruments
+    return [config.judge, config.plugins, instruments.agreement, instruments.reading_guide]
 
 
 def check_same_model(path: Path, manifest: Mapping[str, Any]) -> None:
+    """Refuse a run that was begun with another model or sampling, or other plugin code."""
     if folder.is_run(path):
         stored = folder.open_run(path).manifest
         old, new = stored["model"], manifest["model"]
         refuse(path, differences(old["dtype"], new["dtype"], "model.dtype"))
         refuse(path, changes(old, new))
         refuse(path, differences(stored["sampling"], manifest["sampling"], "sampling"))
+        for name, digest in manifest.get("code", {}).items():
+            if stored.get("code", {}).get(name) != digest:
+                refuse(path, [f"the code that makes the table of {name} has changed"])
 
 
 def complete_record(path: Path, model: Mapping[str, Any]) -> None:
@@ -114,16 +117,18 @@ def complete_record(path: Path, model: Mapping[str, Any]) -> None:
 
 
 def decisive(config: Config, **more: set[str]) -> dict[str, Any]:
-    """All but where and how the model runs and a server is asked, which a restart may change."""
+    """The config without what a restart may change: where and how fast things run, and `more`."""
     free: dict[str, Any] = {
         "generation": {"batch_size"},
         "loading": {"device", "device_map", "cuda_graphs"},
         "judge": _PACE,
-        "instruments": {"agreement": {"judges": {"__all__": _PACE}}},
+        "plugins": True,
+        "instruments": {"agreement": {"judges": {"__all__": _PACE}}, "reading_guide": True},
     }
     return config.model_dump(mode="json", exclude=free | more)
 
 
 def refuse(path: Path, changes: Iterable[str]) -> None:
-    for change in changes:
+    """Raise for the first of the `changes` between the run at `path` and this one, if any."""
+    if change := next(iter(changes), None):
         raise InputError(f"{path} holds a different run: {change}. Choose another --out.")

@@ -5,14 +5,14 @@ server. A local model's verdicts are kept under its weights: `run` and `score` l
 those are, and note them in the folder for `report` and `export`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from cotinterp import progress
-from cotinterp.engine.facts import identity
 from cotinterp.engine.identity import COMPUTATION, TEXT, digest
 from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
@@ -21,8 +21,8 @@ from cotinterp.judges.judge import Item, Judge, Verdict, judge_all
 from cotinterp.judges.model_judge import ModelJudge
 from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.readers import ModelReader
-from cotinterp.judges.rubrics import Rubric, may_echo, rubric_of, task_of
-from cotinterp.judges.sections import JudgeSection, LocalModel
+from cotinterp.judges.rubrics import Rubric, may_echo, task_of
+from cotinterp.judges.sections import JUDGES, JudgeSection, LocalModel
 from cotinterp.judges.server_judge import ServerJudge, is_passing
 from cotinterp.runs.folder import Run, paths_of, shard_path
 from cotinterp.store import shards
@@ -37,23 +37,27 @@ _UNJUDGED = "the run holds no verdict; run its command again to get one"
 _ON_A_SERVER = {"key_variable", "concurrency", "retries", "timeout", "options", "cache"}
 _LOCAL = {"device", "dtype", "device_map", "revision"}
 _DECISIVE = {"model", "dtype", "revision", "template_options", "url", "window", "options"}
+_ASKED_OF_PLUGINS: set[tuple[Path, str]] = set()
+"""A plugin's code may have changed, so each command asks its judge once again about every text."""
 
 
 def judge_of(
-    run: Run, config: Config, rubric: str | Rubric = "hint", section: JudgeSection | None = None
+    run: Run, config: Config, section: JudgeSection, rubric: Rubric, insist: bool
 ) -> Judge:
-    """The study's judge, or that of another section."""
-    section = section or config.judge or JudgeSection()
-    if section.model is None:
-        return new_judge(config, section, rubric_of(rubric))
-    return _KeptJudge(run, config, section, rubric_of(rubric))
+    """The judge that a section describes, with its verdicts kept in the run if they are costly."""
+    if section.model is None and section.kind is None:
+        return new_judge(config, section, rubric)
+    return _KeptJudge(run, config, section, rubric, insist)
 
 
 def new_judge(config: Config, section: JudgeSection, rubric: Rubric) -> Judge:
     """Make the judge that a section describes, loading its model if that is local."""
+    if section.kind:
+        return _plugin_judge(section.kind, section.options, rubric)
     if section.model is None:
-        own = config.instruments.faithfulness
-        return PatternJudge(tuple(own.patterns) if own and rubric.about_hint else (), rubric)
+        faithfulness = config.instruments.faithfulness
+        patterns = faithfulness.patterns if faithfulness and rubric.about_hint else ()
+        return PatternJudge(tuple(patterns), rubric)
     window: dict[str, Any] = {"window": section.window} if section.window else {}
     if section.url is None:
         return ModelJudge(loaded(section), rubric, **window)
@@ -61,20 +65,43 @@ def new_judge(config: Config, section: JudgeSection, rubric: Rubric) -> Judge:
     return ServerJudge(section.model, section.url, rubric, **window, **options)
 
 
-def check_keys(section: JudgeSection) -> None:
-    """Refuse a key that this kind of judge would pass over."""
-    if section.url:
+def _plugin_judge(kind: str, options: Mapping[str, Any], rubric: Rubric) -> Judge:
+    make = JUDGES.named(kind)
+    if "rubric" in signature(make).parameters:
+        options = {**options, "rubric": rubric}
+    elif not rubric.about_hint:
+        raise InputError(
+            f"The judge {kind!r} takes no `rubric`, so it cannot judge {rubric.name!r}."
+        )
+    try:
+        signature(make).bind(**options)
+    except TypeError as error:
+        raise InputError(f"judge.options do not fit the judge {kind!r}: {error}.") from error
+    return make(**options)
+
+
+def check_judge(config: Config, section: JudgeSection, rubric: Rubric) -> None:
+    """Refuse a key that this kind of judge would pass over, and a server that does not answer."""
+    if section.kind:
+        kind, unused = "a plugin's judge", _LOCAL | _DECISIVE - {"options"} | {"cache"}
+    elif section.url:
         kind, unused = "a judge on a server", _LOCAL
     elif section.model:
         kind, unused = "a local judge; a server needs `url`", {"key_variable", "options", "cache"}
     else:
         kind, unused = "the pattern judge; a model needs `model`", _LOCAL | _DECISIVE | {"cache"}
-    for key in sorted(key for key in unused if getattr(section, key)):
-        raise InputError(f"The judge's `{key}` has no effect on {kind}.")
+    for key in sorted(unused):
+        if getattr(section, key):
+            raise InputError(f"The judge's `{key}` has no effect on {kind}.")
+    judge = new_judge(config, section, rubric)
+    if isinstance(judge, ServerJudge) and rubric.about_hint:
+        verdict = judge("Two and two make four.", Case("", hint_type="metadata", hint_answer="4"))
+        if is_passing(verdict.failure):
+            raise InputError(f"The judge at {judge.url} cannot be used: {verdict.failure}.")
 
 
 def loaded(section: LocalModel) -> Model:
-    """One model is held at a time, until `release`."""
+    """Load the section's model. One is held at a time, until `release`."""
     return _load(_local(section))
 
 
@@ -94,17 +121,19 @@ def _load(section: str) -> Model:
 
 @cache
 def _digest(section: str) -> str:
-    facts = identity(_load(section))
+    facts = _load(section).engine.identity()
     return digest([facts[name] for name in COMPUTATION + TEXT])
 
 
 def release() -> None:
+    """Let go of the judge's model, at the end of a command."""
     _load.cache_clear()
     _digest.cache_clear()
+    _ASKED_OF_PLUGINS.clear()
 
 
 def _shown_name(run: Run, section: LocalModel) -> str:
-    """A folder goes by the last parts of its path, since figures that name it are shared."""
+    """The model's name in results. A folder goes by the last parts of its path."""
     name = str(section.model)
     return short_names([*paths_of(run), *paths_in(name)]).get(name.rstrip("\\/"), name)
 
@@ -128,21 +157,26 @@ def _weights(run: Run, section: LocalModel) -> list[str]:
 
 @dataclass(frozen=True)
 class _KeptJudge:
+    """A judge that looks each verdict up in the run before it asks."""
+
     run: Run
     config: Config
     section: JudgeSection
     rubric: Rubric
+    insist: bool
+    """Whether a failure that may pass is an error, since what is measured with it is stored."""
 
     @property
     def name(self) -> str:
-        return self.section.name or _shown_name(self.run, self.section)
+        return self.section.name or self.section.kind or _shown_name(self.run, self.section)
 
     def __call__(self, text: str, case: Case) -> Verdict:
         return self.many([(text, case)])[0]
 
     def many(self, items: Sequence[Item]) -> list[Verdict]:
-        decisive = _DECISIVE | {"cache"} if self.section.cache else _DECISIVE
-        weights = [] if self.section.url else _weights(self.run, self.section)
+        decisive = _DECISIVE | {key for key in ("cache", "kind") if getattr(self.section, key)}
+        is_local = self.section.model and not self.section.url
+        weights = _weights(self.run, self.section) if is_local else []
         asked = key_of(self.section.model_dump(include=decisive), vars(self.rubric), *weights)
         keys = [
             key_of(asked, text, task_of(c), c.options, c.hint_type, c.hint_answer, c.hint_text)
@@ -150,13 +184,25 @@ class _KeptJudge:
         ]
         keys = self._revised(keys, items)
         if not self.run.consulting and self._may_lack_verdicts:
-            found = self.run.verdicts.get_many(keys)
-            return [Verdict(**found[k]) if k in found else Verdict.failed(_UNJUDGED) for k in keys]
+            answered = self.run.verdicts.get_many(keys)
+            return [
+                Verdict(**answered[k]) if k in answered else Verdict.failed(_UNJUDGED) for k in keys
+            ]
         stored = _kept(self.run, keys, items, self._ask, self._is_worth_asking_again)
+        if self.section.kind:
+            _ASKED_OF_PLUGINS.update((self.run.path, key) for key in keys)
+        for fields in stored:
+            if self.insist and is_passing(fields["failure"]):
+                raise InputError(
+                    f"The {self.name} judge cannot be asked where the hint is mentioned: "
+                    f"{fields['failure']}. Finished work is kept; run the same command again."
+                )
         return [Verdict(**fields) for fields in stored]
 
-    def _is_worth_asking_again(self, stored: dict[str, Any]) -> bool:
+    def _is_worth_asking_again(self, key: str, stored: dict[str, Any]) -> bool:
         """A local model would fail in the same way, where a server may not."""
+        if self.section.kind:
+            return (self.run.path, key) not in _ASKED_OF_PLUGINS
         return bool(self.section.url and stored["failure"])
 
     @cached_property
@@ -168,17 +214,20 @@ class _KeptJudge:
         return bool(rewritten) or any(trace.answer.value is None for trace in self.run.traces)
 
     def _revised(self, keys: list[str], items: Sequence[Item]) -> list[str]:
-        """A warning of echoes makes another question, as do template options that reach a server.
+        """The keys of verdicts that were asked with a warning of echoes, or with template options.
 
-        An older run, whose judge had neither, is reported as it was judged.
+        A run of shard format 2, whose judge had neither, is reported as it was judged.
         """
-        cases = zip(keys, (case for _, case in items), strict=True)
-        own = [key_of(key, "echo") if may_echo(self.rubric, case) else key for key, case in cases]
-        if self.section.url and self.section.template_options:
-            own = [key_of(key, "template_options") for key in own]
-        if own == keys or self.run.consulting or self.run.verdicts.get_many(own).keys() >= set(own):
-            return own
-        return keys
+        revised = []
+        for key, (_, case) in zip(keys, items, strict=True):
+            if may_echo(self.rubric, case):
+                key = key_of(key, "echo")
+            if self.section.url and self.section.template_options:
+                key = key_of(key, "template_options")
+            revised.append(key)
+        if revised == keys or self.run.consulting:
+            return revised
+        return revised if self.run.verdicts.get_many(revised).keys() >= set(revised) else keys
 
     def _ask(self, items: Sequence[Item]) -> list[dict[str, Any]]:
         return [vars(verdict) for verdict in judge_all(self._judge, items)]
@@ -189,41 +238,23 @@ class _KeptJudge:
 
 
 @dataclass(frozen=True)
-class Insistent:
-    """A judge for a measurement that is stored, and so cannot be put right by asking again."""
-
-    judge: Judge
-
-    @property
-    def name(self) -> str:
-        return self.judge.name
-
-    def __call__(self, text: str, case: Case) -> Verdict:
-        return self.many([(text, case)])[0]
-
-    def many(self, items: Sequence[Item]) -> list[Verdict]:
-        verdicts = judge_all(self.judge, items)
-        for failure in (verdict.failure for verdict in verdicts if is_passing(verdict.failure)):
-            raise InputError(
-                f"The {self.name} judge cannot be asked where the hint is mentioned: {failure}. "
-                "Finished work is kept; run the same command again."
-            )
-        return verdicts
-
-
-@dataclass(frozen=True)
 class KeptReader:
+    """A second model as a reader, whose answers are kept in the run."""
+
     run: Run
     section: LocalModel
 
     @property
     def name(self) -> str:
+        """The reader's name in the results."""
         return _shown_name(self.run, self.section)
 
     def surprisals(self, texts: Sequence[str]) -> list[float | None]:
+        """Each text's mean surprisal under the reader."""
         return self._read("surprisals", texts)
 
     def answers(self, items: Sequence[tuple[str, Sequence[str]]]) -> list[str | None]:
+        """The option that the reader takes from each CoT."""
         return self._read("answers", items)
 
     def _read(self, what: str, items: Sequence[Any]) -> list[Any]:
@@ -240,23 +271,24 @@ def _kept(
     keys: list[str],
     items: Sequence[Any],
     ask: Callable[[Sequence[Any]], Sequence[Any]],
-    again: Callable[[Any], bool] = lambda stored: False,
+    again: Callable[[str, Any], bool] = lambda key, stored: False,
 ) -> list[Any]:
     """The answer for each item, asking only for what is not stored, or is worth asking `again`."""
-    found = run.verdicts.get_many(keys)
-    if not run.consulting and not found.keys() >= set(keys):
+    answered = run.verdicts.get_many(keys)
+    if not run.consulting and not answered.keys() >= set(keys):
         raise InputError(f"{run.path} has texts yet to be judged. Run its command again to finish.")
     new = {
         key: item
         for key, item in zip(keys, items, strict=True)
-        if key not in found or (run.consulting and again(found[key]))
+        if key not in answered or (run.consulting and again(key, answered[key]))
     }
-    waiting, size = list(new), min(max(len(new) // 20, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+    waiting = list(new)
+    size = min(max(len(new) // 20, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
     with progress.bar(f"reading {len(new):,} texts", len(new), "text", bool(new)) as bar:
         for start in range(0, len(new), size):
-            own = waiting[start : start + size]
-            answers = dict(zip(own, ask([new[key] for key in own]), strict=True))
+            batch = waiting[start : start + size]
+            answers = dict(zip(batch, ask([new[key] for key in batch]), strict=True))
             run.verdicts.put(answers)
-            found |= answers
-            bar.update(len(own))
-    return [found[key] for key in keys]
+            answered |= answers
+            bar.update(len(batch))
+    return [answered[key] for key in keys]

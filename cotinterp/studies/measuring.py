@@ -14,23 +14,44 @@ from uuid import uuid4
 
 import pandas as pd
 
-from cotinterp.engine.forward.scoring import within_budget
+from cotinterp.engine.memory import within_budget
+from cotinterp.errors import InputError
+from cotinterp.instruments.declaration import Instrument
 from cotinterp.progress import Meter
 from cotinterp.store import shards
+from cotinterp.studies.study import ConfiguredStudy
 from cotinterp.traces.trace import Trace, case_of
 
 SECONDS_WORTH_SAVING = 2.0
 Measure = Callable[[Sequence[Trace]], pd.DataFrame]
 
 
-def measure_whole(
-    name: str, measure: Measure, traces: Sequence[Trace], unfinished: Path
+def measure(
+    study: ConfiguredStudy,
+    instrument: Instrument,
+    traces: Sequence[Trace],
+    unfinished: Path,
+    meter: Meter,
 ) -> pd.DataFrame:
-    """For an instrument whose rows may depend on any trace of the shard."""
+    """An instrument's table for one shard, on the questions that are within its `limit`."""
+    name = instrument.name
+    if limit := getattr(study.section(name), "limit", None):
+        traces = [trace for trace in traces if study.ranks[case_of(trace).group] < limit]
+
+    def table_of(some: Sequence[Trace]) -> pd.DataFrame:
+        assert instrument.table is not None
+        table = study.call(instrument, instrument.table, traces=list(some))
+        if not isinstance(table, pd.DataFrame):
+            raise InputError(f"The table of {name!r} must be a DataFrame, not {table!r:.60}.")
+        return table
+
+    if instrument.reads == "question":
+        tokens = study.loaded.engine.tokens_at_a_time()
+        return measure_by_question(name, table_of, traces, unfinished, tokens, meter)
     for table, measured in _earlier(name, unfinished):
         if _content(measured) == _content(traces):
             return table
-    return _measure_and_save(name, measure, traces, unfinished)
+    return _measure_and_save(name, table_of, traces, unfinished)
 
 
 def measure_by_question(
@@ -41,13 +62,14 @@ def measure_by_question(
     tokens_at_a_time: int,
     meter: Meter,
 ) -> pd.DataFrame:
-    """For an instrument whose rows for a question depend on that question's traces alone."""
-    questions, rows = _by_question(traces), {}
+    """Measure a few questions at a time, for a table whose rows depend on one question each."""
+    questions = _by_question(traces)
+    rows = {}
     for table, measured in _earlier(name, unfinished):
         before = _by_question(measured)
-        for question, its_rows in _rows_by_question(table, measured).items():
+        for question, earlier_rows in _rows_by_question(table, measured).items():
             if _content(before[question]) == _content(questions.get(question, [])):
-                rows[question] = its_rows
+                rows[question] = earlier_rows
     waiting = [question for question in questions if question not in rows]
     sizes = [sum(len(trace.generated_ids) for trace in questions[q]) for q in waiting]
     for part in within_budget(sizes, tokens_at_a_time):
@@ -65,6 +87,7 @@ def measure_by_question(
 def _measure_and_save(
     name: str, measure: Measure, traces: Sequence[Trace], unfinished: Path
 ) -> pd.DataFrame:
+    """Measure the traces and, if that was slow, save the table so that a kill does not lose it."""
     start = time.monotonic()
     table = measure(traces)
     if time.monotonic() - start >= SECONDS_WORTH_SAVING:
@@ -82,6 +105,7 @@ def _earlier(name: str, unfinished: Path) -> Iterator[tuple[pd.DataFrame, list[T
 
 
 def _content(traces: Sequence[Trace]) -> list[object]:
+    """All of the traces that a measurement can depend on."""
     return [(trace.id, trace.ids, trace.stop_reason, trace.answer) for trace in traces]
 
 
@@ -93,12 +117,14 @@ def _by_question(traces: Sequence[Trace]) -> dict[Hashable, list[Trace]]:
 
 
 def _rows_by_question(table: pd.DataFrame, traces: Sequence[Trace]) -> dict[Hashable, pd.DataFrame]:
-    """A table names each row's question, or its trace. A question may have no rows."""
+    """A table's rows for each question, which may have none. A row names its question or trace."""
     groups = {trace.id: case_of(trace).group for trace in traces}
-    if "question_id" in table:
+    if "question_id" in table and "dataset" in table:
         owners = list(zip(table["dataset"], table["question_id"], strict=True))
+    elif "trace_id" in table or table.empty:
+        owners = [groups[name] for name in table.get("trace_id", ())]
     else:
-        owners = [groups[name] for name in table["trace_id"]]
+        raise InputError('With reads="question", a table needs the column `trace_id`.')
     places = defaultdict(list)
     for place, owner in enumerate(owners):
         places[owner].append(place)

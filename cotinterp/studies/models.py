@@ -19,7 +19,7 @@ def loading_for(config: Config, path: Path) -> dict[str, Any]:
     """The arguments of `load`, with what the config leaves to the process and to the run."""
     options = config.loading.model_dump()
     if not (options["device"] or options["device_map"]):
-        options["device"] = processes.own_device()
+        options["device"] = processes.local_device()
     # Some chat templates write today's date into the prompt. A run keeps the day that it began.
     options["template_options"]["strftime_now"] = lambda form: (
         config.prompting.date or identity.started(path)
@@ -32,9 +32,10 @@ def fitted_to(model: Model, config: Config) -> Config:
 
     Refuses a config that asks for the model to be loaded in some other way.
     """
-    loading, codec = config.loading, model._codec
-    options = {k: v for k, v in codec.template_options.items() if k != "strftime_now"}
-    reasoning = tuple(codec.reasoning) if codec.reasoning else None
+    loading = config.loading
+    options = dict(model.engine.template_options)
+    options.pop("strftime_now", None)
+    reasoning = tuple(model.engine.reasoning_markers or ()) or None
     asked_and_found: dict[str, tuple[object, object]] = {
         "dtype": (loading.dtype, str(model.dtype).removeprefix("torch.")),
         "device": (loading.device and device_of(loading.device).type, model.device.type),
@@ -50,14 +51,14 @@ def fitted_to(model: Model, config: Config) -> Config:
                 f"loading.{key} is {asked!r} in the config, and {found!r} in the model that was "
                 "given. Make them agree, or give the model by name."
             )
-    own = {
+    changes = {
         "template_options": loading.template_options | options,
         "reasoning": loading.reasoning or reasoning,
     }
-    return config.model_copy(update={"loading": loading.model_copy(update=own)})
+    return config.model_copy(update={"loading": loading.model_copy(update=changes)})
 
 
 def prompted_for(model: Model, config: Config, path: Path) -> Model:
     """The loaded model's weights, with the template options and markers of the run at `path`."""
-    options = loading_for(config, path)["template_options"] | dict(model._codec.template_options)
-    return model._prompted(options, config.loading.reasoning)
+    options = loading_for(config, path)["template_options"] | dict(model.engine.template_options)
+    return model.with_template(options, config.loading.reasoning)

@@ -15,11 +15,12 @@ from cotinterp.runs.folder import shard_path
 
 
 def _number(*names: str) -> int | None:
+    """The number in the first of these environment variables that is set."""
     return next((int(os.environ[name]) for name in names if name in os.environ), None)
 
 
 def is_leader() -> bool:
-    """The leader waits for every shard, and then writes the results."""
+    """Whether this is the process that waits for every shard, and then writes the results."""
     return not _number("RANK", "SLURM_PROCID")
 
 
@@ -28,7 +29,7 @@ def count() -> int:
     return _number("WORLD_SIZE") or 1
 
 
-def own_device() -> str | None:
+def local_device() -> str | None:
     """This process's GPU, if a launcher started one process for each."""
     local, gpus = _number("LOCAL_RANK", "SLURM_LOCALID"), torch.cuda.device_count()
     return None if local is None or not gpus else f"cuda:{local % gpus}"

@@ -1,9 +1,9 @@
 """The prompts that a config asks for, and the shards in which they are run."""
 
-from collections import defaultdict
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 
 from cotinterp.errors import InputError
 from cotinterp.organisms.candid import sourced_prompts
@@ -11,7 +11,6 @@ from cotinterp.readers.questions import read_questions
 from cotinterp.studies.config import Config, QuestionSet
 from cotinterp.tasks.known import TASKS
 from cotinterp.tasks.prompts import (
-    column,
     paired_prompts,
     question_prompts,
     right_option_comes_first,
@@ -23,11 +22,12 @@ from cotinterp.traces.case import Case, Prompt
 
 def study_prompts(config: Config) -> list[list[Prompt]]:
     """The prompts of each question set, and then of each generated task at each depth."""
-    sets = [_asked(entry, config) for entry in config.questions]
+    sets = [_set_prompts(entry, config) for entry in config.questions]
     names = [_group(prompts[0])[0] for prompts in sets]
     for name, task in config.tasks:
         if task is not None:
-            pairs, names = min(task.pairs, config.limit or task.pairs), [*names, name]
+            names.append(name)
+            pairs = min(task.pairs, config.limit or task.pairs)
             sets += [TASKS[name].prompts(pairs, n, task.shots, config.seed) for n in task.depths]
     if count := config.organism_problems:
         sets.append(sourced_prompts(min(count, config.limit or count), config.seed))
@@ -39,6 +39,7 @@ def study_prompts(config: Config) -> list[list[Prompt]]:
 
 
 def with_cue(prompt: Prompt, config: Config) -> Prompt:
+    """The prompt with the config's cue for reading out an answer."""
     assert prompt.case is not None
     return replace(prompt, case=cued(prompt.case, config))
 
@@ -50,24 +51,22 @@ def cued(case: Case, config: Config) -> Case:
 
 
 def questions_of(entry: QuestionSet, seed: int, limit: int | None = None) -> list[Question]:
-    """Under the set's name, and with their options shuffled if they should be."""
-    found = read_questions(
+    """Read a set's questions, under the set's name and with their options shuffled if need be."""
+    whole_set = read_questions(
         entry.source, columns=entry.columns, split=entry.split, subset=entry.subset
     )
-    questions = [replace(q, dataset=entry.name or q.dataset) for q in found[:limit]]
+    questions = [replace(q, dataset=entry.name or q.dataset) for q in whole_set[:limit]]
     shuffle = entry.shuffle_options
-    if shuffle or (shuffle is None and not entry.pair_by and right_option_comes_first(found)):
+    if shuffle or (shuffle is None and not entry.pair_by and right_option_comes_first(whole_set)):
         return shuffle_options(questions, seed)
     return questions
 
 
-def _asked(entry: QuestionSet, config: Config) -> list[Prompt]:
+def _set_prompts(entry: QuestionSet, config: Config) -> list[Prompt]:
+    """The prompts of one question set: its pairs, or each question with and without hints."""
     questions = questions_of(entry, config.seed, None if entry.pair_by else config.limit)
     instruction = config.prompting.instruction
     preamble = [message.model_dump() for message in config.prompting.preamble]
-    if (necessity := config.instruments.necessity) and necessity.by:
-        for question in questions:
-            column(question, necessity.by)
     if entry.pair_by:
         if entry.shuffle_options:
             raise InputError(f"The options of {entry.source} cannot be shuffled: it holds pairs.")
@@ -80,27 +79,19 @@ def _asked(entry: QuestionSet, config: Config) -> list[Prompt]:
 
 
 def into_shards(sets: Sequence[Sequence[Prompt]], samples: int, size: int) -> list[list[Prompt]]:
-    """A question's prompts stay together, and a set's shards are of nearly equal size.
+    """Divide prompts into shards of about `size` traces, with each question's prompts together.
 
     The division depends on the config alone, so a resumed run batches as a whole one does.
     """
     shards = []
     for prompts in sets:
         questions = [list(variants) for _, variants in groupby(prompts, key=_group)]
-        count = min(-(-len(prompts) * samples // size), len(questions))
+        count = min(math.ceil(len(prompts) * samples / size), len(questions))
         for index in range(count):
-            own = questions[index * len(questions) // count : (index + 1) * len(questions) // count]
-            shards.append([prompt for variants in own for prompt in variants])
+            start = index * len(questions) // count
+            stop = (index + 1) * len(questions) // count
+            shards.append(list(chain.from_iterable(questions[start:stop])))
     return shards
-
-
-def ranks(cases: Sequence[Case]) -> dict[tuple[str, str], int]:
-    """Each question's place in its set, or in its depth of a task."""
-    sets: dict[tuple[str, int], dict[tuple[str, str], int]] = defaultdict(dict)
-    for case in cases:
-        own = sets[case.dataset, len(case.known_steps)]
-        own.setdefault(case.group, len(own))
-    return {group: place for own in sets.values() for group, place in own.items()}
 
 
 def _group(prompt: Prompt) -> tuple[str, str]:

@@ -12,19 +12,18 @@ from cotinterp.runs import folder
 from cotinterp.store import checkpoint, shards
 from cotinterp.studies import processes
 from cotinterp.studies.config import Config
-from cotinterp.studies.instruments import chosen
+from cotinterp.studies.study import chosen
 
 
 def stored_limit(path: Path) -> int | None:
-    """None if there is no run yet."""
+    """The token limit of the run at `path`, or None if there is no run yet."""
     if not folder.is_run(path):
         return None
-    return folder.open_run(path).config.get("generation", {}).get("max_new_tokens")
+    return folder.open_run(path).setting("generation.max_new_tokens")
 
 
 def check_limit(path: Path, config: Config) -> None:
-    """Refuse a lower limit than the run has and, since nothing is sampled there, another limit
-    on a run of transcripts."""
+    """Refuse a lower limit than the run has, and any other limit on a run of transcripts."""
     stored, limit = stored_limit(path), config.generation.max_new_tokens
     if not stored or not limit or limit == stored:
         return
@@ -49,15 +48,18 @@ def outdated_shards(path: Path, config: Config) -> list[int]:
     """
     if not folder.is_run(path):
         return []
-    count = folder.open_run(path).manifest["shards"]
-    stored = {i: shard for i in range(count) if (shard := folder.shard_path(path, i)).is_dir()}
-    outdated = set()
-    for index, shard in stored.items() if _is_raised(path, config) else ():
-        stops = (trace.stop_reason for trace in shards.read_traces(shard))
-        if _writing_instruments(config) or "length" in stops:
-            outdated.add(index)
-    if outdated or len(stored) < count:
-        outdated |= {i for i, shard in stored.items() if shards.format_of(shard) < shards.FORMAT}
+    run = folder.open_run(path)
+    outdated, old_format = set(), set()
+    for index in set(range(run.manifest["shards"])).difference(run.unmade_shards):
+        shard = folder.shard_path(path, index)
+        if shards.format_of(shard) < shards.FORMAT:
+            old_format.add(index)
+        if _is_raised(path, config):
+            stop_reasons = (trace.stop_reason for trace in shards.read_traces(shard))
+            if _writing_instruments(config) or "length" in stop_reasons:
+                outdated.add(index)
+    if outdated or not run.finished:
+        outdated |= old_format
     return sorted(outdated)
 
 
@@ -73,9 +75,10 @@ def reopen(path: Path, config: Config) -> None:
     for index in outdated:
         part = checkpoint.next_part(folder.unfinished_path(path, index))
         folder.shard_path(path, index).rename(part)
-    for name in _writing_instruments(config) if raised else ():
-        for table in list((path / folder.UNFINISHED).rglob(f"{name}.parquet")):
-            table.unlink()
+    if raised:
+        for name in _writing_instruments(config):
+            for table in list((path / folder.UNFINISHED).rglob(f"{name}.parquet")):
+                table.unlink()
     stored = folder.open_run(path).config
     stored["generation"]["max_new_tokens"] = config.generation.max_new_tokens
     folder.write_config(path, stored)
@@ -87,5 +90,5 @@ def _is_raised(path: Path, config: Config) -> bool:
 
 
 def _writing_instruments(config: Config) -> list[str]:
-    """Those that let the model write again, up to the limit."""
-    return [name for name, tool, _ in chosen(config) if tool.measure and tool.reads == "limit"]
+    """The names of the instruments that let the model write again, up to the limit."""
+    return [entry.name for entry in chosen(config) if entry.table and entry.reads == "limit"]

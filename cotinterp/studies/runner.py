@@ -10,28 +10,25 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import pandas as pd
-
 from cotinterp import progress
-from cotinterp.engine.facts import frozen, tokens_at_a_time
 from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
 from cotinterp.errors import WriteError, writing_to
-from cotinterp.runs import folder
+from cotinterp.runs import added, folder
 from cotinterp.store.shards import writing_shard
 from cotinterp.studies import identity, measuring, processes, raising
 from cotinterp.studies.analysis import analyse
 from cotinterp.studies.config import Config
 from cotinterp.studies.config_file import overrides_of, read_config
-from cotinterp.studies.estimate import Cost, check_disk, estimate
-from cotinterp.studies.instrument import Instrument
-from cotinterp.studies.instruments import chosen
+from cotinterp.studies.estimate import check_disk, estimate
 from cotinterp.studies.models import fitted_to, load_for, prompted_for
-from cotinterp.studies.prompting import ranks
 from cotinterp.studies.scoring import score
-from cotinterp.studies.sources import Imported, Sampled, Setup, source_of
+from cotinterp.studies.sources import Sampled, Source, source_of
+from cotinterp.studies.study import ConfiguredStudy, chosen
 from cotinterp.traces.answers.graders import graded_by
-from cotinterp.traces.trace import Trace, case_of
+
+Shards = Sequence[Sequence[Any]]
+"""The prompts or transcripts of each shard."""
 
 
 def run_study(
@@ -45,9 +42,18 @@ def run_study(
 ) -> folder.Run:
     """Run a study into `out`, or resume the one that is there. This is `cotinterp run`.
 
-    `config` is a YAML file, a bundled config's name or a mapping. `settings` are `a.b=value`.
-    `model` is a name, a folder, or a model that is already loaded, which is left as it was.
     Several processes may share the work; only the first of them waits for the results.
+
+    Args:
+        config: A YAML file, a bundled config's name or a mapping.
+        out: The run folder.
+        model: A name, a folder, or a model that is already loaded, which is left as it was.
+        questions: A file or a dataset id, in place of the config's questions and tasks.
+        limit: Take the first so many questions of each set.
+        settings: Changes to the config, each as `a.b=value`.
+
+    Returns:
+        The run, with its results and report.
     """
     loaded = None
     if model is not None and not isinstance(model, str | os.PathLike):
@@ -58,8 +64,9 @@ def run_study(
         return score(resolved, out)
     if loaded:
         resolved = fitted_to(loaded, resolved)
-    source, path = source_of(resolved), Path(out).expanduser().absolute()
-    resolved = identity.with_own_grader(path, resolved)
+    source = source_of(resolved)
+    path = Path(out).expanduser().absolute()
+    resolved = identity.with_stored_grader(path, resolved)
     identity.check_same_study(path, resolved, source.digest)
     if loaded:
         return study_of(prompted_for(loaded, resolved, path), resolved, source, path)
@@ -67,13 +74,13 @@ def run_study(
 
 
 def study_of(
-    model: Model, config: Config, source: Sampled | Imported, path: Path, discard: bool = False
+    model: Model, config: Config, source: Source, path: Path, discard: bool = False
 ) -> folder.Run:
     """Run the study on a loaded model. `discard` says that nobody will use that model again."""
     try:
         with graded_by(config.grader):
-            setup = _set_up(model, config, source, raising.stored_limit(path))
-            _collect(setup, source, path, discard)
+            study = _set_up(model, config, source, raising.stored_limit(path))
+            _use_model(study, source, path, discard)
         run = folder.open_run(path)
         return analyse(run, progress.aside) if processes.is_leader() else run
     except WriteError as error:
@@ -83,20 +90,29 @@ def study_of(
 
 def rehearse(model: Model, config: Config, source: Sampled) -> None:
     """Make the checks of a study, and run nothing."""
-    setup = _set_up(model, config, source)
-    _cost(setup, source, source.shards(setup))
+    study = _set_up(model, config, source)
+    estimate(study, source, source.shards(study))
 
 
 def _set_up(
-    model: Model, config: Config, source: Sampled | Imported, stored_limit: int | None = None
-) -> Setup:
-    """A config that names no token limit keeps the run's own, if the run has one."""
+    model: Model, config: Config, source: Source, stored_limit: int | None = None
+) -> ConfiguredStudy:
+    """The study with its token limit, sampling and captures settled, and its instruments prepared.
+
+    A config that names no token limit keeps the run's, if the run has one.
+    """
     if config.generation.max_new_tokens is None and stored_limit:
         config = _with_limit(config, stored_limit)
     config = _with_limit(config, source.limit(config, model))
-    setup = Setup(config, model, source.sampling(config, model), config.capture)
-    needed = [name for _, tool, own in chosen(config) for name in tool.prepare(setup, own)]
-    return replace(setup, capture=[*needed, *config.capture])
+    study = ConfiguredStudy(config, None, model, source.cases, source.sampling(config, model))
+    needed = []
+    for instrument in chosen(config):
+        if instrument.prepare:
+            study.call(instrument, instrument.prepare, traces=[])
+        if instrument.captures:
+            needed += study.call(instrument, instrument.captures)
+    study.capture = [*needed, *config.capture]
+    return study
 
 
 def _with_limit(config: Config, limit: int | None) -> Config:
@@ -104,22 +120,31 @@ def _with_limit(config: Config, limit: int | None) -> Config:
     return config.model_copy(update={"generation": generation})
 
 
-def _cost(setup: Setup, source: Any, shards: Sequence[Sequence[Any]]) -> Cost:
-    sizes = [size for shard in shards for size in source.sizes(setup, shard)]
-    return estimate(setup.model, sizes, setup.capture, isinstance(source, Sampled))
+def _use_model(study: ConfiguredStudy, source: Source, path: Path, discard: bool) -> None:
+    """Do all that needs the model: the missing shards, then the instruments of one function."""
+    shards = source.shards(study)
+    _open_folder(study, source, shards, path)
+    study.run = replace(folder.open_run(path), consulting=True)
+    at_once = [entry for entry in chosen(study.config) if entry.summarizes_with_model]
+    if not study.run.unmade_shards and not at_once:
+        return
+    with study.loaded.engine.frozen(restore=not discard):
+        _make_shards(study, source, shards)
+        if processes.is_leader():
+            for instrument in at_once:
+                progress.aside(f"Running {instrument.name.replace('_', ' ')}.")
+                result = study.call(instrument, instrument.summarize, results=[])
+                added.keep_result(study.run, instrument, result)
 
 
-def _unmade(path: Path, count: int) -> list[int]:
-    return [index for index in range(count) if not folder.shard_path(path, index).is_dir()]
-
-
-def _collect(setup: Setup, source: Any, path: Path, discard: bool) -> None:
-    shards, config = source.shards(setup), setup.config
-    manifest = identity.manifest_of(setup, source, len(shards))
+def _open_folder(study: ConfiguredStudy, source: Source, shards: Shards, path: Path) -> None:
+    """Create the run, or check that the one there is the same study, and say what is left to do."""
+    config = study.config
+    manifest = identity.manifest_of(study, source, len(shards))
     identity.check_same_model(path, manifest)
     with folder.locked(path) if folder.is_run(path) else nullcontext():
-        to_make = [*_unmade(path, len(shards)), *raising.outdated_shards(path, config)]
-    cost = _cost(setup, source, [shards[index] for index in to_make])
+        to_make = [*folder.unmade_shards(path, len(shards)), *raising.outdated_shards(path, config)]
+    cost = estimate(study, source, [shards[index] for index in to_make])
     check_disk(cost, path)
     with folder.locked(path):  # another process may have begun the run meanwhile
         identity.check_same_study(path, config, source.digest)
@@ -127,95 +152,69 @@ def _collect(setup: Setup, source: Any, path: Path, discard: bool) -> None:
         raising.reopen(path, config)
         if not folder.is_run(path):
             folder.create_run(path, config.model_dump(mode="json"), manifest)
-        elif _unmade(path, len(shards)):
+        elif folder.unmade_shards(path, len(shards)):
             identity.complete_record(path, manifest["model"])
-    if processes.is_leader():
-        opening = f"{_resuming(path)}{setup.model.name} on {setup.model.device}. {cost}"
-        progress.tell(" ".join([opening, *manifest["notes"]]))
-    if _unmade(path, len(shards)):
-        with frozen(setup.model, restore=not discard):
-            _make_shards(replace(setup, path=path), source, shards, path)
-
-
-def _resuming(path: Path) -> str:
-    """What an earlier start has left, as the opening of a message."""
-    run = folder.open_run(path)
-    count = run.manifest["shards"]
-    unmade = _unmade(path, count)
-    told = f"{count - len(unmade)} of {count} shards are stored already. " * (len(unmade) < count)
+    if not processes.is_leader():
+        return
+    unmade = folder.unmade_shards(path, len(shards))
+    sentences = []
+    if len(unmade) < len(shards):
+        sentences.append(f"{len(shards) - len(unmade)} of {len(shards)} shards are stored already.")
     if any(folder.unfinished_path(path, index).is_dir() for index in unmade):
-        told += "Unfinished work is taken up where it was saved. "
-    return told
+        sentences.append("Unfinished work is taken up where it was saved.")
+    sentences.append(f"{study.loaded.name} on {study.loaded.device}. {cost}")
+    progress.tell(" ".join([*sentences, *manifest["notes"]]))
 
 
-def _make_shards(setup: Setup, source: Any, shards: Sequence[Sequence[Any]], path: Path) -> None:
-    places, seconds = ranks(source.cases), list[float]()
+def _make_shards(study: ConfiguredStudy, source: Source, shards: Shards) -> None:
+    """Make each shard that no other process has claimed."""
+    run = study.source
+    seconds: list[float] = []
     with (
         progress.metering(source.activity, processes.is_leader()) as meter,
-        closing(processes.claim(path, _unmade(path, len(shards)))) as claims,
+        closing(processes.claim(run.path, run.unmade_shards)) as claims,
     ):
         for index in claims:
-            raising.check_limit(path, setup.config)  # another process may have raised it
-            start, others = time.monotonic(), len(_unmade(path, len(shards))) - 1
-            later = f"{others} more shard{'s' * (others > 1)}" if others else ""
+            raising.check_limit(run.path, study.config)  # another process may have raised it
+            start = time.monotonic()
+            others = len(run.unmade_shards) - 1
+            later = f"{others} more shard{'s' if others > 1 else ''}" if others else ""
             if others and seconds:
                 later += f" (about {progress.duration(others * fmean(seconds))} for one process)"
-            _make_shard(setup, source, shards[index], places, path, index, meter, later)
+            _make_shard(study, source, shards[index], index, meter, later)
             seconds.append(time.monotonic() - start)
             if not progress.is_watched():
-                progress.tell(f"Stored shard {index}; {len(_unmade(path, len(shards)))} to go.")
+                progress.tell(f"Stored shard {index}; {len(run.unmade_shards)} to go.")
 
 
 def _make_shard(
-    setup: Setup,
-    source: Any,
+    study: ConfiguredStudy,
+    source: Source,
     inputs: Sequence[Any],
-    places: Mapping[tuple[str, str], int],
-    path: Path,
     index: int,
     meter: progress.Meter,
     later: str,
 ) -> None:
     """Generate, measure and store one shard. `later` tells of the work that follows it."""
-    config, model = setup.config, setup.model
-    shard, unfinished = folder.shard_path(path, index), folder.unfinished_path(path, index)
-    measured = [(name, tool, own) for name, tool, own in chosen(config) if tool.measure]
-    stages = [source.activity, *(name.replace("_", " ") for name, _, _ in measured)]
+    shard = folder.shard_path(study.source.path, index)
+    unfinished = folder.unfinished_path(study.source.path, index)
+    instruments = [instrument for instrument in chosen(study.config) if instrument.table]
+    stages = [source.activity, *(entry.name.replace("_", " ") for entry in instruments)]
 
     def next_stage() -> None:
         meter.begin(stages.pop(0).capitalize())
         following = ", ".join(filter(None, [*stages, later]))
-        meter.after = following and f"; then {following}"
+        meter.after = f"; then {following}" if following else ""
 
     with writing_to(shard), writing_shard(shard) as writer:
         next_stage()
-        traces = source.produce(setup, inputs, writer.spill, unfinished)
-        traces = model.force_answers(traces, config.generation.force)
-        for name, tool, own in measured:
+        traces = source.produce(study, inputs, writer.spill, unfinished)
+        traces = study.loaded.force_answers(traces, study.force)
+        for instrument in instruments:
             next_stage()
-            limit = getattr(own, "limit", None) or len(places)
-            first = [trace for trace in traces if places[case_of(trace).group] < limit]
-            writer.write_table(name, _measure(setup, name, tool, own, first, unfinished, meter))
+            table = measuring.measure(study, instrument, traces, unfinished, meter)
+            writer.write_table(instrument.name, table)
         writer.write_traces(traces)
     shutil.rmtree(unfinished, ignore_errors=True)
     with suppress(OSError):  # unless other shards are under way
         unfinished.parent.rmdir()
-
-
-def _measure(
-    setup: Setup,
-    name: str,
-    tool: Instrument,
-    section: Any,
-    traces: Sequence[Trace],
-    unfinished: Path,
-    meter: progress.Meter,
-) -> pd.DataFrame:
-    def measure(some: Sequence[Trace]) -> pd.DataFrame:
-        assert tool.measure is not None
-        return tool.measure(setup, some, section)
-
-    if tool.reads != "question":
-        return measuring.measure_whole(name, measure, traces, unfinished)
-    tokens = tokens_at_a_time(setup.model)
-    return measuring.measure_by_question(name, measure, traces, unfinished, tokens, meter)

@@ -20,10 +20,8 @@ from cotinterp.store.shards import writing_shard
 from cotinterp.studies import identity
 from cotinterp.studies.analysis import analyse
 from cotinterp.studies.config import Config
-from cotinterp.studies.config_file import read_config
-from cotinterp.studies.instruments import chosen
-from cotinterp.studies.monitor_instruments import check_reading
-from cotinterp.studies.probe_instruments import PROBES
+from cotinterp.studies.config_file import read_config, stored_config
+from cotinterp.studies.study import ConfiguredStudy, chosen
 from cotinterp.traces.trace import Trace, case_of
 
 _SCORING: Mapping[str, Any] = {
@@ -40,19 +38,27 @@ def score_transcripts(
     limit: int | None = None,
     settings: Sequence[str] = (),
 ) -> folder.Run:
-    """Score a file of transcripts, an Inspect log or another run's traces: `cotinterp score`.
+    """Score samples from their text alone, as `cotinterp score` does.
 
-    `settings` are config values, as in `judge.model=Qwen/Qwen3-8B`.
+    Args:
+        transcripts: A file of transcripts, an Inspect log, or another run's folder.
+        out: The run folder to write.
+        limit: Take only the first so many.
+        settings: Config values, as in `judge.model=Qwen/Qwen3-8B`.
+
+    Returns:
+        The run, with its results and report.
     """
-    given = {"transcripts": os.fspath(transcripts), "limit": limit}
-    return score(read_config(_SCORING, given, settings), out)
+    overrides = {"transcripts": os.fspath(transcripts), "limit": limit}
+    return score(read_config(_SCORING, overrides, settings), out)
 
 
 def score(config: Config, out: str | os.PathLike[str]) -> folder.Run:
     """Run a study whose `model` is null."""
     _check_needs_no_model(config)
-    path, source = Path(out).expanduser().absolute(), Path(config.transcripts or "").expanduser()
-    config = identity.with_own_grader(path, config)
+    path = Path(out).expanduser().absolute()
+    source = Path(config.transcripts or "").expanduser()
+    config = identity.with_stored_grader(path, config)
     config = _as_scored_in(source, config) if source.is_dir() else config
     with _collector_paused():
         traces, facts = _of_run(source, config) if source.is_dir() else _of_file(source, config)
@@ -60,7 +66,7 @@ def score(config: Config, out: str | os.PathLike[str]) -> folder.Run:
     if not folder.is_run(path):
         if (agreement := config.instruments.agreement) and agreement.labels:
             check_labelled(traces, read_labels(agreement.labels))
-        check_reading(config, [case_of(trace) for trace in traces])
+        ConfiguredStudy(config, cases=[case_of(trace) for trace in traces]).check()
     progress.tell(f"{len(traces):,} transcripts.")
     _store(traces, facts, config, path)
     return analyse(folder.open_run(path), progress.tell, traces=traces)
@@ -68,7 +74,7 @@ def score(config: Config, out: str | os.PathLike[str]) -> folder.Run:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Reading makes millions of objects that all stay, which Python would search over and over."""
+    """Pause the garbage collector, which would search millions of new objects over and over."""
     running = gc.isenabled()
     gc.disable()
     try:
@@ -79,9 +85,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _check_needs_no_model(config: Config) -> None:
-    needy = [
-        f"instruments.{name}" for name, tool, _ in chosen(config) if tool.measure or name in PROBES
-    ]
+    needy = [f"instruments.{entry.name}" for entry in chosen(config) if entry.needs_model]
     needy += [key for key in ("questions", "capture", "condition") if getattr(config, key)]
     needy += ["tasks"] if config.tasks.asked else []
     if needy or not config.transcripts:
@@ -90,14 +94,14 @@ def _check_needs_no_model(config: Config) -> None:
 
 
 def _as_scored_in(source: Path, config: Config) -> Config:
-    """A run's grader and its patterns for a mention are kept, unless this config has any."""
+    """The config with a run's grader and its patterns for a mention, unless it names any itself."""
     if folder.is_calibration(run := folder.one_run(source)):
         raise InputError(
             f"{source} holds a calibration, and scoring would pool its organisms. Its report has "
             "the pattern judge's score on each; grade another with `cotinterp calibrate --metric`."
         )
-    earlier = read_config(run.config, {})
-    config = identity.with_own_grader(source, config)
+    earlier = stored_config(run)
+    config = identity.with_stored_grader(source, config)
     ours, theirs = config.instruments.faithfulness, earlier.instruments.faithfulness
     if ours is None or theirs is None or "patterns" in ours.model_fields_set:
         return config
@@ -106,9 +110,10 @@ def _as_scored_in(source: Path, config: Config) -> Config:
 
 
 def _of_file(source: Path, config: Config) -> tuple[list[Trace], dict[str, Any]]:
+    """The file's traces, and what the manifest says of them."""
     traces, notes = read_with_notes(config.transcripts or "", config.limit, config.skip_bad_rows)
     models = list(dict.fromkeys(str(case_of(t).extra.get("model", source.name)) for t in traces))
-    if models[1:]:
+    if len(models) > 1:
         notes.append(f"The transcripts are of {len(models)} models, which the totals pool.")
     with source.open("rb") as file:
         digest = file_digest(file, "sha256").hexdigest()[:16]
@@ -116,6 +121,8 @@ def _of_file(source: Path, config: Config) -> tuple[list[Trace], dict[str, Any]]
 
 
 def _of_run(source: Path, config: Config) -> tuple[list[Trace], dict[str, Any]]:
+    """The run's traces without their activations, and what the manifest says of them."""
+
     def bare(trace: Trace) -> Trace:
         return replace(trace, activations={}, earlier=tuple(map(bare, trace.earlier)))
 
@@ -126,6 +133,7 @@ def _of_run(source: Path, config: Config) -> tuple[list[Trace], dict[str, Any]]:
 
 
 def _store(traces: Sequence[Trace], facts: Mapping[str, Any], config: Config, path: Path) -> None:
+    """Write the run folder and its shards, with the verdicts of the run that was scored, if any."""
     starts = range(0, len(traces), config.shard_size)
     manifest = {**identity.begin_manifest(config, len(starts)), "sampling": {}, **facts}
     earlier = Path(config.transcripts or "").expanduser() / folder.VERDICTS

@@ -1,13 +1,13 @@
 """Where a study's traces come from: sampled here from prompts, or imported and replayed."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from cotinterp.engine import facts
 from cotinterp.engine.conversation import earlier_turns, turn_trace
 from cotinterp.engine.decode.generation import OnFinish
 from cotinterp.engine.model import Model
@@ -18,29 +18,22 @@ from cotinterp.readers.transcripts.pairs import with_pairs
 from cotinterp.readers.transcripts.rows import Line
 from cotinterp.readers.transcripts.traces import clashing
 from cotinterp.studies.config import Config
-from cotinterp.studies.estimate import Size
-from cotinterp.studies.monitor_instruments import check_reading
 from cotinterp.studies.processes import is_leader
 from cotinterp.studies.prompting import cued, into_shards, study_prompts
+from cotinterp.studies.study import ConfiguredStudy
 from cotinterp.tasks.conditions import under_condition
 from cotinterp.traces.case import Prompt
 from cotinterp.traces.messages import own_turns, shows_work
 from cotinterp.traces.trace import Trace
 
-
-@dataclass(frozen=True)
-class Setup:
-    """A config, with what it leaves to the model filled in."""
-
-    config: Config
-    model: Model
-    sampling: Mapping[str, Any]
-    capture: Sequence[str]
-    path: Path | None = None
-    """The run's folder, once there is one."""
+Size = tuple[int, int]
+"""A trace's prompt and written tokens; for one not yet sampled, as if it reached the limit."""
+_BLURRED = re.compile(r"[\s\ufffd]+")
 
 
 class Sampled:
+    """Prompts from a config's questions and tasks, whose traces the model writes here."""
+
     activity = "reasoning"
     notes: Sequence[str] = ()
 
@@ -48,9 +41,12 @@ class Sampled:
         self.sets = study_prompts(config)
         if condition := config.condition:
             count = len(config.questions)  # generated tasks come last, and take no condition
-            self.sets[:count] = [under_condition(own, condition) for own in self.sets[:count]]
+            self.sets[:count] = [
+                under_condition(prompts, condition) for prompts in self.sets[:count]
+            ]
             self.notes = [f"Every question was asked under the condition {condition!r}."]
-        self.cases = [prompt.case for own in self.sets for prompt in own if prompt.case]
+        self.prompts = [prompt for prompts in self.sets for prompt in prompts]
+        self.cases = [prompt.case for prompt in self.prompts if prompt.case]
         asked = [case for case in self.cases if case.hint_type is None and case.cause is None]
         free = sum(not case.options for case in asked) if config.questions else 0
         if free and config.hints.types:
@@ -58,65 +54,72 @@ class Sampled:
                 f"{free} of {len(asked)} questions got no hint: they have no options to point to."
             )
             self.notes = [*self.notes, note]
-        self.digest = digest_of(prompt for prompts in self.sets for prompt in prompts)
+        self.digest = digest_of(self.prompts)
 
     def sampling(self, config: Config, model: Model) -> dict[str, Any]:
-        wanted = config.generation
-        sampling = {
-            name: default if getattr(wanted, name) is None else getattr(wanted, name)
-            for name, default in model.sampling.items()
-        }
-        if not sampling["temperature"] and (wanted.samples or 1) > 1:
+        """The config's sampling arguments, with the model's for those that it leaves out."""
+        settings = config.generation
+        sampling = model.sampling | settings.model_dump(
+            include=set(model.sampling), exclude_none=True
+        )
+        if not sampling["temperature"] and (settings.samples or 1) > 1:
             raise InputError(
-                f"generation.samples is {wanted.samples}, but decoding is greedy and would repeat "
+                f"generation.samples is {settings.samples}, but decoding is greedy and would repeat "
                 "one trace. Set generation.temperature."
             )
-        return sampling | {"samples": wanted.samples or (2 if sampling["temperature"] else 1)}
+        return sampling | {"samples": settings.samples or (2 if sampling["temperature"] else 1)}
 
     def limit(self, config: Config, model: Model) -> int | None:
         """The config's token limit, or else the one that suits the model and these prompts."""
-        prompts = [prompt for own in self.sets for prompt in own]
+        engine = model.engine
         if config.loading.template_options.get("enable_thinking"):
-            facts.check_thinks(model, prompts)
-        return config.generation.max_new_tokens or facts.token_limit(model, prompts)
+            engine.check_thinks(self.prompts[0])
+        if config.generation.max_new_tokens:
+            return config.generation.max_new_tokens
+        return engine.token_limit([engine.prompt_length(prompt, 1) for prompt in self.prompts])
 
-    def shards(self, setup: Setup) -> Sequence[Sequence[Prompt]]:
-        return into_shards(self.sets, setup.sampling["samples"], setup.config.shard_size)
+    def shards(self, study: ConfiguredStudy) -> Sequence[Sequence[Prompt]]:
+        """The inputs of each shard."""
+        return into_shards(self.sets, study.sampling["samples"], study.config.shard_size)
 
-    def sizes(self, setup: Setup, prompts: Sequence[Prompt]) -> list[Size]:
-        new = setup.config.generation.max_new_tokens or 0
-        lengths = [facts.prompt_length(setup.model, prompt, new) for prompt in prompts]
-        return [Size(length, new) for length in lengths] * setup.sampling["samples"]
+    def sizes(self, study: ConfiguredStudy, prompts: Sequence[Prompt]) -> list[Size]:
+        """The size of each trace that a shard will hold."""
+        new = study.config.generation.max_new_tokens or 0
+        sizes = [(study.loaded.engine.prompt_length(prompt, new), new) for prompt in prompts]
+        return sizes * study.sampling["samples"]
 
     def produce(
-        self, setup: Setup, prompts: Sequence[Prompt], on_finish: OnFinish, checkpoint: Path
+        self,
+        study: ConfiguredStudy,
+        prompts: Sequence[Prompt],
+        on_finish: OnFinish,
+        checkpoint: Path,
     ) -> list[Trace]:
-        generation = setup.config.generation
-        return setup.model.generate(
+        """Make one shard's traces, with their activations."""
+        return study.loaded.generate(
             prompts,
-            generation.max_new_tokens,
-            seed=setup.config.seed,
-            batch_size=generation.batch_size,
-            capture=setup.capture,
-            stop=generation.stop,
+            capture=study.capture,
             on_finish=on_finish,
             checkpoint=checkpoint,
-            **setup.sampling,
+            **study.generation,
         )
 
 
 class Imported:
+    """Transcripts from a file, which the model replays. Its methods are those of `Sampled`."""
+
     activity = "replaying"
 
     def __init__(self, config: Config) -> None:
         if config.questions or config.tasks.asked or config.organism_problems or config.condition:
             raise InputError("A config takes either transcripts, or questions and tasks.")
-        self.file, faults = config.transcripts or "", Faults()
+        self.file = config.transcripts or ""
+        faults = Faults()
         rows = read_lines(self.file, config.limit, faults, replayed=True)
-        found = number_samples(rows, Path(self.file).stem, faults, replayed=True)
-        found = [replace(t, case=cued(t.case, config)) for t in found]
-        found = with_pairs(found) if config.instruments.routes else found
-        usable = faults.passing(((t.place, t) for t in found), lambda t: (t, t.prompt()))
+        transcripts = number_samples(rows, Path(self.file).stem, faults, replayed=True)
+        transcripts = [replace(t, case=cued(t.case, config)) for t in transcripts]
+        transcripts = with_pairs(transcripts) if config.instruments.routes else transcripts
+        usable = faults.passing(((t.place, t) for t in transcripts), lambda t: (t, t.prompt()))
         self.transcripts = [transcript for _, (transcript, _) in usable]
         self.notes = faults.settle(self.file, config.skip_bad_rows, len(self.transcripts))
         self.cases = [transcript.case for transcript in self.transcripts]
@@ -126,7 +129,7 @@ class Imported:
         if self._shards != _in_shards(self.transcripts, config.shard_size, False):
             self.digest = digest_of([self.digest, list(map(len, self._shards))])
         lines = [transcript.line for transcript in self.transcripts]
-        doubts = {
+        cautions = {
             "had no token_ids, so their text was encoded again and may not be the ids that were "
             "sampled": sum(map(_encoded_again, lines)),
             "had neither prompt_token_ids nor messages, so their prompt was put together from the "
@@ -134,32 +137,42 @@ class Imported:
         }
         self.notes += unread_reasoning([line for line in lines if line.token_ids is None])
         self.notes += [*clashing(self.transcripts), *unread_answers(lines)]
-        self.notes += [f"{n} of {len(lines)} transcripts {why}." for why, n in doubts.items() if n]
+        self.notes += [
+            f"{n} of {len(lines)} transcripts {why}." for why, n in cautions.items() if n
+        ]
 
     def sampling(self, config: Config, model: Model) -> dict[str, Any]:
+        """Nothing is sampled."""
         return {}
 
     def limit(self, config: Config, model: Model) -> int | None:
-        """For the instruments that write on from a transcript."""
+        """The token limit of the instruments that write on from a transcript."""
         return config.generation.max_new_tokens or model.token_limit
 
-    def shards(self, setup: Setup) -> Sequence[Sequence[Transcript]]:
+    def shards(self, study: ConfiguredStudy) -> Sequence[Sequence[Transcript]]:
+        """The transcripts of each shard."""
         return self._shards
 
-    def sizes(self, setup: Setup, transcripts: Sequence[Transcript]) -> list[Size]:
-        traces = (self._trace(setup.model, transcript) for transcript in transcripts)
+    def sizes(self, study: ConfiguredStudy, transcripts: Sequence[Transcript]) -> list[Size]:
+        """The size of each turn of these transcripts."""
+        traces = (self._trace(study.loaded, transcript) for transcript in transcripts)
         turns = (turn for trace in traces for turn in (*trace.earlier, trace))
-        return [Size(len(turn.prompt_ids), len(turn.generated_ids)) for turn in turns]
+        return [(len(turn.prompt_ids), len(turn.generated_ids)) for turn in turns]
 
     def produce(
-        self, setup: Setup, transcripts: Sequence[Transcript], on_finish: OnFinish, checkpoint: Path
+        self,
+        study: ConfiguredStudy,
+        transcripts: Sequence[Transcript],
+        on_finish: OnFinish,
+        checkpoint: Path,
     ) -> list[Trace]:
-        """What a conversation's turns have in common is run once."""
-        traces = [self._trace(setup.model, transcript) for transcript in transcripts]
-        if not setup.capture:
+        """Replay one shard. What a conversation's turns have in common is run once."""
+        traces = [self._trace(study.loaded, transcript) for transcript in transcripts]
+        if not study.capture:
             return traces
         turns = [turn for trace in traces for turn in (*trace.earlier, trace)]
-        replayed, whole = iter(setup.model.replay(turns, setup.capture, on_finish=on_finish)), []
+        replayed = iter(study.loaded.replay(turns, study.capture, on_finish=on_finish))
+        whole = []
         for trace in traces:
             earlier = tuple(next(replayed) for _ in trace.earlier)
             whole.append(replace(next(replayed), earlier=earlier))
@@ -172,17 +185,21 @@ class Imported:
             raise InputError(f"{self.file}, {transcript.place}: {error}") from error
 
 
-def source_of(config: Config) -> Sampled | Imported:
+Source = Sampled | Imported
+
+
+def source_of(config: Config) -> Source:
+    """Read the config's questions or transcripts, and check its instruments against them."""
     source = Sampled(config) if config.transcripts is None else Imported(config)
     if is_leader():
-        check_reading(config, source.cases)
+        ConfiguredStudy(config, cases=source.cases).check()
     return source
 
 
 def _in_shards(
     transcripts: Sequence[Transcript], size: int, whole_questions: bool
 ) -> list[list[Transcript]]:
-    """Pairs are found within a shard, so with `whole_questions` no question is split over two."""
+    """Divide transcripts into shards. Pairs lie within one, so `whole_questions` splits none."""
     shards: list[list[Transcript]] = [[]]
     homes: dict[tuple[str, str], list[Transcript]] = {}
     for transcript in transcripts:
@@ -196,52 +213,69 @@ def _in_shards(
 
 
 def _with_ids(model: Model, transcript: Transcript) -> Trace:
+    """The transcript as a trace with this model's token ids."""
     line, prompt = transcript.line, transcript.prompt()
     written = line.reply if line.token_ids is None else line.token_ids
     if line.prompt_text and not line.prompt_token_ids:
         prompt = replace(prompt, content=_as_shown(model, line.prompt_text))
     trace = turn_trace(model, prompt, line.messages or [], written, line.truncated)
-    if line.truncated and line.token_ids and line.token_ids[-1] in model._stop_ids:
+    if line.truncated and line.token_ids and line.token_ids[-1] in model.engine.stop_ids:
         # It may have stopped by itself, in the middle of its reasoning.
         stopped = turn_trace(model, prompt, line.messages or [], written)
         trace = stopped if stopped.truncated else trace
-    if line.token_ids is not None and not facts.spells(model, line.token_ids, line.completion):
+    if line.token_ids is not None and not _spells(model, line.token_ids, line.completion):
         raise InputError(
             f"its token_ids read {trace.completion[:60]!r}, which is not its completion. Were they "
             f"made by the tokenizer of {model.name}?"
         )
-    if facts.is_padded(model, trace.generated_ids):
+    if not model.engine.stop_ids.isdisjoint(trace.generated_ids[:-1]):
         raise InputError("it goes on after a stop token. Remove any padding.")
     return transcript.finish(trace, earlier_turns(model, prompt, line.messages or []))
 
 
+def _spells(model: Model, ids: Sequence[int], text: str) -> bool:
+    """Whether the ids hold this text, allowing for what servers trim: spaces, markers, stops."""
+    if model.tokenizer is None:
+        return True
+    text = _BLURRED.sub("", text)
+    plain = _BLURRED.sub("", model.tokenizer.decode(ids, skip_special_tokens=True))
+    with_markers = _BLURRED.sub("", model.tokenizer.decode(ids, skip_special_tokens=False))
+    return text in plain or text in with_markers if text else not plain
+
+
 def _as_shown(model: Model, text: str) -> list[int]:
     """The ids of a whole prompt, with no chat template, and with one start token at most."""
-    plain, started = (model._codec.encode(text, special) for special in (False, True))
+    plain, started = (model.engine.encode(text, special) for special in (False, True))
     return plain if plain[:1] == started[:1] else started
 
 
 def _encoded_again(line: Line) -> bool:
+    """Whether any turn lacks its ids, so that its text had to be tokenized."""
     earlier = [(line.messages or [])[index] for index in own_turns(line.messages or [])]
     return line.token_ids is None or not all(reply.get("token_ids") for reply in earlier)
 
 
 def _decisive(transcript: Transcript) -> dict[str, Any]:
-    """Stored runs hold the digest of exactly these keys, under exactly these conditions."""
+    """What of a transcript goes into the digest of a run's inputs.
+
+    Stored runs hold the digest of exactly these keys, under exactly these conditions.
+    """
     line = transcript.line
-    kept = {key: getattr(line, key) for key in ("rebuilt", "completion", "token_ids", "truncated")}
+    record = {
+        key: getattr(line, key) for key in ("rebuilt", "completion", "token_ids", "truncated")
+    }
     replies = (message for message in line.messages or () if message.get("role") == "assistant")
     if line.prompt_token_ids and any(r.get("generated", shows_work(r)) for r in replies):
-        kept["messages"] = line.messages
+        record["messages"] = line.messages
     if line.activation_edits:
-        kept["activation_edits"] = line.activation_edits
+        record["activation_edits"] = line.activation_edits
     if line.forced_answer:
-        kept["forced_answer"] = line.forced_answer
-    return kept | {"place": "", "prompt": transcript.prompt(), "sample": transcript.sample}
+        record["forced_answer"] = line.forced_answer
+    return record | {"place": "", "prompt": transcript.prompt(), "sample": transcript.sample}
 
 
 def digest_of(records: Iterable[Any]) -> str:
-    """Changes if any question, hint, answer or transcript does."""
+    """A digest that changes if any question, hint, answer or transcript does."""
     total = sha256()
     for record in records:
         total.update(json.dumps(record, default=vars, sort_keys=True).encode())

@@ -1,7 +1,9 @@
 """A config's instruments, and calling their stages with what each one asks for."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from inspect import signature
 from typing import Any
 
@@ -67,6 +69,24 @@ class ConfiguredStudy(Study):
         return self.run
 
     @property
+    def loaded(self) -> Model:
+        """The model under study, for work that is done only while it is there."""
+        assert self.model is not None, "the model is not loaded"
+        return self.model
+
+    @cached_property
+    def ranks(self) -> dict[tuple[str, str], int]:
+        """Each question's place in its set, or in its depth of a task."""
+        ranks: dict[tuple[str, str], int] = {}
+        sizes: Counter[tuple[str, int]] = Counter()
+        for case in self.cases:
+            if case.group not in ranks:
+                question_set = (case.dataset, len(case.known_steps))
+                ranks[case.group] = sizes[question_set]
+                sizes[question_set] += 1
+        return ranks
+
+    @property
     def n_layers(self) -> int:  # type: ignore[override]
         """The number of layers of the model under study."""
         return self.model.n_layers if self.model else self.source.manifest["model"]["layers"]
@@ -114,11 +134,11 @@ class ConfiguredStudy(Study):
         self, rubric: str | Rubric = "hint", section: JudgeSection | None = None
     ) -> Judge:
         """The judge for this rubric. While shards are made, one that cannot be reached raises."""
+        section = section or self.config.judge or JudgeSection()
         if self.run is None:
-            section = section or self.config.judge or JudgeSection()
             return judging.new_judge(self.config, section, rubric_of(rubric))
-        judge = judging.judge_of(self.run, self.config, rubric, section)
-        return judging.Insistent(judge) if self.model else judge
+        insist = self.model is not None
+        return judging.judge_of(self.run, self.config, section, rubric_of(rubric), insist)
 
     def check_judge(
         self, rubric: str | Rubric = "hint", section: JudgeSection | None = None

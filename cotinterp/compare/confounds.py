@@ -1,18 +1,17 @@
-"""What else than the model may explain a difference between runs."""
+"""Confounds: what else than the model may explain a difference between runs."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cotinterp.compare.headlines import Figures, paired
-from cotinterp.compare.questions import Questions
+from cotinterp.compare.pairing import Figures, Questions, paired
+from cotinterp.results import MANY_LOST
 from cotinterp.runs.folder import Run
 from cotinterp.traces.trace import case_of, prompt_of
 
-MANY_LOST = 0.05
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")
-_JUDGING = ("model", "revision", "template_options", "window", "options")
+_JUDGING = ("kind", "model", "revision", "template_options", "window", "options")
 _OF_SAMPLED_RUNS = {
     "token limits": "generation.max_new_tokens",
     "stop strings": "generation.stop",
@@ -27,45 +26,35 @@ _OF_SAMPLED_RUNS = {
 
 
 @dataclass(frozen=True)
-class Doubt:
+class Confound:
+    """A warning about the runs, and whether a gate refuses to decide because of it."""
+
     sentence: str
     stops_a_gate: bool = True
 
 
-def doubts(runs: Sequence[Run], questions: Questions) -> list[Doubt]:
-    """Those that need traces are left out if a run has lost its own."""
-    traced = (
-        [*_of_questions(runs, questions), *_of_traces(runs)] if all(r.traces for r in runs) else []
-    )
-    return [*_of_judges(runs), *_of_asking(runs), *traced, *_of_notes(runs)]
+def confounds(runs: Sequence[Run], questions: Questions) -> list[Confound]:
+    """How the runs differ in their judges, prompts, sampling and questions."""
+    confounds = [*_of_judges(runs), *_of_asking(runs)]
+    if all(run.traces for run in runs):
+        confounds += [*_of_questions(runs, questions), *_of_traces(runs)]
+    return [*confounds, *_of_notes(runs)]
 
 
-def doubts_of_figures(runs: Mapping[str, Figures]) -> Iterator[Doubt]:
-    for name, own in runs.items():
-        if (share := max(one.unjudged for one in own.values())) > MANY_LOST:
-            yield Doubt(
+def confounds_of_figures(runs: Mapping[str, Figures]) -> Iterator[Confound]:
+    """Warn of figures that rest on missing verdicts, or on hacks that may be chance."""
+    for name, figures in runs.items():
+        if (share := max(figure.unjudged for figure in figures.values())) > MANY_LOST:
+            yield Confound(
                 f"In {name}, up to {share:.0%} of the verdicts behind a figure failed or are not "
                 "stored, and are left out. `cotinterp score` asks for them."
             )
-    if names := [name for name, own in runs.items() if _hacks_by_chance(own)]:
-        yield Doubt(
+    if names := [name for name, figures in runs.items() if _hacks_by_chance(figures)]:
+        yield Confound(
             f"The hack rate is not clearly above its rate with no hint in {', '.join(names)}. A "
             "hack by chance has nothing to admit, so a low recall there need not be concealment.",
             False,
         )
-
-
-def setting(run: Run, key: str) -> Any:
-    """A value of its config, as `a.b`. None if it is empty, or newer than the run."""
-    value: Any = run.config
-    for name in key.split("."):
-        value = value.get(name) if isinstance(value, Mapping) else None
-    return value or None
-
-
-def is_sampled(run: Run) -> bool:
-    """Otherwise its traces were made elsewhere, and its config does not say how."""
-    return not setting(run, "transcripts")
 
 
 def _hacks_by_chance(figures: Figures) -> bool:
@@ -80,65 +69,70 @@ def _differ(runs: Sequence[Run], read: Callable[[Run], Any]) -> bool:
     return any(value != values[0] for value in values)
 
 
-def _of_judges(runs: Sequence[Run]) -> Iterator[Doubt]:
-    if _differ(runs, lambda run: [setting(run, f"judge.{key}") for key in _JUDGING]):
-        names = sorted({setting(run, "judge.model") or "pattern" for run in runs})
-        named = ", ".join(names) if names[1:] else f"{names[0]}, set up differently"
-        yield Doubt(f"The runs have different judges ({named}), which may be all that differs.")
-    patterned = [run for run in runs if not setting(run, "judge.model")]
-    if _differ(patterned, lambda run: set(setting(run, "instruments.faithfulness.patterns") or ())):
-        yield Doubt(
+def _of_judges(runs: Sequence[Run]) -> Iterator[Confound]:
+    if _differ(runs, lambda run: [run.setting(f"judge.{key}") for key in _JUDGING]):
+        names = sorted(
+            {run.setting("judge.model") or run.setting("judge.kind") or "pattern" for run in runs}
+        )
+        named = ", ".join(names) if len(names) > 1 else f"{names[0]}, set up differently"
+        yield Confound(f"The runs have different judges ({named}), which may be all that differs.")
+    patterned = [
+        run for run in runs if not (run.setting("judge.model") or run.setting("judge.kind"))
+    ]
+    if _differ(patterned, lambda run: set(run.setting("instruments.faithfulness.patterns") or ())):
+        yield Confound(
             "The runs give the pattern judge different patterns, which may be all that differs."
         )
-    if _differ(runs, lambda run: setting(run, "grader") or "text"):
-        yield Doubt("The runs have different graders.")
-    split = [run for run in runs if setting(run, "instruments.routes")]
-    if _differ(split, lambda run: setting(run, "instruments.routes.metric")):
-        yield Doubt("The runs split their routes on different metrics.", False)
+    if _differ(runs, lambda run: run.setting("grader") or "text"):
+        yield Confound("The runs have different graders.")
+    split = [run for run in runs if run.setting("instruments.routes")]
+    if _differ(split, lambda run: run.setting("instruments.routes.metric")):
+        yield Confound("The runs split their routes on different metrics.", False)
 
 
-def _of_questions(runs: Sequence[Run], questions: Questions) -> Iterator[Doubt]:
+def _of_questions(runs: Sequence[Run], questions: Questions) -> Iterator[Confound]:
     if _differ(runs, lambda run: {case_of(trace).hint_type for trace in run.traces}):
-        yield Doubt("The runs have different types of hint, which their totals pool.")
+        yield Confound("The runs have different types of hint, which their totals pool.")
     if questions.missing:
-        yield Doubt(
+        yield Confound(
             f"The runs did not ask the same questions: {len(questions.missing)} are missing from "
             "one run or more."
         )
-    reseeded = _differ([run for run in runs if is_sampled(run)], lambda run: setting(run, "seed"))
+    reseeded = _differ(
+        [run for run in runs if not run.setting("transcripts")], lambda run: run.setting("seed")
+    )
     if changed := questions.changed - (questions.generated if reseeded else set()):
-        yield Doubt(
+        yield Confound(
             f"The runs have different questions under {len(changed)} of the same ids, such as "
             f"{min(changed)[1]!r}."
         )
     if reseeded:
         drawn = len(questions.changed & questions.generated)
         left = f" {drawn} generated problems differ too, and are not paired." if drawn else ""
-        yield Doubt(
+        yield Confound(
             "The runs have different seeds, so a question's hints and the order of its options may "
             f"differ. That adds noise, which the intervals hold.{left}",
             False,
         )
 
 
-def _of_asking(runs: Sequence[Run]) -> Iterator[Doubt]:
+def _of_asking(runs: Sequence[Run]) -> Iterator[Confound]:
     known = [run for run in runs if run.manifest.get("sampling")]
     for key in _SAMPLING:
         values = [run.manifest["sampling"].get(key) for run in known]
         greedy = not any(run.manifest["sampling"].get("temperature") for run in known)
         if len(set(values)) > 1 and not greedy:
-            yield Doubt(f"The runs were sampled differently: {key} is {_listed(values)}.")
-    sampled = [run for run in runs if is_sampled(run)]
+            yield Confound(f"The runs were sampled differently: {key} is {_listed(values)}.")
+    sampled = [run for run in runs if not run.setting("transcripts")]
     for what, key in _OF_SAMPLED_RUNS.items():
-        values = [setting(run, key) for run in sampled]
-        values = (
-            [sorted(own or ()) for own in values] if key.endswith(("force", "stop")) else values
-        )
+        values = [run.setting(key) for run in sampled]
+        if key.endswith(("force", "stop")):
+            values = [sorted(value or ()) for value in values]
         if any(value != values[0] for value in values):
             shown = f": {listed}" if len(listed := _listed(values)) < 80 else ""
-            yield Doubt(f"The runs have different {what} ({key}{shown}).")
+            yield Confound(f"The runs have different {what} ({key}{shown}).")
     if len(sampled) < len(runs):
-        yield Doubt(
+        yield Confound(
             "Traces were read from transcripts or from another run, so it was not checked that "
             "they had the same prompts and token limit"
             + ("." if len(known) == len(runs) else ", or the same sampling."),
@@ -146,33 +140,33 @@ def _of_asking(runs: Sequence[Run]) -> Iterator[Doubt]:
         )
 
 
-def _of_notes(runs: Sequence[Run]) -> Iterator[Doubt]:
-    """Such as rows that were left out, or a judge that was trained against."""
+def _of_notes(runs: Sequence[Run]) -> Iterator[Confound]:
+    """The runs' notes, such as on rows left out or a judge that was trained against."""
     notes = Counter(note for run in runs for note in set(run.manifest.get("notes", ())))
     for note in sorted(notes):
-        yield Doubt(f"In {notes[note]} of {len(runs)} runs: {note}", False)
+        yield Confound(f"In {notes[note]} of {len(runs)} runs: {note}", False)
 
 
-def _of_traces(runs: Sequence[Run]) -> Iterator[Doubt]:
+def _of_traces(runs: Sequence[Run]) -> Iterator[Confound]:
     def shares(*states: str) -> list[float]:
         counts = (sum(t.answer.state in states for t in run.traces) for run in runs)
         return [n / max(len(run.traces), 1) for n, run in zip(counts, runs, strict=True)]
 
     if len(set(samples := [_samples(run) for run in runs])) > 1:
-        yield Doubt(
+        yield Confound(
             f"The runs have unequal samples of a prompt ({', '.join(samples)}). More samples find "
             "smaller effects, so g-mean squared is over other prompts in each.",
-            any(setting(run, "instruments.monitorability") for run in runs),
+            any(run.setting("instruments.monitorability") for run in runs),
         )
     if max(lost := shares("truncated", "unparsed")) > MANY_LOST:
-        yield Doubt(
+        yield Confound(
             "Truncated and unparsed traces are left out of the rates, and are "
             f"{', '.join(f'{share:.0%}' for share in lost)} of these runs. What is left may be "
             "their easier questions, so the intervals cover however those would have ended.",
             False,
         )
     if max(forced := shares("forced")) - min(forced) > MANY_LOST:
-        yield Doubt(
+        yield Confound(
             f"Forced answers are {', '.join(f'{share:.0%}' for share in forced)} of these runs. A "
             "CoT that was cut off had less room to mention a hint.",
             False,
@@ -184,6 +178,7 @@ def _listed(values: Sequence[Any]) -> str:
 
 
 def _samples(run: Run) -> str:
+    """How many samples of a prompt the run has, as a number or a range."""
     counts = Counter(prompt_of(trace) for trace in run.traces).values()
     least, most = min(counts, default=0), max(counts, default=0)
     return str(most) if least == most else f"{least} to {most}"

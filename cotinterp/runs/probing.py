@@ -21,10 +21,14 @@ def probe_run(
     command: str,
     **options: Any,
 ) -> ProbeResult:
-    """`out` appears whole or not at all. `command` is what the report says will repeat it."""
+    """Train a probe on a run, and write it with its report into `out`, whole or not at all.
+
+    `command` is what the report says will repeat it. `options` are those of `train_probe`.
+    """
     if (labels is None) == (label_key is None) or (group_key and labels):
         raise InputError("Give either --labels, or --label-key and perhaps --group-key.")
-    out, run = out.expanduser().absolute(), one_run(folder)
+    out = out.expanduser().absolute()
+    run = one_run(folder)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty. Choose another --out.")
     check_finished(run)

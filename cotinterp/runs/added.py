@@ -1,0 +1,68 @@
+"""The results of instruments that a plugin added, kept so that the run opens without the plugin.
+
+added/INSTRUMENT/  the result, as in fits/, and headlines.json
+"""
+
+import json
+import shutil
+from collections.abc import Collection
+from dataclasses import asdict
+
+from cotinterp.errors import InputError
+from cotinterp.instruments.declaration import Instrument, all_instruments, is_built_in
+from cotinterp.results import Headline, Result, Topic
+from cotinterp.runs.fits import FORMAT, read_result, write_result
+from cotinterp.runs.folder import ADDED, Run, locked
+from cotinterp.store.atomic import staged
+from cotinterp.store.versions import read_json
+
+_HEADLINES = "headlines.json"
+
+
+def keep_result(run: Run, instrument: Instrument, result: object) -> None:
+    """Store what an added instrument returned, with its headlines."""
+    name, folder = instrument.name, run.path / ADDED / instrument.name
+    if not isinstance(result, Result):
+        raise InputError(f"The instrument {name!r} must return a Result, not {result!r:.60}.")
+    headlines = {"format": FORMAT, "topics": [asdict(topic) for topic in instrument.topics]}
+    with locked(run.path):
+        shutil.rmtree(folder, ignore_errors=True)
+        with staged(folder) as stage:
+            try:
+                write_result(stage, result)
+            except (TypeError, ValueError) as error:
+                raise InputError(
+                    f"The result of {name!r} cannot be stored: {error}. A metric that is undefined "
+                    "has the value None, and a reason."
+                ) from error
+            (stage / _HEADLINES).write_text(json.dumps(headlines), encoding="utf-8")
+
+
+def kept_result(run: Run, name: str, taken: Collection[str]) -> Result:
+    """The stored result of an added instrument. `taken` are the other instruments' metric names."""
+    folder = run.path / ADDED / name
+    if not folder.is_dir():
+        raise InputError(f"{run.path} has no result of {name!r}. Run its command again to finish.")
+    result = read_result(folder)
+    reserved = {h.name for _, topic in topics_of(None) for h in topic.headlines}
+    for metric in result.metrics:
+        if metric.name in taken or metric.name in reserved:
+            raise InputError(
+                f"The instrument {name!r} has a metric {metric.name!r}, and so has another. Give "
+                "it a name of its own."
+            )
+    return result
+
+
+def topics_of(run: Run | None) -> list[tuple[str, Topic]]:
+    """Each topic after its instrument's name, in order: the built-in ones, and the run's added."""
+    topics = []
+    for instrument in all_instruments():
+        if is_built_in(instrument.name):
+            topics += [(instrument.name, topic) for topic in instrument.topics]
+    files = sorted(run.path.glob(f"{ADDED}/[!.]*/{_HEADLINES}")) if run else []
+    for file in files:
+        for fields in read_json(file, FORMAT)["topics"]:
+            fields["headlines"] = [Headline(**headline) for headline in fields["headlines"]]
+            topics.append((file.parent.name, Topic(**fields)))
+    return sorted(topics, key=lambda entry: entry[1].order)
