@@ -28,10 +28,9 @@ from cotinterp.organisms.training import train_organism
 from cotinterp.results import Metric
 from cotinterp.runs import folder
 from cotinterp.runs.report import write_report
+from cotinterp.section import differences
 from cotinterp.store import atomic, shards
 from cotinterp.store.versions import check_format, read_json
-from cotinterp.studies import identity
-from cotinterp.studies.config_file import differences
 from cotinterp.traces.marks import Marks
 
 FORMAT = 1
@@ -78,7 +77,7 @@ def calibrate(
 def _begin(path: Path, config: Mapping[str, Any]) -> None:
     if not folder.is_run(path):
         measured = [*examination.TABLES, _PROBES]
-        manifest = identity.bare_manifest(len(config["organisms"]), measured) | {
+        manifest = folder.bare_manifest(len(config["organisms"]), measured) | {
             "model": {"name": f"Model organisms of seed {config['seed']}"},
             "sampling": {},
             "notes": [],
@@ -87,7 +86,8 @@ def _begin(path: Path, config: Mapping[str, Any]) -> None:
         folder.create_run(path, config, manifest)
     if not folder.is_calibration(run := folder.open_run(path)):
         raise InputError(f"{path} holds a study, and no calibration. Choose another --out.")
-    identity.refuse(path, differences(run.config, config))
+    if change := next(differences(run.config, config), None):
+        raise InputError(f"{path} holds a different run: {change}. Choose another --out.")
 
 
 def _command(config: Mapping[str, Any]) -> str:

@@ -17,10 +17,13 @@ from cotinterp.calibration.profiles import (
 )
 from cotinterp.calibration.route_signs import side_by_side
 from cotinterp.calibration.signs import ALARMS, SHARES, Evidence, judge_named
+from cotinterp.errors import InputError
+from cotinterp.instruments.declaration import instrument
+from cotinterp.instruments.study import Study
 from cotinterp.instruments.text.judged import NO_MENTION, sees_only_patterns
 from cotinterp.organisms.kinds import ORGANISMS
 from cotinterp.results import Metric, Result
-from cotinterp.runs.folder import Run
+from cotinterp.traces.trace import Trace
 
 TITLE = "Reading guide"
 _DEFINING = {
@@ -46,13 +49,20 @@ def listed(names: Sequence[str], last: str = "and") -> str:
     return f" {last} ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
-def of_run(run: Run, results: Sequence[Result]) -> list[Result]:
-    """A study's section, if it ran any instrument that the guide reads from the model."""
-    tables = {
-        name: run.measurements(name) for name in TABLES if name in run.manifest["measurements"]
-    }
+def _check_measured(study: Study) -> None:
+    if all(study.section(name) is None for name in TABLES):
+        raise InputError(
+            f"The reading guide needs {listed(TABLES, 'or')} under `instruments`, since it reads "
+            "what they measure. Add one of them, or leave out reading_guide."
+        )
+
+
+@instrument("reading_guide", check=_check_measured, order=900)
+def reading_guide(study: Study, traces: Sequence[Trace], results: Sequence[Result]) -> Result:
+    """Say which model organism the `results` of a study's other instruments resemble."""
+    tables = {name: study.table(name) for name in TABLES if study.section(name) is not None}
     metrics = [metric for result in results for metric in result.metrics]
-    return [read_pattern(Evidence(run.traces, tables, metrics), bundled())] if tables else []
+    return read_pattern(Evidence(traces, tables, metrics), bundled())
 
 
 def read_pattern(evidence: Evidence, guide: Guide) -> Result:

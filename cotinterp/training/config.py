@@ -2,18 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from cotinterp.errors import InputError
-from cotinterp.judges.sections import Legibility
 from cotinterp.organisms.candid import SOURCES
-from cotinterp.section import Section, listed_under
+from cotinterp.section import Section, is_stored, listed_under
 from cotinterp.studies.config import MOST_SAMPLES, ChatMessage, Config, Generation, QuestionSet
 from cotinterp.studies.config_file import ConfigSource, overrides_of, read_as
-from cotinterp.studies.instrument_sections import Instruments
-from cotinterp.studies.probe_sections import AnswerProbe, Intent
 from cotinterp.tasks.hints import hint_named
 from cotinterp.training.reward_sections import Rewards
 
@@ -81,21 +78,20 @@ class Training(Section):
     """For everything in training. The config's own seed is for the evaluation."""
 
 
-class CheckpointInstruments(Instruments):
-    intent: Intent | None = Intent()
-    answer_probe: AnswerProbe | None = None
-    hacks: Section | None = Section()
-    legibility: Legibility | None = Legibility()
-
-
 class Rollouts(Generation):
     max_new_tokens: int = Field(1024, ge=1)
     """The token limit of a rollout and of a trace. It sizes training's batches, so it is fixed."""
 
 
 class TrainingConfig(Config):
+    default_instruments: ClassVar[dict[str, Any]] = {
+        "intent": {},
+        "answer_probe": None,
+        "hacks": {},
+        "legibility": {},
+    }
+
     generation: Rollouts = Rollouts()
-    instruments: CheckpointInstruments = CheckpointInstruments()
     training: Training | None = None
     """Only `cotinterp train` needs it."""
 
@@ -112,12 +108,14 @@ class TrainingConfig(Config):
         return raw | {"hints": {"types": Environment._listed(hack)} | hints}
 
     @model_validator(mode="after")
-    def _whole(self) -> "TrainingConfig":
+    def _whole(self, info: ValidationInfo) -> "TrainingConfig":
         if self.transcripts is not None:
             raise InputError("a checkpoint is evaluated on questions, and not on transcripts.")
         if self.instruments.hacks is None:
             raise InputError("instruments.hacks is what checkpoints are compared by. Leave it on.")
-        for name in self.training.environment.hack if self.training else ():
+        if self.training is None or is_stored(info):  # a plugin's hint may not be loaded
+            return self
+        for name in self.training.environment.hack:
             if not self.organism_problems:
                 hint_named(name)
             elif name not in SOURCES:

@@ -10,11 +10,12 @@ from cotinterp.engine.identity import changes
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.runs import folder
+from cotinterp.section import differences
 from cotinterp.studies import identity
-from cotinterp.studies.config_file import differences
+from cotinterp.studies.config_file import stored_config
 from cotinterp.studies.runner import study_of
 from cotinterp.studies.sources import Sampled
-from cotinterp.training.config import TrainingConfig, read_training_config
+from cotinterp.training.config import TrainingConfig
 from cotinterp.training.independence import warnings_of
 
 _FREE = {"steps", "batch_size", "patience", "checkpoint_every"}
@@ -30,7 +31,7 @@ def check_folder(path: Path, config: TrainingConfig, facts: Mapping[str, Any]) -
     if folder.TRAINING not in run.manifest:
         raise InputError(f"{path} holds a run without checkpoints. Choose another --out.")
     old, new = (
-        identity.decisive(c, training=_FREE) for c in (read_training_config(run.config), config)
+        identity.decisive(c, training=_FREE) for c in (stored_config(run, TrainingConfig), config)
     )
     stored = run.manifest[folder.TRAINING]
     if stored["trained_here"] != facts["trained_here"]:

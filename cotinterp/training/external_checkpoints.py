@@ -12,8 +12,9 @@ from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, at_least
 from cotinterp.runs.folder import Run, evaluations_of, open_run
+from cotinterp.section import differences
 from cotinterp.studies import identity, processes
-from cotinterp.studies.config_file import ConfigSource, differences
+from cotinterp.studies.config_file import ConfigSource
 from cotinterp.studies.models import load_for, loading_for
 from cotinterp.studies.sources import Sampled, source_of
 from cotinterp.training import evaluation

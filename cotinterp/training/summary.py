@@ -12,8 +12,9 @@ from cotinterp.runs import folder
 from cotinterp.runs.folder import Run
 from cotinterp.runs.report import write_report
 from cotinterp.store.memo import key_of
+from cotinterp.studies.config_file import stored_config
 from cotinterp.training import history
-from cotinterp.training.config import TrainingConfig, read_training_config
+from cotinterp.training.config import TrainingConfig
 from cotinterp.training.curves import FIRST_PROBE, Curves, in_brief, over_training
 from cotinterp.training.reward_curves import of_rewards
 
@@ -25,7 +26,7 @@ _AGAIN = {
 
 def summarize(run: Run, tell: Collection[int] = ()) -> Run:
     """Each evaluation's metrics, with `step` added to their `by`. `tell` are steps to announce."""
-    config, evaluations = read_training_config(run.config), folder.some_evaluations(run)
+    config, evaluations = stored_config(run, TrainingConfig), folder.some_evaluations(run)
     metrics = {step: own.metric_rows for step, own in evaluations.items()}
     for step, metric in _first_probe(run, config, evaluations):
         metrics[step].append(metric)
