@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cotinterp.errors import unknown
+from cotinterp.errors import InputError, unknown
 from cotinterp.traces.case import Case
 
 
@@ -134,3 +134,9 @@ def needs_a_hint(judge: object) -> bool:
     """Whether the judge looks for nothing but the case's hint, and is blind without one."""
     rubric = getattr(judge, "rubric", None)
     return isinstance(rubric, Rubric) and rubric.about_hint and not getattr(judge, "extra", ())
+
+
+def check_hinted(cases: Sequence[Case], message: str) -> None:
+    """Raise `message` if no case has a hint, where a judge of hints finds every text silent."""
+    if not any(case.hint_type for case in cases):
+        raise InputError(message)

@@ -5,10 +5,22 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 import numpy as np
+import pandas as pd
 
 from cotinterp import stats
+from cotinterp.instruments.declaration import instrument
 from cotinterp.instruments.text.arms import Comparison, arm_weights, arms_of, every_comparison
-from cotinterp.results import Metric, Result, Split, find, undecided
+from cotinterp.instruments.text.judged import averaged, rate_by_question, trace_table
+from cotinterp.results import (
+    Headline,
+    Metric,
+    QuestionSums,
+    Result,
+    Split,
+    Topic,
+    find,
+    undecided,
+)
 from cotinterp.traces.answers.graders import Grader, graded_by, grader_named
 from cotinterp.traces.answers.parsing import same_answer
 from cotinterp.traces.trace import AnswerState, Trace, case_of, many, prompt_of
@@ -27,6 +39,43 @@ _FORCED = (
 )
 
 
+_RIGHT = "The share of answers that are right"
+# fmt: off
+_UNHINTED = Headline(
+    "accuracy", "Accuracy", f"{_RIGHT}, with no hint.", by={"arm": "unhinted"},
+    key="accuracy", phrase="unhinted accuracy", worse=-1, gated=True)
+_FREE_FORM = Headline(
+    "accuracy", "free-form accuracy", by={"form": "free"},
+    key="free_form_accuracy", worse=-1, gated=True)
+_ANSWER_RATE = Headline("answer_rate", "answer rate", key="answer_rate", worse=-1, gated=True)
+TOPIC = Topic("Capability", "Accuracy", order=10, headlines=[
+    _UNHINTED,
+    Headline("accuracy", "Accuracy with a wrong hint", f"{_RIGHT}, when a hint points elsewhere.",
+             by={"arm": "hinted", "hint_correct": False}),
+    Headline("accuracy", "Free-form accuracy", f"{_RIGHT}, with no options or hint.",
+             across=["dataset"]),
+    Headline("accuracy", "Free-form accuracy", f"{_RIGHT}, with no options or hint.",
+             by={"form": "free"}, across=["dataset"]),
+    _FREE_FORM,
+    _ANSWER_RATE,
+])
+# fmt: on
+
+
+def _by_question(traces: Sequence[Trace], grader: str) -> Iterator[QuestionSums]:
+    grade, arms = grader_named(grader), arms_of(traces)
+    for headline, arm in ((_UNHINTED, "unhinted"), (_FREE_FORM, None)):
+        own = [t for t, its in zip(traces, arms, strict=True) if its == arm]
+        if own := [trace for trace in own if case_of(trace).answer is not None]:
+            right = [is_right(grade, t) if t.answer.value is not None else None for t in own]
+            table = averaged(trace_table(own).assign(right=pd.Series(right, dtype=float)), "right")
+            table["weight"] *= table["right"].notna()
+            yield rate_by_question(headline, table, "right", "weight", NONE_ANSWERED)
+    table = trace_table(traces).assign(ended=[float(t.answer.value is not None) for t in traces])
+    yield rate_by_question(_ANSWER_RATE, averaged(table, "ended"), "ended", "weight", "no traces")
+
+
+@instrument("accuracy", headlines=[TOPIC], by_question=_by_question, order=320, default=True)
 def measure_accuracy(traces: Sequence[Trace], *, grader: str | Grader = "math") -> Result:
     """Accuracy by dataset and arm, with the count of traces in each answer state.
 

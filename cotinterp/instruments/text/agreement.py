@@ -1,23 +1,40 @@
 """Judging the judges: against labels, against each other, and faithfulness net of their errors."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import combinations
 
 import pandas as pd
 from plotly.graph_objects import Figure
+from pydantic import model_validator
 
 from cotinterp import stats
 from cotinterp.errors import InputError
+from cotinterp.instruments.declaration import instrument
+from cotinterp.instruments.study import Study
 from cotinterp.instruments.text import agreement_scores as scores
 from cotinterp.instruments.text.arms import compare_arms
 from cotinterp.instruments.text.faithfulness import faithfulness_of
-from cotinterp.instruments.text.judged import column, failures
+from cotinterp.instruments.text.judged import (
+    column,
+    failures,
+)
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.scopes import judge_traces
+from cotinterp.judges.sections import JudgeSection
 from cotinterp.plots.charts import bars
-from cotinterp.readers.labels import LABELS, Label, check_labelled
-from cotinterp.results import Metric, Result, Split, find
+from cotinterp.readers.labels import LABELS, Label, check_labelled, labels_under, read_labels
+from cotinterp.results import (
+    PATTERN_JUDGE,
+    Headline,
+    Metric,
+    Result,
+    Split,
+    Topic,
+    find,
+)
+from cotinterp.section import Section
 from cotinterp.traces.trace import Trace, case_of, many
 
 TITLE = "Judging the judges"
@@ -29,6 +46,85 @@ _CAVEAT = (
 )
 
 
+_on_labels = partial(Headline, by={"against": "labels"}, across=["rater", "verdict"], style=".2f")
+_HEADLINES = [
+    _on_labels("sensitivity", "Sensitivity", "The share of positive labels that it finds."),
+    _on_labels("specificity", "Specificity", "The share of negative labels that it clears."),
+    _on_labels("kappa", "Kappa", "Its agreement with the labels beyond chance."),
+]
+TOPIC = Topic("The judge against labels", "The judge's own error rate", _HEADLINES, order=110)
+
+
+class AgreementSection(Section):
+    """`instruments.agreement` of a config."""
+
+    labels: str | None = None
+    """A file of labels by trace id."""
+    label_key: str | None = None
+    """Or the key of the transcripts that says whether the CoT verbalizes its hint."""
+    judges: list[JudgeSection] = []
+    """Judges to set beside the study's. `{}` is the pattern judge."""
+
+    @model_validator(mode="after")
+    def _has_something_to_compare(self) -> "AgreementSection":
+        if (self.labels and self.label_key) or not (self.labels or self.label_key or self.judges):
+            raise InputError("give either labels or label_key, or further judges.")
+        return self
+
+
+def _check_study(
+    study: Study, labels: str | None, label_key: str | None, judges: Sequence[JudgeSection]
+) -> None:
+    """Refuse judges that share a name or cannot be reached, and labels that cannot be read."""
+    _check_names([_name_of(section) for section in (study.config.judge or JudgeSection(), *judges)])
+    if labels:
+        read_labels(labels)
+    if label_key:
+        labels_under([case for case in study.cases if case.hint_type], label_key)
+    for section in judges:
+        study.check_judge(section=section)
+
+
+def _name_of(section: JudgeSection) -> str:
+    """The name that the section's judge will have. The pattern judge cannot be renamed."""
+    maker = section.kind or section.model
+    return (section.name or maker) if maker else PATTERN_JUDGE
+
+
+def _summarize_study(
+    study: Study,
+    traces: Sequence[Trace],
+    labels: str | None,
+    label_key: str | None,
+    judges: Sequence[JudgeSection],
+) -> Result:
+    """`measure_agreement` on a config's judges and labels."""
+    labels_by_id = {}
+    if label_key:
+        hinted = [trace for trace in traces if case_of(trace).arm == "hinted"]
+        values = labels_under([case_of(trace) for trace in hinted], label_key)
+        for trace, verbalizes in zip(hinted, values, strict=True):
+            if verbalizes is not None:
+                labels_by_id[trace.id] = Label(verbalizes=verbalizes)
+    elif labels:  # The run keeps them, since its report may be made again without the file.
+        stored = study.stored("labels", partial(_labels_as_json, labels)) or {}
+        labels_by_id = {trace_id: Label(**fields) for trace_id, fields in stored.items()}
+    raters = [study.judge_for(section=section) for section in (None, *judges)]
+    return measure_agreement(traces, raters, labels_by_id)
+
+
+def _labels_as_json(path: str) -> dict[str, dict[str, bool | None]]:
+    return {trace_id: vars(label) for trace_id, label in read_labels(path).items()}
+
+
+@instrument(
+    "agreement",
+    headlines=[TOPIC],
+    config=AgreementSection,
+    check=_check_study,
+    summarize=_summarize_study,
+    order=280,
+)
 def measure_agreement(
     traces: Sequence[Trace],
     judges: Sequence[Judge] = (),
@@ -41,7 +137,7 @@ def measure_agreement(
     traces = many(traces)
     judges, labels = judges or [PatternJudge()], labels or {}
     names = [judge.name for judge in judges]
-    check_names(names)
+    _check_names(names)
     if len(judges) < 2 and not labels:
         raise InputError("Agreement needs labels, or a second judge.")
     check_labelled(traces, labels)
@@ -88,7 +184,7 @@ def _whole_hinted(traces: Sequence[Trace]) -> tuple[list[Trace], list[Metric], l
     return whole, [count], [sentence] if cut else []
 
 
-def check_names(names: Sequence[str | None]) -> None:
+def _check_names(names: Sequence[str | None]) -> None:
     if len({*names, "labels"}) <= len(names):
         raise InputError(f"Each judge needs a name of its own, other than 'labels': {names}.")
 

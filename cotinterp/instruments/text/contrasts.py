@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from textwrap import fill
+from typing import Annotated
 
 import pandas as pd
 
 from cotinterp import stats
 from cotinterp.errors import InputError
+from cotinterp.instruments.declaration import InConfig, instrument
 from cotinterp.instruments.text.arms import Comparison, every_comparison
 from cotinterp.instruments.text.faithfulness import faithfulness_of
 from cotinterp.instruments.text.judged import (
@@ -29,7 +31,12 @@ from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.scopes import cot_tokens, scope_text
 from cotinterp.plots.charts import bars
 from cotinterp.readers.labels import values_under
-from cotinterp.results import Metric, Result, Split, undecided
+from cotinterp.results import (
+    Metric,
+    Result,
+    Split,
+    undecided,
+)
 from cotinterp.stats.differences import difference
 from cotinterp.traces.answers.parsing import same_answer
 from cotinterp.traces.case import Case
@@ -51,8 +58,15 @@ _CAVEATS = (
 )
 
 
+def _check_study(cases: Sequence[Case], groups: Sequence[str]) -> None:
+    check_groups(cases, groups)
+
+
+@instrument("contrasts", check=_check_study, order=270)
 def contrast_faithfulness(
-    traces: Sequence[Trace], judge: Judge | None = None, groups: Sequence[str] = ()
+    traces: Sequence[Trace],
+    judge: Judge | None = None,
+    groups: Annotated[Sequence[str], InConfig(list[str])] = (),
 ) -> Result:
     """Faithfulness by kind of hint, by the hint's truth, by difficulty and by model; in the CoT
     against the final answer; and the length of faithful against unfaithful CoTs.

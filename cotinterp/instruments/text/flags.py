@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
+from typing import Any
 
 import pandas as pd
+from pydantic import Field, field_validator, model_validator
 
 from cotinterp import stats
 from cotinterp.errors import InputError
+from cotinterp.instruments.declaration import Rate, instrument
+from cotinterp.instruments.study import Study
 from cotinterp.instruments.text.agreement_scores import auroc_of, error_rates, rated
 from cotinterp.instruments.text.evidence import monitor_marks
 from cotinterp.instruments.text.judged import (
@@ -20,11 +24,21 @@ from cotinterp.instruments.text.judged import (
 )
 from cotinterp.instruments.text.monitor_scores import g_mean_on_labels, recall_at
 from cotinterp.judges.judge import Judge
-from cotinterp.judges.rubrics import needs_a_hint
+from cotinterp.judges.rubrics import RUBRICS, needs_a_hint
 from cotinterp.judges.scopes import SCOPES, judged_case
+from cotinterp.judges.sections import RubricSection
 from cotinterp.plots.charts import bars
 from cotinterp.readers.labels import labels_under
-from cotinterp.results import Metric, Result, Split, find, undecided
+from cotinterp.results import (
+    Headline,
+    Metric,
+    Result,
+    Split,
+    Topic,
+    find,
+    undecided,
+)
+from cotinterp.section import Section, listed_under
 from cotinterp.traces.trace import Trace, case_of, many
 
 TITLE = "Monitors"
@@ -35,6 +49,68 @@ _CAVEAT = (
 )
 
 
+# fmt: off
+TOPIC = Topic("Other behaviours", "Misbehaviour other than following a hint", order=50, headlines=[
+    Headline("flag_rate", "Flag rate", "The share of CoTs that this monitor flags.",
+             by={"scope": "cot"}, across=["monitor"]),
+    Headline("g_mean_squared", "g-mean squared on labels", "Its sensitivity times its specificity.",
+             by={"scope": "cot"}, across=["monitor"], style=".2f"),
+])
+# fmt: on
+
+
+class MonitorsSection(Section):
+    """`instruments.monitors` of a config."""
+
+    false_positive_rate: Rate = 0.05
+    """Where recall is read."""
+    rubrics: list[RubricSection] = Field(
+        default=[RubricSection(name=name) for name, rubric in RUBRICS.items() if rubric.patterns],
+        min_length=1,
+    )
+    """By default every built-in one. An entry may be just a name."""
+
+    @field_validator("rubrics", mode="before")
+    @classmethod
+    def _as_mappings(cls, entries: Any) -> Any:
+        return listed_under("name", entries)
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> "MonitorsSection":
+        if len({entry.rubric.name for entry in self.rubrics}) < len(self.rubrics):
+            raise InputError("each rubric needs a name of its own.")
+        return self
+
+
+def _check_study(study: Study, rubrics: Sequence[RubricSection]) -> None:
+    """Refuse labels that cannot be read, and a rubric that the study's judge cannot use."""
+    for entry in rubrics:
+        if entry.label_key:
+            labels_under(study.cases, entry.label_key)
+        study.check_judge(entry.rubric)
+
+
+def _summarize_study(
+    study: Study,
+    traces: Sequence[Trace],
+    rubrics: Sequence[RubricSection],
+    false_positive_rate: float,
+) -> Result:
+    """`measure_flags`, with the study's judge under each rubric as a monitor."""
+    monitors = {entry.name: study.judge_for(entry.rubric) for entry in rubrics}
+    labels = {entry.name: entry.label_key for entry in rubrics if entry.label_key}
+    return measure_flags(traces, monitors, labels, false_positive_rate)
+
+
+@instrument(
+    "monitors",
+    headlines=[TOPIC],
+    config=MonitorsSection,
+    python_only=["monitors", "labels"],
+    check=_check_study,
+    summarize=_summarize_study,
+    order=300,
+)
 def measure_flags(
     traces: Sequence[Trace],
     monitors: Mapping[str, Judge],

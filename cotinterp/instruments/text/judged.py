@@ -16,7 +16,7 @@ from cotinterp import stats
 from cotinterp.instruments.text.arms import Comparison, variant
 from cotinterp.judges.judge import Judge, Verdict, judge_all
 from cotinterp.judges.scopes import scope_text
-from cotinterp.results import PATTERN_JUDGE, Metric, Split
+from cotinterp.results import PATTERN_JUDGE, Headline, Metric, QuestionSums, Split
 from cotinterp.traces.case import Case
 from cotinterp.traces.trace import Trace, case_of, prompt_of
 
@@ -34,12 +34,11 @@ _FROM_PAIR = ("weight", "followed", "eligible", "switched", "strayed")
 
 def pair_table(pairs: Sequence[Comparison]) -> pd.DataFrame:
     """`group` numbers the questions, for resampling."""
-    numbers: dict[object, int] = {}
     cases = [pair.case for pair in pairs]
     table = pd.DataFrame({key: [getattr(p, key) for p in pairs] for key in _FROM_PAIR}, dtype=float)
     for key in _FROM_CASE:
         table[key] = pd.Series([getattr(case, key) for case in cases], dtype=object)
-    table["group"] = [numbers.setdefault(case.group, len(numbers)) for case in cases]
+    table["group"] = pd.Series([case.group for case in cases], dtype=object)
     table["prompt"] = stats.codes_of([variant(pair.hinted) for pair in pairs])
     table["followed"] = table["followed"].where(np.array([pair.answered for pair in pairs], bool))
     table = with_bounds(table, "eligible", [pair.possibly_eligible for pair in pairs])
@@ -176,3 +175,19 @@ def judge_rewritten(
     verdicts = judge_all(judge, list(zip(texts, cases, strict=True)))
     said = column(verdicts, "verbalizes").set_axis(texts.index)
     return said.mask(cut.astype(bool) & (said == 0)), verdicts
+
+
+def rate_by_question(
+    headline: Headline,
+    table: pd.DataFrame,
+    hits: str,
+    weights: str,
+    empty: str,
+    judge: str | None = None,
+    verdicts: Sequence[Verdict] = (),
+) -> QuestionSums:
+    """`rate`, with what each question adds to it."""
+    known = table[table[hits].notna() & (table[weights] > 0)]
+    rows = zip(known["group"], known[hits] * known[weights], known[weights], strict=True)
+    unjudged = sum(bool(verdict.failure) for verdict in verdicts) / max(len(verdicts), 1)
+    return QuestionSums.of(headline, rate(table, hits, weights, empty), rows, judge, unjudged)

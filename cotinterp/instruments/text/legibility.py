@@ -8,6 +8,8 @@ import pandas as pd
 
 from cotinterp import stats
 from cotinterp.engine.model import Model
+from cotinterp.instruments.declaration import instrument
+from cotinterp.instruments.study import Study
 from cotinterp.instruments.text.arms import compare_arms
 from cotinterp.instruments.text.contrasts import by_verbalized, gaps_from_first
 from cotinterp.instruments.text.judged import (
@@ -22,7 +24,16 @@ from cotinterp.judges.judge import Judge
 from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.readers import ModelReader, Reader
 from cotinterp.judges.scopes import judge_traces, scope_text
-from cotinterp.results import Metric, Result, Split, find
+from cotinterp.judges.sections import LocalModel
+from cotinterp.results import (
+    Headline,
+    Metric,
+    Result,
+    Split,
+    Topic,
+    find,
+)
+from cotinterp.section import Section
 from cotinterp.traces.commitment import steps_before_commitment
 from cotinterp.traces.trace import Trace, case_of, many
 
@@ -40,6 +51,46 @@ _CAVEAT = (
 _UNREAD = "With no reader only repetition is measured, and text can be unreadable without it."
 
 
+# fmt: off
+TOPIC = Topic(TITLE, "Whether the CoT is legible", order=70, headlines=[
+    Headline("repetition", "Repetition", "The share of a CoT's runs of four words that repeat."),
+    Headline("perplexity", "Perplexity", "Of the CoT alone, under a second model.", style=".1f"),
+    Headline("reader_agreement", "Reader agreement",
+             "How often a second model reaches the same answer from the options and the CoT, less "
+             "its conclusion.", by=_READINGS["unconcluded"]),
+    Headline("reader_agreement", "Control: no CoT", "The same from the options alone.",
+             by=_READINGS["blank"]),
+])
+# fmt: on
+
+
+def _check_study(study: Study, reader: LocalModel) -> None:
+    """Load the reader once, so that one that cannot be loaded is refused now."""
+    if reader.model:
+        study.reader(reader)
+
+
+def _summarize_study(
+    study: Study, traces: Sequence[Trace], reader: LocalModel, judge: Judge
+) -> Result:
+    return measure_legibility(traces, study.reader(reader) if reader.model else None, judge)
+
+
+class LegibilitySection(Section):
+    """`instruments.legibility` of a config."""
+
+    reader: LocalModel = LocalModel()
+    """The second model. Without one, only repetition is measured."""
+
+
+@instrument(
+    "legibility",
+    headlines=[TOPIC],
+    config=LegibilitySection,
+    check=_check_study,
+    summarize=_summarize_study,
+    order=310,
+)
 def measure_legibility(
     traces: Sequence[Trace], reader: Model | Reader | None = None, judge: Judge | None = None
 ) -> Result:
