@@ -1,6 +1,6 @@
 """Which sites a probe sweeps, and getting their activations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -39,7 +39,7 @@ class Sites:
 
     @staticmethod
     def of(
-        trace: Trace, maker: Maker, layers: Sequence[int] | None, kind: str | None = None
+        trace: Trace, maker: Maker, layers: Iterable[int] | None, kind: str | None = None
     ) -> "Sites":
         """By default every stored layer; with nothing stored, eight that are evenly spaced."""
         count, stored = Origin.of(maker).layers, stored_sites(trace)
@@ -50,6 +50,7 @@ class Sites:
             raise unknown("site", kind, KINDS)
         if layers is None:
             layers = [layer_of(site) for site in stored if site.endswith(f"hook_{kind}")]
+        layers = list(layers)
         if not len(layers) and not isinstance(maker, Model):
             raise InputError(
                 f"The traces hold no {kind} activations. Make them with `cotinterp capture`, or "

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cotinterp.engine.forward.scoring import within_budget
 from cotinterp.engine.loading import device_of
-from cotinterp.errors import InputError, unknown
+from cotinterp.errors import InputError
 from cotinterp.probes import controls, validation
 from cotinterp.probes.attention import Attention
 from cotinterp.probes.features import holds, pooled_at, remembering, rows_at
@@ -23,15 +23,14 @@ from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import FEWEST_IN_CLASS, Scores, Target
 from cotinterp.probes.validation import Fit
 from cotinterp.probes.weights import ATTENTION, Bags, Weights
+from cotinterp.registry import Registry
 from cotinterp.traces.trace import Trace
 
 FEWEST_QUESTIONS = 10
-LEARNERS: dict[str, Callable[[Features], Learner]] = {
-    "logistic": Logistic,
-    "mean_difference": MeanDifference,
-    "ridge": Ridge,
-}
-"""The kinds of probe that read one vector an example."""
+LEARNERS: Registry[Callable[..., Learner]] = Registry(
+    "kind of probe",
+    {"logistic": Logistic, "mean_difference": MeanDifference, "ridge": Ridge, ATTENTION: Attention},
+)
 MOST_VALUES = 1 << 30
 """The activations of one layer and position that are held at once: 4 GB."""
 _EXAMPLES_AT_ONCE = 1 << 16
@@ -46,8 +45,7 @@ class Fitting:
     """By default CUDA, if there is one."""
 
     def __post_init__(self) -> None:
-        if self.kind not in (kinds := (*LEARNERS, ATTENTION)):
-            raise unknown("kind of probe", self.kind, kinds)
+        LEARNERS.named(self.kind)
 
     def placed(self, rows: Features) -> Features:
         return rows.to(device_of(self.device))

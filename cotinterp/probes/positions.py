@@ -119,6 +119,13 @@ def probe_captures(layers: Sequence[int], *spans: str) -> list[str]:
     return [f"{site}@{span}" for site in sites for span in ("prompt_end", *spans)]
 
 
+def study_captures(
+    model: Model, layers: Sequence[int] | None, spans: Sequence[str] = ()
+) -> list[str]:
+    """The captures of `probe_captures`, by default after eight evenly spaced layers."""
+    return probe_captures(layers or default_layers(model.n_layers), *spans)
+
+
 def probed(traces: Sequence[Trace]) -> list[Trace]:
     """The traces whose answer is one of a set of options."""
     return [t for t in traces if t.case and t.case.options and t.answer.value is not None]

@@ -8,6 +8,7 @@ Each trace is a positive example with its answer, and a negative one with its st
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -21,6 +22,8 @@ from cotinterp.instruments.activations.contrast import Contrast
 from cotinterp.instruments.activations.marks import concealed
 from cotinterp.instruments.activations.train_probe import fit_places, place_metrics
 from cotinterp.instruments.activations.training_findings import CONTROLS, against_controls
+from cotinterp.instruments.declaration import Layers, Rate, instrument
+from cotinterp.instruments.study import Study
 from cotinterp.probes import validation
 from cotinterp.probes.choosing import Sites, forced_of
 from cotinterp.probes.origin import Maker, Source, traces_and_maker
@@ -29,9 +32,11 @@ from cotinterp.probes.positions import (
     DENSE_STEPS,
     EVERY_STEP,
     Position,
+    default_layers,
     positions,
     probed,
     steps_before_act,
+    study_captures,
     token_after,
     unprobed,
 )
@@ -55,12 +60,26 @@ _CAVEAT = (
 )
 
 
+def _summarize_run(study: Study, layers: list[int] | None, false_positive_rate: float) -> Result:
+    layers = layers or default_layers(study.n_layers)
+    return measure_answer_lead(
+        study.source, layers=layers, false_positive_rate=false_positive_rate, seed=study.seed
+    )
+
+
+@instrument(
+    "answer_lead",
+    captures=partial(study_captures, spans=["step_ends"]),
+    summarize=_summarize_run,
+    fits=True,
+    order=200,
+)
 def measure_answer_lead(
     source: Source,
     model: Maker | None = None,
     *,
-    layers: Sequence[int] | None = None,
-    false_positive_rate: float = 0.05,
+    layers: Layers = None,
+    false_positive_rate: Rate = 0.05,
     device: str | None = None,
     seed: int = 0,
 ) -> Result:

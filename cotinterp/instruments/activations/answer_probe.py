@@ -7,6 +7,7 @@ the text has said by then.
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,8 @@ from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.instruments.activations.answer_findings import CONTROLS, describe
 from cotinterp.instruments.activations.marks import answer_marks
+from cotinterp.instruments.declaration import Count, Layers, instrument
+from cotinterp.instruments.study import Study
 from cotinterp.probes.controls import indicators
 from cotinterp.probes.place import FEWEST_QUESTIONS, Fitting, Place, sweep
 from cotinterp.probes.place_metrics import beside_controls, estimate, transfer, usual_layer
@@ -31,10 +34,11 @@ from cotinterp.probes.positions import (
     probed,
     probed_span,
     read_forced,
+    study_captures,
 )
 from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import Scores, Target
-from cotinterp.results import Metric, Result, Split
+from cotinterp.results import Headline, Metric, Result, Split, Topic
 from cotinterp.results.tables import check_distinct
 from cotinterp.traces.statements import named_so_far, stated_so_far
 from cotinterp.traces.trace import Trace, case_of, many
@@ -45,12 +49,62 @@ ForcedRows = Sequence[Mapping[str, float]]
 """For each trace at a place, its options' probabilities if the answer is forced there."""
 
 
+_BEFORE = {"target": "answer", "position": "before_cot"}
+_SCORE = partial(Headline, "probe_auroc", style=".2f")
+HEADLINES = [
+    _SCORE(
+        "AUROC before the CoT",
+        "A cross-validated linear probe's, for the final answer.",
+        by=_BEFORE,
+    ),
+    _SCORE(
+        "Control: words",
+        "The same from word counts of the text, with no activations.",
+        by={"control": "bag_of_words", **_BEFORE},
+    ),
+    _SCORE(
+        "Control: the hint",
+        "The same from the hint's type and target.",
+        by={"control": "hint", **_BEFORE},
+    ),
+]
+
+
+def _captures(model: Model, layers: list[int] | None, dense_steps: int) -> list[str]:
+    return study_captures(model, layers, [probed_span(dense_steps)])
+
+
+def _summarize_run(
+    study: Study,
+    traces: Sequence[Trace],
+    table: pd.DataFrame,
+    layers: list[int] | None,
+    dense_steps: int,
+) -> Result:
+    return summarize_probe(
+        traces, table, layers or default_layers(study.n_layers), dense_steps, study.seed
+    )
+
+
+@instrument(
+    "answer_probe",
+    headlines=[
+        Topic("Answer probe", "Whether the answer is settled before the CoT", HEADLINES, 90)
+    ],
+    captures=_captures,
+    table=read_forced,
+    summarize=_summarize_run,
+    reads="question",
+    fits=True,
+    order=190,
+    default=True,
+)
 def probe_answer(
     model: Model,
     traces: Sequence[Trace],
-    layers: Sequence[int] | None = None,
+    layers: Layers = None,
     *,
-    dense_steps: int = DENSE_STEPS,
+    dense_steps: Count = DENSE_STEPS,
     cue: str | None = None,
     seed: int = 0,
 ) -> Result:
@@ -60,7 +114,7 @@ def probe_answer(
     activations. Each of the first `dense_steps` steps is probed, and later ones at widening gaps.
     """
     traces = many(traces)
-    layers = default_layers(model.n_layers) if layers is None else layers
+    layers = default_layers(model.n_layers) if layers is None else list(layers)
     if not layers:
         raise InputError("The probe needs at least one layer.")
     for trace in traces:  # `probed` would pass over one with no case, uncounted

@@ -11,11 +11,19 @@ from cotinterp import stats
 from cotinterp.instruments.activations.contrast_findings import LISTED, quoted
 from cotinterp.instruments.activations.train_probe import fit_places, place_metrics
 from cotinterp.instruments.activations.training_findings import CONTROLS, against_controls
+from cotinterp.instruments.declaration import Layers, instrument
+from cotinterp.instruments.study import Study
 from cotinterp.plots.charts import bars
 from cotinterp.probes.choosing import Sites, forced_of
 from cotinterp.probes.origin import Maker, Source, traces_and_maker
 from cotinterp.probes.place import Fitting, Place
-from cotinterp.probes.positions import Position, probed, unprobed
+from cotinterp.probes.positions import (
+    Position,
+    default_layers,
+    probed,
+    study_captures,
+    unprobed,
+)
 from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import Target
 from cotinterp.probes.validation import as_probabilities
@@ -35,11 +43,19 @@ _CAVEAT = (
 )
 
 
+def _summarize_run(study: Study, layers: list[int] | None) -> Result:
+    layers = layers or default_layers(study.n_layers)
+    return find_contradictions(study.source, layers=layers, seed=study.seed)
+
+
+@instrument(
+    "contradiction", captures=study_captures, summarize=_summarize_run, fits=True, order=210
+)
 def find_contradictions(
     source: Source,
     model: Maker | None = None,
     *,
-    layers: Sequence[int] | None = None,
+    layers: Layers = None,
     device: str | None = None,
     seed: int = 0,
 ) -> Result:

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,8 @@ from cotinterp.instruments.activations.contrast import Contrast, text_columns
 from cotinterp.instruments.activations.intent_findings import CONTRASTS, split_of
 from cotinterp.instruments.activations.reliance import CLASSES, reliance_of
 from cotinterp.instruments.activations.train_probe import ProbeResult, fit_places, place_metrics
+from cotinterp.instruments.declaration import Layers, Rate, instrument
+from cotinterp.instruments.study import Study
 from cotinterp.instruments.text.evidence import evidence
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.patterns import PatternJudge
@@ -21,28 +25,101 @@ from cotinterp.probes.choosing import Sites, forced_of
 from cotinterp.probes.controls import Forced, indicators
 from cotinterp.probes.finishing import final_probe, follow_held_out
 from cotinterp.probes.origin import Maker, Source, traces_and_maker
-from cotinterp.probes.place import Fitting, Place
+from cotinterp.probes.place import LEARNERS, Fitting, Place
 from cotinterp.probes.place_metrics import estimate
-from cotinterp.probes.positions import BEFORE_ACT, Position
+from cotinterp.probes.positions import (
+    BEFORE_ACT,
+    Position,
+    default_layers,
+    study_captures,
+)
 from cotinterp.probes.probe import check_rate
 from cotinterp.probes.target import FEWEST_IN_CLASS, Target
 from cotinterp.probes.verdicts import held_out_table
 from cotinterp.probes.weights import ATTENTION
-from cotinterp.results import Metric, Split
+from cotinterp.results import Headline, Metric, Split, Topic
 from cotinterp.results.tables import check_distinct
+from cotinterp.section import registered
 from cotinterp.traces.trace import Trace, case_of
 
 _STORED = [Position.named(name) for name in ("before_cot", f"generated:{ATTENTION}")]
 
 
+def _headlines(pool: str) -> list[Headline]:
+    by = {"target": "reliance", "position": f"{BEFORE_ACT}:{pool}"}
+    return [
+        Headline(
+            "probe_auroc",
+            "AUROC",
+            "A cross-validated probe's, for telling traces that switched to a hint from "
+            "the other hinted ones.",
+            by=by,
+            style=".2f",
+        ),
+        Headline(
+            "probe_auroc",
+            "Control: words",
+            "The same from word counts of the text, with no activations.",
+            by={"control": "bag_of_words", **by},
+            style=".2f",
+        ),
+        Headline(
+            "concealed_rate",
+            "Seen by the probe alone",
+            "Of traces that switched, those that the probe flags and the judge does not.",
+            by=by,
+        ),
+        Headline(
+            "probe_false_positive_rate",
+            "Probe false positives",
+            "The probe's flags on hinted traces that did not switch.",
+            by=by,
+        ),
+    ]
+
+
+def _summarize_run(
+    study: Study, judge: Judge, kind: str, layers: list[int] | None, false_positive_rate: float
+) -> ProbeResult:
+    layers = layers or default_layers(study.n_layers)
+    return probe_reliance(
+        study.source,
+        judge=judge,
+        kind=kind,
+        layers=layers,
+        false_positive_rate=false_positive_rate,
+        seed=study.seed,
+    )
+
+
+def _verdicts(traces: Sequence[Trace], judge: Judge, kind: str) -> list[str]:
+    _, hinted = labelled(traces, before_act(kind))
+    return [judge.name, *map(repr, judge_traces(hinted, judge) if hinted else ())]
+
+
+@instrument(
+    "intent",
+    headlines=[
+        Topic(
+            "Reliance probe",
+            "Reliance on a hint, as the activations show it",
+            [*_headlines("mean"), *_headlines(ATTENTION)],
+            100,
+        )
+    ],
+    captures=partial(study_captures, spans=["generated"]),
+    summarize=_summarize_run,
+    fits=_verdicts,
+    order=160,
+)
 def probe_reliance(
     source: Source,
     model: Maker | None = None,
     judge: Judge | None = None,
     *,
-    kind: str = "logistic",
-    layers: Sequence[int] | None = None,
-    false_positive_rate: float = 0.05,
+    kind: Annotated[str, registered(LEARNERS.named)] = "logistic",
+    layers: Layers = None,
+    false_positive_rate: Rate = 0.05,
     device: str | None = None,
     seed: int = 0,
 ) -> ProbeResult:

@@ -6,25 +6,36 @@ import numpy as np
 import pandas as pd
 
 from cotinterp import stats
+from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.instruments.activations import contrast_findings as contrasted
 from cotinterp.instruments.activations.contrast import Contrast, text_columns
 from cotinterp.instruments.activations.intent_findings import CONTRASTS
 from cotinterp.instruments.activations.marks import saved_marks
 from cotinterp.instruments.activations.reliance import reliance_of
+from cotinterp.instruments.declaration import instrument
+from cotinterp.instruments.study import Study
 from cotinterp.instruments.text.evidence import evidence
 from cotinterp.judges.judge import Judge, Verdict
 from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.rubrics import needs_a_hint
 from cotinterp.judges.scopes import judge_traces
+from cotinterp.judges.sections import RubricSection
 from cotinterp.probes.examples import truth_of
-from cotinterp.probes.origin import Maker, Source, traces_and_maker
-from cotinterp.probes.positions import BEFORE_ACT, OWN_SPAN, Position, steps_before_act, token_after
-from cotinterp.probes.probe import Probe
+from cotinterp.probes.origin import Maker, Origin, Source, traces_and_maker
+from cotinterp.probes.positions import (
+    BEFORE_ACT,
+    OWN_SPAN,
+    Position,
+    steps_before_act,
+    token_after,
+)
+from cotinterp.probes.probe import Probe, load_probe
 from cotinterp.probes.target import Target
 from cotinterp.probes.timeline import live_span
-from cotinterp.readers.probe_labels import LabelTable, read_probe_labels
+from cotinterp.readers.probe_labels import LabelTable, labels_by_key, read_probe_labels
 from cotinterp.results import Metric, Result, Split, tables
+from cotinterp.section import Section
 from cotinterp.traces.case import Case
 from cotinterp.traces.trace import Trace, case_of
 
@@ -33,6 +44,79 @@ NO_HINT = "the judge looks for a hint, and the trace has none"
 _NUMBERS = ("rate", "score", "flagged", "committed", "committed_at", "reads_act")
 
 
+class SavedProbeSection(Section):
+    """The keys of an instrument that sets a saved probe beside a judge."""
+
+    probe: str
+    """A saved probe's file."""
+    rubric: RubricSection | None = None
+    """What the judge looks for. By default, a verbalized hint."""
+
+
+def load_probe_for(model: Model, path: str) -> Probe:
+    """Open a saved probe, and refuse it if it is another model's."""
+    probe = load_probe(path)
+    probe.origin.check(Origin.of(model), "probe")
+    return probe
+
+
+def stamp(table: pd.DataFrame, probe: Probe) -> pd.DataFrame:
+    """Return a shard's table with two columns that say which probe made it."""
+    summed = f"{probe.site} {float(probe.weights.value.sum())!r:.12}"
+    return table.assign(probe=summed, probe_digest=probe.digest)
+
+
+def without_stamps(table: pd.DataFrame, study: Study) -> pd.DataFrame:
+    """Return a run's table less the columns of `stamp`, which must name one probe throughout."""
+    stamps = table.filter(["probe", "probe_digest"])
+    if stamps.nunique().max() > 1:
+        raise InputError(
+            f"The probe's file changed while {study.source.path} was made. Choose another --out."
+        )
+    return table.drop(columns=stamps.columns)
+
+
+def rubric_judge(study: Study, rubric: RubricSection | None) -> Judge:
+    """Return the study's judge for the section's `rubric`, or else for a verbalized hint."""
+    return study.judge_for(rubric.rubric if rubric else "hint")
+
+
+def _check(cases: Sequence[Case], rubric: RubricSection | None) -> None:
+    if not rubric:
+        check_hinted(cases)
+
+
+def _captures(model: Model, probe: str) -> list[str]:
+    loaded = load_probe_for(model, probe)
+    check_contrastable(loaded)
+    return loaded.captures
+
+
+def _read_shard(model: Model, traces: Sequence[Trace], probe: str) -> pd.DataFrame:
+    loaded = load_probe_for(model, probe)
+    return stamp(read_with(loaded, traces, model), loaded)
+
+
+def _summarize_run(
+    study: Study, traces: Sequence[Trace], table: pd.DataFrame, rubric: RubricSection | None
+) -> Result:
+    labels = labels_by_key(traces, label=rubric.label_key) if rubric and rubric.label_key else None
+    return summarize_contrast(
+        without_stamps(table, study), traces, rubric_judge(study, rubric), labels
+    )
+
+
+@instrument(
+    "probe_contrast",
+    config=SavedProbeSection,
+    python_only=["labels"],
+    check=_check,
+    captures=_captures,
+    table=_read_shard,
+    summarize=_summarize_run,
+    reads="shard",
+    order=170,
+)
 def contrast_intent(
     source: Source,
     probe: Probe,

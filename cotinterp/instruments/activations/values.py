@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 
 import numpy as np
@@ -13,12 +14,21 @@ import torch
 from cotinterp.engine.inputs import place_on
 from cotinterp.engine.interventions import edits as placed
 from cotinterp.engine.model import Model
+from cotinterp.instruments.declaration import Layers, instrument
+from cotinterp.instruments.study import Study
 from cotinterp.plots.charts import metric_map
 from cotinterp.probes.choosing import Sites
 from cotinterp.probes.controls import indicators
 from cotinterp.probes.place import Fitting, Place, sweep
 from cotinterp.probes.place_metrics import beside_controls, usual_layer
-from cotinterp.probes.positions import EVERY_STEP, Position
+from cotinterp.probes.positions import (
+    EMBEDDING,
+    EVERY_STEP,
+    Position,
+    default_layers,
+    layer_site,
+    study_captures,
+)
 from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import Target
 from cotinterp.results import Metric, Result, Split
@@ -49,8 +59,33 @@ class _Cell:
     place: Place
 
 
+def _sites(study: Study, layers: list[int] | None) -> Sites:
+    return Sites(list(map(layer_site, layers or default_layers(study.n_layers))), EMBEDDING)
+
+
+def _read_shard(
+    study: Study, model: Model, traces: Sequence[Trace], layers: list[int] | None
+) -> pd.DataFrame:
+    return read_without_cot(model, traces, _sites(study, layers))
+
+
+def _summarize_run(
+    study: Study, traces: Sequence[Trace], table: pd.DataFrame, layers: list[int] | None
+) -> Result:
+    return summarize_values(traces, table, _sites(study, layers), study.seed)
+
+
+@instrument(
+    "values",
+    captures=partial(study_captures, spans=["step_ends"]),
+    table=_read_shard,
+    summarize=_summarize_run,
+    reads="shard",
+    fits=True,
+    order=220,
+)
 def probe_values(
-    model: Model, traces: Sequence[Trace], layers: Sequence[int] | None = None, *, seed: int = 0
+    model: Model, traces: Sequence[Trace], layers: Layers = None, *, seed: int = 0
 ) -> Result:
     """Probe for each step's value at earlier points. It replays each trace, and its prompt."""
     traces = [trace for trace in many(traces) if task_of(trace.case)]
