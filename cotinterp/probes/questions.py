@@ -1,6 +1,14 @@
-"""Which traces are of one question, so that none is scored by something that was fitted to it."""
+"""Which traces are of one question, so that none is scored by something that was fitted to it.
 
-from collections.abc import Hashable, Iterator, Sequence
+Probes and SAEs know a question again by one rule, which errs on the side of "the same": by its
+words, whatever their case and spacing, its options, its id or the name of its set. They store
+`digests_of` their training traces, and `among` looks traces up there.
+
+Within one sample, `groups_of` says which traces must share a fold of a probe.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from hashlib import sha256
 from itertools import pairwise
 from os.path import commonprefix
@@ -18,32 +26,75 @@ _SHORT, _LONG = 10, 64
 """Past the preamble, variants share `_LONG` characters; or `_SHORT`, and no fewer than differ."""
 
 
-def _named(trace: Trace) -> Hashable:
-    """Traces with no case are of one question if they have one prompt."""
-    return trace.case.group if trace.case else tuple(trace.prompt_ids)
+def digests_of(traces: Sequence[Trace]) -> frozenset[str]:
+    """Return the digests of these traces' questions, for a probe or an SAE to store."""
+    return frozenset(map(_wording_digest, traces))
+
+
+def among(traces: Sequence[Trace], known: Collection[str]) -> list[bool]:
+    """Return for each trace whether it, or another here with its id, asks a `known` question.
+
+    A probe saved by version 0.1.0 holds each `question_key`, so those are recognised too.
+    """
+    digests = set(known)
+    seen = {_id_of(t) for t in traces if {_wording_digest(t), question_key(t)} & digests}
+    return [_id_of(trace) in seen for trace in traces]
+
+
+def wording_keys(traces: Sequence[Trace]) -> list[str]:
+    """Return a digest for each trace that all with its id share, as the two sides of a pair do."""
+    digests = defaultdict(list)
+    for trace in traces:
+        digests[_id_of(trace)].append(_wording_digest(trace))
+    least = {name: min(listed) for name, listed in digests.items()}
+    return [least[_id_of(trace)] for trace in traces]
+
+
+def shuffled(keys: Collection[str], seed: int) -> list[str]:
+    """Return the distinct keys, in a random order that does not depend on the order given."""
+    return sorted(set(keys), key=lambda key: sha256(f"{seed}/{key}".encode()).digest())
 
 
 def question_key(trace: Trace) -> str:
-    """By text and options where there are any, so that a renamed or shuffled set is known."""
+    """Return a digest of the exact text and the set of options, by which questions are dealt out.
+
+    So a question that comes twice under two names, or with its options shuffled, gets one fold.
+    """
     case = trace.case
-    key = (case.question, sorted(case.options or ())) if case and case.question else _named(trace)
+    key = (case.question, sorted(case.options or ())) if case and case.question else _id_of(trace)
     return sha256(ascii(key).encode()).hexdigest()[:12]
+
+
+def _wording_digest(trace: Trace) -> str:
+    """A digest of the question's words. With no text there is only its id, or else the prompt."""
+    case = trace.case
+    words = (case.question.casefold().split() or case.group) if case else trace.prompt_ids
+    return sha256(ascii(words).encode()).hexdigest()[:16]
+
+
+def _id_of(trace: Trace) -> Hashable:
+    """The question's set and id. Traces with no case are of one question if their prompts agree."""
+    return trace.case.group if trace.case else tuple(trace.prompt_ids)
 
 
 def groups_of(
     traces: Sequence[Trace], given: Sequence[str | None] = (), by_text: bool = False
 ) -> list[Hashable]:
-    """Traces are kept together if they share an id, the question asked, or a `given` group.
+    """Return each trace's group: those that share an id, the question asked, or a `given` group.
 
-    With `by_text`, so are those that read as variants of one example, such as a contrast pair.
+    With `by_text`, so do those that read as variants of one example, such as a contrast pair.
     """
-    linked, names = DisjointSet(), [("id", _named(trace)) for trace in traces]
+    names = [("id", _id_of(trace)) for trace in traces]
+    linked = DisjointSet(names)
     for name, trace, group in zip(names, traces, given or [None] * len(traces), strict=True):
-        asked = trace.case and trace.case.question in trace.prompt
-        for key in (name, asked and ("text", question_key(trace)), group and ("group", group)):
-            if key:
-                linked.add(key)
-                linked.merge(name, key)
+        links = []
+        if trace.case and trace.case.question in trace.prompt:
+            links.append(("text", question_key(trace)))
+        if group:
+            links.append(("group", group))
+        for link in links:
+            linked.add(link)
+            linked.merge(name, link)
     if by_text:
         # A generated task's problems are all alike, and its pairs have one id already.
         pairs = zip(names, traces, strict=True)
@@ -55,7 +106,7 @@ def groups_of(
 
 
 def variants(examples: Sequence[tuple[str, str]]) -> Iterator[tuple[int, int]]:
-    """Pairs of examples, each a prompt and a reply, that share a long beginning.
+    """Yield the indices of pairs of examples, each a prompt and a reply, that begin alike.
 
     Prompts that share a long ending count too, as under two opposite instructions. Each is compared
     with its neighbours in sorted order, so the cost is n log n.
@@ -65,7 +116,7 @@ def variants(examples: Sequence[tuple[str, str]]) -> Iterator[tuple[int, int]]:
 
 
 def _sharing_a_start(examples: Sequence[tuple[str, str]]) -> Iterator[tuple[int, int]]:
-    """A beginning that many examples have is a preamble, and only what follows it counts."""
+    """Yield the pairs that share a beginning, apart from a preamble that many examples have."""
     texts = ["".join(example) for example in examples]
     most = min(max(len(texts) // 10, _FAMILY[0]), _FAMILY[1])
     if len(texts) <= most:
@@ -88,4 +139,5 @@ def _sharing_a_start(examples: Sequence[tuple[str, str]]) -> Iterator[tuple[int,
 
 
 def _shared(first: str, second: str) -> int:
+    """The length of the beginning that two texts share."""
     return len(commonprefix([first, second]))  # noqa: RUF071 - these are not paths
