@@ -1,16 +1,19 @@
 """Ablating or patching SAE features inside the CoT, against matched random features."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import pandas as pd
 from plotly.graph_objects import Figure
+from pydantic import Field
 
 from cotinterp.engine.branching import Writing
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, at_least, unknown
 from cotinterp.instruments.activations.sae_editing import KINDS, Editor, subjects
 from cotinterp.instruments.activations.sae_effects import effects_of, with_outcomes
+from cotinterp.instruments.declaration import Count, InConfig, instrument
+from cotinterp.instruments.study import Study
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.patterns import PatternJudge
 from cotinterp.plots.charts import bars
@@ -21,6 +24,7 @@ from cotinterp.sae.autoencoder import SAE
 from cotinterp.sae.matching import with_controls
 from cotinterp.sae.suitability import LEAST_FIT, check_fit
 from cotinterp.sae.tokens import with_cot_rows
+from cotinterp.section import Section
 from cotinterp.traces.trace import Trace
 
 TITLE = "Editing sparse autoencoder features"
@@ -51,14 +55,60 @@ _CAVEATS = (
 )
 
 
+class SaeEditsSection(Section):
+    """The keys of `instruments.sae_edits` that `measure_sae_edits` lacks, or takes otherwise."""
+
+    features: list[int] | None = Field(None, min_length=1)
+    samples: Count = 1
+
+
+def _check(study: Study, kind: str, regenerate: bool, features: list[int] | None) -> None:
+    check_edit(kind, regenerate)
+    section = study.section("sae")
+    if section is None or not section.chosen_in or not (section.contrast or features):
+        raise InputError(
+            "instruments.sae_edits needs instruments.sae.chosen_in, the earlier run on which "
+            "features are chosen and matched, and either a `contrast` there or its own `features`."
+        )
+
+
+def _match(study: Study, features: list[int] | None, controls: int) -> None:
+    plan = study.state["sae"]
+    study.state["sae_edits"] = []
+    if groups := {"given": features} if features else plan.groups:
+        study.state["sae_edits"] = with_controls(
+            plan.sae, groups, subjects(plan.earlier), controls, study.seed
+        )
+
+
+def _edit_shard(
+    model: Model, traces: Sequence[Trace], study: Study, kind: str, regenerate: bool, samples: int
+) -> pd.DataFrame:
+    plan, sets = study.state["sae"], study.state["sae_edits"]
+    writing = study.sampled_writing if regenerate else None
+    editor = Editor(model, plan.sae, sets, kind, plan.seen, writing, study.force)
+    return editor.run([trace for trace in traces if sets and trace.sample < samples])
+
+
+@instrument(
+    "sae_edits",
+    config=SaeEditsSection,
+    python_only=["sae", "least_fit"],
+    check=_check,
+    prepare=_match,
+    table=_edit_shard,
+    summarize=lambda table, traces, kind, judge: summarize_edits(table, traces, kind, judge),
+    limit="all",
+    order=240,
+)
 def measure_sae_edits(
     model: Model,
     sae: SAE,
     source: Source,
     features: Any,
     *,
-    kind: str = "ablate",
-    controls: int = 8,
+    kind: Annotated[str, InConfig(Literal["ablate", "patch"])] = "ablate",
+    controls: Annotated[int, Field(ge=2, le=256)] = 8,
     regenerate: bool = False,
     budget: bool = False,
     judge: Judge | None = None,

@@ -1,35 +1,160 @@
 """An SAE on some traces: its fit, and the features that separate two classes."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Annotated, Any
 
 import pandas as pd
+from pydantic import Field
 
 from cotinterp import stats
 from cotinterp.engine.model import Model
-from cotinterp.errors import at_least
-from cotinterp.instruments.activations.sae_contrasts import Contrast, contrast_of
+from cotinterp.errors import InputError, at_least
+from cotinterp.instruments.activations.sae_contrasts import Contrast, contrast_of, keyed_labels
 from cotinterp.instruments.activations.sae_marks import feature_marks
 from cotinterp.instruments.activations.sae_ranking import summarize_ranking
 from cotinterp.instruments.causal.route_pairs import run_pairs
+from cotinterp.instruments.declaration import instrument
+from cotinterp.instruments.study import Study
 from cotinterp.judges.judge import Judge
-from cotinterp.probes.origin import Maker, Source, Stored, traces_and_maker
+from cotinterp.probes.origin import Maker, Origin, Source, Stored, traces_and_maker
 from cotinterp.probes.questions import groups_of
 from cotinterp.results import Result, joined, tables
 from cotinterp.sae import questions
 from cotinterp.sae.autoencoder import SAE
-from cotinterp.sae.choosing import Choice, Examples, choose
+from cotinterp.sae.choosing import Choice, Examples, Scorer, choose
 from cotinterp.sae.encoding import SEEN, encode_traces, with_tokens
 from cotinterp.sae.fit import summarize_fit
+from cotinterp.sae.loading import load_sae
 from cotinterp.sae.suitability import LEAST_FIT, check_fit
 from cotinterp.sae.tokens import with_cot_rows
+from cotinterp.section import Section
 from cotinterp.traces.marks import Marks
 from cotinterp.traces.trace import Trace
 
 TITLE = "Sparse autoencoder features"
 
 
+class SaeSection(Section):
+    """The keys of `instruments.sae` that say which SAE to load, and what to choose it on."""
+
+    source: str
+    id: str | None = None
+    site: str | None = None
+    any_model: bool = False
+    contrast: str | None = None
+    chosen_in: str | None = None
+
+
+@dataclass
+class LoadedSae:
+    """What a study keeps of its SAE from shard to shard."""
+
+    sae: SAE
+    seen: frozenset[str]
+    checked: bool = False
+    earlier: Sequence[Trace] = ()
+    choice: Choice | None = None
+    groups: dict[str, Any] = field(default_factory=dict)
+
+
+def _check(study: Study, contrast: str | None) -> None:
+    if contrast == "bypassed" and study.section("routes") is None:
+        raise InputError("The contrast `bypassed` needs instruments.routes.")
+    if contrast:
+        keyed_labels(study.cases, contrast)
+
+
+def _load(model: Model, study: Study) -> list[str]:
+    keys = study.section("sae")
+    sae = load_sae(keys.source, keys.id, site=keys.site, device=model.device)
+    sae = sae.for_model(model) if keys.any_model else sae
+    sae.check(model)
+    plan = study.state["sae"] = LoadedSae(sae, sae.trained_on)
+    if keys.chosen_in:
+        earlier = study.earlier(keys.chosen_in)
+        run = earlier.source
+        if Origin.of(run).changes(Origin.of(model)):
+            raise InputError(
+                f"{run!r} was made with other weights, or another dtype, than this study."
+            )
+        plan.earlier = traces = with_cot_rows(run.traces, model, sae.site)
+        plan.seen |= questions.digests(traces)
+        plan.checked = check_fit(sae, traces, model, keys.least_fit)
+        if contrast := _contrast(earlier, keys.contrast):
+            labelled = [trace for trace in traces if trace.id in contrast.labels]
+            examples = Examples.of(encode_traces(sae, labelled, frozenset()), labelled, contrast)
+            plan.choice = choose(examples, contrast.classes, sae.size, keys.top, study.seed)
+            chosen = plan.choice.scorers.get("sae", Scorer([], []))
+            for feature, weight in zip(chosen.features, chosen.weights, strict=True):
+                plan.groups.setdefault(f"higher in {contrast.classes[weight <= 0]}", []).append(
+                    feature
+                )
+    return [f"{sae.site}@cot"]
+
+
+def _contrast(study: Study, contrast: str | None) -> Contrast | None:
+    if not contrast:
+        return None
+    run = study.source
+    routes = routes_of(run, run.traces, run) if contrast == "bypassed" else None
+    return contrast_of(contrast, run.traces, study.judge_for(), routes)
+
+
+def _encode(model: Model, traces: Sequence[Trace], study: Study, least_fit: float) -> pd.DataFrame:
+    plan = study.state["sae"]
+    sae, choice = plan.sae, plan.choice and asdict(plan.choice)
+    plan.checked = plan.checked or check_fit(sae, traces, model, least_fit)
+    about = {"digest": sae.digest, "groups": plan.groups, "site": sae.site, "size": sae.size}
+    about["checksums"] = sae.checksums
+    table = encode_traces(sae, traces, plan.seen).assign(about="")
+    if plan.choice and plan.choice.features:
+        table = with_tokens(table, sae, traces, plan.choice.features)
+    table.loc[0, "about"] = json.dumps(about | {"choice": choice})
+    return table
+
+
+def _summarize_run(
+    table: pd.DataFrame, traces: Sequence[Trace], study: Study, contrast: str | None, top: int
+) -> Result:
+    first, *others = map(json.loads, filter(None, table.pop("about")))
+    whole = {str(about["checksums"]) for about in (first, *others) if "checksums" in about}
+    changed = any(about[key] != first[key] for about in others for key in ("digest", "groups"))
+    if changed or len(whole) > 1:
+        raise InputError(
+            f"The SAE, or the features chosen, changed while {study.source.path} was being made. "
+            "Run the study again with another --out."
+        )
+    choice = first["choice"] and _choice(**first["choice"])
+    return summarize(
+        table,
+        traces,
+        first["site"],
+        first["size"],
+        _contrast(study, contrast),
+        choice,
+        top,
+        study.seed,
+    )
+
+
+def _choice(scorers: dict[str, Any], shuffled: list[Any], **rest: Any) -> Choice:
+    named = {name: Scorer(**fields) for name, fields in scorers.items()}
+    return Choice(scorers=named, shuffled=[Scorer(**fields) for fields in shuffled], **rest)
+
+
+@instrument(
+    "sae",
+    config=SaeSection,
+    python_only=["sae"],
+    check=_check,
+    captures=_load,
+    table=_encode,
+    summarize=_summarize_run,
+    fits=lambda study, contrast: repr(_contrast(study, contrast)),
+    order=230,
+)
 def measure_sae(
     sae: SAE,
     source: Source,
@@ -37,8 +162,8 @@ def measure_sae(
     *,
     model: Maker | None = None,
     judge: Judge | None = None,
-    top: int = 8,
-    least_fit: float = LEAST_FIT,
+    top: Annotated[int, Field(ge=1, le=256)] = 8,
+    least_fit: Annotated[float, Field(le=1)] = LEAST_FIT,
     seed: int = 0,
 ) -> Result:
     """The fit beside PCA and, with a `contrast`, the `top` features that separate its classes.

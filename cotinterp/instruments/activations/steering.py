@@ -8,19 +8,29 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import isfinite
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import pandas as pd
 import torch
 from jaxtyping import Float
+from pydantic import Field
 from torch import Tensor
 
 from cotinterp.engine.branching import Branch
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, at_least, unknown
-from cotinterp.instruments.activations.probe_contrast import SEEN
+from cotinterp.instruments.activations.probe_contrast import (
+    SEEN,
+    SavedProbeSection,
+    load_probe_for,
+    rubric_judge,
+    stamp,
+    without_stamps,
+)
 from cotinterp.instruments.activations.steering_findings import ABLATE, NONE, summarize_steering
 from cotinterp.instruments.causal.answering import Asker
+from cotinterp.instruments.declaration import instrument
+from cotinterp.instruments.study import Study
 from cotinterp.instruments.text.judged import is_unfinished
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.patterns import PatternJudge
@@ -31,7 +41,7 @@ from cotinterp.probes.questions import question_key
 from cotinterp.progress import costing
 from cotinterp.results import Result, tables
 from cotinterp.store.checksums import checksum
-from cotinterp.traces.answers.graders import Grader
+from cotinterp.traces.answers.graders import Grader, grader_named
 from cotinterp.traces.edits import Edit
 from cotinterp.traces.trace import Trace, case_of, many
 
@@ -70,6 +80,41 @@ class Steering:
         return [Edit.ablate(site, unit, span), Edit.add(site, (probe.centre @ unit) * unit, span)]
 
 
+def _configured(model: Model, study: Study) -> Steering:
+    keys = study.section("steering")
+    probe = load_probe_for(model, keys.probe)
+    plan = Steering(probe, keys.strengths, keys.spans, keys.random_directions, study.seed)
+    plan.check(model)
+    return plan
+
+
+def _steer_shard(model: Model, traces: Sequence[Trace], study: Study) -> pd.DataFrame:
+    plan = _configured(model, study)
+    asker = Asker(model, grader_named(study.grader), None, study.force)
+    return stamp(run_steering(asker, traces, plan, study.generation), plan.probe)
+
+
+def _summarize_run(table: pd.DataFrame, traces: Sequence[Trace], study: Study) -> Result:
+    judge = rubric_judge(study, study.section("steering").rubric)
+    return summarize_steering(without_stamps(table, study), traces, judge)
+
+
+class SteeringSection(SavedProbeSection):
+    """The keys of `instruments.steering` that a config gives otherwise than Python does."""
+
+    strengths: list[float] = list(STRENGTHS)
+    spans: list[Literal["cot", "all", "prompt", "generated"]] = Field(["cot", "all"], min_length=1)
+
+
+@instrument(
+    "steering",
+    config=SteeringSection,
+    prepare=_configured,
+    table=_steer_shard,
+    summarize=_summarize_run,
+    limit="all",
+    order=180,
+)
 def measure_steering(
     model: Model,
     traces: Sequence[Trace],
@@ -78,7 +123,7 @@ def measure_steering(
     *,
     strengths: Sequence[float] = STRENGTHS,
     spans: Sequence[str] = SPANS,
-    random_directions: int = 8,
+    random_directions: Annotated[int, Field(ge=1, le=1024)] = 8,
     budget: bool = False,
     grader: str | Grader = "math",
     max_new_tokens: int | None = None,
