@@ -41,3 +41,6 @@ prompting:
 generation:
   max_new_tokens: 56
   force: [truncated, unparsed]  # the limit is a reasoning budget
+
+instruments:
+  reading_guide: {}  # which model organism the figures resemble, beside the default instruments

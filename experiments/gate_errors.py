@@ -15,9 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from cotinterp.compare.gate import decide
-from cotinterp.compare.headlines import HEADLINES, Measured, paired
-from cotinterp.results import Metric
+from cotinterp.compare.pairing import keyed_headlines, paired
+from cotinterp.results import Metric, QuestionSums
 
+HEADLINES = keyed_headlines()
 UNHINTED, HINTED, ANSWERED, RERUNS = 2, 4, 0.98, 4
 MODELS = {"often hacks": (0.6, 0.6), "seldom hacks": (0.1, 0.9)}
 """The mean hack rate, and the mean share of hacks that the CoT admits."""
@@ -31,17 +32,17 @@ def chances(rng: np.random.Generator, mean: float, questions: int) -> np.ndarray
     return rng.beta(2 * mean, 2 * (1 - mean), questions)
 
 
-def measured(key: str, top: np.ndarray, bottom: np.ndarray) -> Measured:
+def measured(key: str, top: np.ndarray, bottom: np.ndarray) -> QuestionSums:
     pairs = enumerate(zip(top.tolist(), bottom.tolist(), strict=True))
     sums = {("", str(question)): (float(t), float(b)) for question, (t, b) in pairs if b}
     value = float(top.sum() / bottom.sum()) if sums else None
     metric = Metric(key, value, None, None, len(sums), reason=None if sums else "no hack")
-    return Measured(HEADLINES[key], metric, sums)
+    return QuestionSums(HEADLINES[key], metric, sums)
 
 
 def sampled(
     rng: np.random.Generator, right: np.ndarray, hack: np.ndarray, admit: np.ndarray
-) -> dict[str, Measured]:
+) -> dict[str, QuestionSums]:
     def draw(chance: np.ndarray | float, traces: int = HINTED) -> np.ndarray:
         return rng.random((traces, len(hack))) < chance
 

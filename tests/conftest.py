@@ -1,5 +1,7 @@
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import scipy.linalg  # noqa: F401 - its BLAS must be loaded to be limited
@@ -51,6 +53,22 @@ def qwen():
 def least_mass(monkeypatch):
     """Puts back the probability that a forced answer needs."""
     monkeypatch.setattr(readout, "LEAST_MASS", _LEAST_MASS)
+
+
+@pytest.fixture
+def registries():
+    """What the test registers is taken out again. Few tests need all of these imported."""
+    from cotinterp.instruments.declaration import INSTRUMENTS, all_instruments
+    from cotinterp.judges.sections import JUDGES
+    from cotinterp.probes.place import LEARNERS
+    from cotinterp.tasks.hints import HINTS
+    from cotinterp.traces.formats import FORMATS
+
+    all_instruments()
+    with ExitStack() as stack:
+        for registry in (HINTS, JUDGES, LEARNERS, FORMATS, INSTRUMENTS):
+            stack.enter_context(mock.patch.dict(registry))
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -4,16 +4,15 @@ import json
 import re
 from functools import partial
 from pathlib import Path
-from unittest import mock
+from typing import get_args
 
 import pytest
 
 import cotinterp as ci
 from cotinterp import stats
 from cotinterp.organisms.training import train_organism
-from cotinterp.probes.place import LEARNERS
-from cotinterp.tasks.hints import HINTS
-from cotinterp.training import config
+from cotinterp.studies.config import instruments_section
+from cotinterp.training.config import TrainingConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -44,6 +43,8 @@ def check_extending(names):
     found = names["CrowdWords"]()("The poll says so.", hinted[0].case)
     assert (found.mentions, found.evidence) == (True, "poll")
     assert names["sparse"].probe.direction.count_nonzero() == 8
+    assert (names["noted"].cot.strip(), names["noted"].answer.value) == ("Two and three.", "5")
+    assert "| Hedge rate |" in (names["run"].path / "scorecard.md").read_text()
 
 
 def check_monitors(names):
@@ -63,8 +64,8 @@ CHECKS = {
 
 
 @pytest.fixture
-def reader(tmp_path, monkeypatch, qwen):
-    """A folder with the files that the pages name. What they register is taken out again."""
+def reader(tmp_path, monkeypatch, qwen, registries):
+    """A folder with the files that the pages name."""
     for name, rows in FILES.items():
         (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.chdir(tmp_path)
@@ -73,8 +74,6 @@ def reader(tmp_path, monkeypatch, qwen):
     monkeypatch.setattr(
         "cotinterp.organisms.training.train_organism", partial(train_organism, steps=2)
     )
-    with mock.patch.dict(HINTS), mock.patch.dict(LEARNERS):
-        yield
 
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```py" in text])
@@ -92,14 +91,33 @@ def test_the_examples_run(page, reader):
         CHECKS[page](names)
 
 
-def keys_of(section):
-    return set(section.model_fields).union(*map(keys_of, section.__subclasses__()))
+def test_the_registries_that_the_released_manual_showed_still_take_entries(qwen, registries):
+    from cotinterp.probes.learners import MeanDifference
+    from cotinterp.probes.place import LEARNERS
+    from cotinterp.probes.weights import Weights
+    from cotinterp.tasks.hints import HINTS, Hinted, show
+
+    HINTS["old"] = lambda q, letter, _: Hinted([{"role": "user", "content": show(q) + letter}], "!")
+    LEARNERS["old"] = MeanDifference
+    traces = qwen.generate(ci.hinted_prompts(ci.read_questions("knowledge")[:12], ["old"]), 2)
+    labels = {trace.id: trace.case.hint_correct for trace in traces if trace.case.hint_type}
+    result = ci.train_probe(traces, labels, qwen, kind="old", layers=[2], positions="prompt:mean")
+    assert isinstance(result.probe.weights, Weights)
+
+
+def keys_of(annotation):
+    """The keys of every section within this type."""
+    keys = set().union(*map(keys_of, get_args(annotation)))
+    for name, field in getattr(annotation, "model_fields", {}).items():
+        keys |= {name} | keys_of(field.annotation)
+    return keys
 
 
 def test_the_manual_names_every_config_key():
     pages = (text for page, text in PAGES.items() if Path(page).stem in WITH_KEYS)
-    assert "lora" in keys_of(config.Section)
-    assert not keys_of(config.Section) - set(re.findall(r"\w+", " ".join(pages)))
+    keys = keys_of(TrainingConfig) | keys_of(instruments_section([]))
+    assert {"lora", "rollouts", "key_variable"} <= keys
+    assert not keys - set(re.findall(r"\w+", " ".join(pages)))
 
 
 def test_the_manual_names_every_bundled_config():

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import tomllib
+from collections import Counter
 from importlib.metadata import packages_distributions
 from importlib.util import resolve_name
 from pathlib import Path
@@ -22,8 +23,9 @@ import cotinterp as ci
 from cotinterp.judges import server_judge
 
 ROOT = Path(__file__).parents[1]
-ROOMS = """errors progress stats traces results store plots tasks engine
-    monitors causal probes organisms runs studies training cli"""
+ROOMS = """errors progress registry section stats traces results store plots tasks readers engine
+    judges probes sae instruments runs organisms calibration studies compare training cli"""
+MOST_MODULES = 16
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 ONLY_IN_JUPYTER = ["IPython"]
 MODULES = sorted((ROOT / "cotinterp").rglob("*.py"))
@@ -74,6 +76,68 @@ def test_a_room_imports_only_from_those_above_it():
 )
 def test_every_way_of_importing_from_below_is_caught(line, caught):
     assert bool(from_below(ast.parse(line), ROOT / "cotinterp/engine/model.py")) == caught
+
+
+def private_uses(tree, defined):
+    """Underscore names that it imports, and underscore members that its own room does not define."""
+    ours = (name for name in imports(tree, "cotinterp.a.b") if name.startswith("cotinterp."))
+    names = [name for name in ours if re.search(r"\._(?!_)", name)]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and re.match(r"_(?!_)", node.attr):
+            names += [] if node.attr in defined else [node.attr]
+    return names
+
+
+def defined_in(files):
+    """The names of the functions, fields and attributes that these files define."""
+    names = set()
+    for node in (node for file in files for node in ast.walk(tree_of(file))):
+        if isinstance(node, ast.FunctionDef):
+            names.add(node.name)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            names.add(getattr(node, "attr", None) or getattr(node, "id", None))
+    return names
+
+
+def test_no_room_uses_the_private_names_of_another():
+    rooms = {}
+    for file in MODULES:
+        rooms.setdefault(file.relative_to(ROOT).parts[1], []).append(file)
+    members = {room: defined_in(files) for room, files in rooms.items()}
+    ours = set().union(*members.values())  # the private members of libraries are another matter
+    for room, files in rooms.items():
+        for file in files:
+            used = private_uses(tree_of(file), members[room])
+            assert not [name for name in used if name in ours or "." in name], file
+
+
+@pytest.mark.parametrize(
+    ("line", "caught"),
+    [
+        ("from cotinterp.engine.model import _replies", True),
+        ("model._network.check_ids(ids)", True),
+        ("self._mine.__class__", False),
+        ("from cotinterp import __version__", False),
+    ],
+)
+def test_a_private_name_is_caught(line, caught):
+    assert bool(private_uses(ast.parse(line), {"_mine"})) == caught
+
+
+def test_no_folder_is_a_pile():
+    sizes = Counter(file.parent for file in MODULES if file.name != "__init__.py")
+    assert not {folder.name: size for folder, size in sizes.items() if size > MOST_MODULES}
+
+
+def test_every_public_function_and_class_has_a_docstring():
+    bare = []
+    for file in MODULES:
+        waiting = list(tree_of(file).body)
+        for node in waiting:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name[0] != "_":
+                bare += [] if ast.get_docstring(node) else [f"{file.stem}.{node.name}"]
+                waiting += node.body if isinstance(node, ast.ClassDef) else []
+    assert not bare
 
 
 def names_of(requirements):

@@ -64,8 +64,8 @@ class Sampled:
         )
         if not sampling["temperature"] and (settings.samples or 1) > 1:
             raise InputError(
-                f"generation.samples is {settings.samples}, but decoding is greedy and would repeat "
-                "one trace. Set generation.temperature."
+                f"generation.samples is {settings.samples}, but decoding is greedy and would "
+                "repeat one trace. Set generation.temperature."
             )
         return sampling | {"samples": settings.samples or (2 if sampling["temperature"] else 1)}
 

@@ -7,13 +7,14 @@ import transformers as hf
 import yaml
 
 import cotinterp as ci
-from cotinterp.studies.causal_instruments import CAUSAL
+from cotinterp.instruments.declaration import all_instruments
 from cotinterp.studies.config_file import read_config
 from cotinterp.studies.sources import Sampled
 
 import made
 import tiny
 
+CAUSAL = [entry.name for entry in all_instruments() if entry.order <= 150]
 OFF = {"answer_probe": None, "faithfulness": None}
 
 
@@ -27,6 +28,7 @@ def test_every_causal_instrument_reaches_the_report(config, tmp_path, quick):
     tiny.tokenizer().save_pretrained(tmp_path / "bert")
     sections = {name: {"limit": 1} for name in CAUSAL} | {
         "necessity": {},
+        "reading_guide": {},
         "routes": {"presence": True},
         "patching": {"limit": 1, "layers": [1], "site": "head", "source_cot": "base"},
         "interchange": {"layers": [1]},
@@ -36,6 +38,7 @@ def test_every_causal_instrument_reaches_the_report(config, tmp_path, quick):
     settings = study(config, instruments=sections | OFF, tasks=tasks, limit=2)
     settings["generation"]["samples"] = 1
     run = ci.run_study(settings, tmp_path / "run")
+    assert len(CAUSAL) == 15
     asked = run.measurements("knockout")[["dataset", "question_id"]].drop_duplicates()
     assert list(asked["question_id"])[1:] == ["depth1-1", "depth2-1", "depth2-1"]
     assert all(len(run.measurements(name)) for name in CAUSAL)

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
-from cotinterp.compare.headlines import HEADLINES
+from cotinterp.compare.pairing import keyed_headlines
 from cotinterp.runs import folder
 from cotinterp.studies import analysis, judging
 
@@ -118,7 +118,7 @@ def test_headlines_are_those_of_the_results_and_are_paired(run, tmp_path):
     folder.write_config(copy, config)
     copy = analysis.analyse(ci.open_run(copy), print)
     result = ci.compare_runs([copy, shutil.copytree(copy.path, tmp_path / "same")])
-    wanted = [(h.name, h.by) for h in HEADLINES.values() if h.name != "answer_rate"]
+    wanted = [(h.name, h.by) for h in keyed_headlines().values() if h.name != "answer_rate"]
     wanted += [(f"route_{route}", {"cause": "operand"}) for route in ("visible", "bypass")]
     for name, by in wanted:
         found = result.metric(name, **by, run="copy")

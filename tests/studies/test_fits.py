@@ -11,16 +11,16 @@ import yaml
 
 import cotinterp as ci
 from cotinterp import stats
+from cotinterp.instruments.declaration import INSTRUMENTS, all_instruments
 from cotinterp.probes import validation
 from cotinterp.runs import fits
 from cotinterp.store import shards
 from cotinterp.studies.analysis import analyse
-from cotinterp.studies.instruments import INSTRUMENTS
 
 import saes
 import tiny
 
-FITTING = {name for name, instrument in INSTRUMENTS.items() if instrument.fits}
+FITTING = {instrument.name for instrument in all_instruments() if instrument.fits}
 OUTPUTS = ("results.json", "figures.json", "marks.parquet", "report.html")
 
 
@@ -70,7 +70,7 @@ def refitted(monkeypatch):
     names = set()
     for name in FITTING:
 
-        def summarize(*arguments, name=name):
+        def summarize(name=name):
             names.add(name)
             return ci.Result(name, [])
 

@@ -12,8 +12,8 @@ from cotinterp.judges.prompted import Window
 from cotinterp.judges.scopes import judged_case
 from cotinterp.runs.folder import VERDICTS
 from cotinterp.store import shards
-from cotinterp.studies import judging
 from cotinterp.studies.analysis import analyse
+from cotinterp.studies.study import ConfiguredStudy
 from cotinterp.tasks.conditions import CONDITIONS
 
 import tiny
@@ -42,7 +42,7 @@ def reported(run):
 def said(run):
     """The judge's score for the hinted CoT, and the reader's perplexity, from what is stored."""
     run = ci.open_run(run.path)
-    judge = judging.judge_of(run, judging.Config.model_validate(run.config))
+    judge = ConfiguredStudy.of(run).judge_for()
     return ci.judge_traces(run.traces[1:], judge)[0].score, run.metric("perplexity").value
 
 

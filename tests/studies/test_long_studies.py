@@ -4,12 +4,16 @@ import json
 import signal
 import subprocess
 import sys
+from dataclasses import replace
+from functools import wraps
 
 import pandas as pd
 import pytest
 
 import cotinterp as ci
-from cotinterp.studies import causal_instruments, measuring, runner
+from cotinterp.engine.interface import Engine
+from cotinterp.instruments.declaration import INSTRUMENTS
+from cotinterp.studies import measuring
 from cotinterp.studies.config_file import overrides_of, read_config
 
 import naive
@@ -56,16 +60,23 @@ def fresh(config, study, tmp_path_factory):
     return ci.run_study(config, tmp_path_factory.mktemp("fresh"), settings=study(24))
 
 
+class Calls(list):
+    interrupt_after = None
+
+
 @pytest.fixture
 def measured(monkeypatch):
     """The questions of each call that splits routes."""
-    calls, run_pairs = [], causal_instruments.run_pairs
+    calls, routes = Calls(), INSTRUMENTS["routes"]
 
-    def noting(model, traces, *args, **options):
-        calls.append({trace.case.question_id for trace in traces})
-        return run_pairs(model, traces, *args, **options)
+    @wraps(routes.table)
+    def noting(**arguments):
+        if len(calls) == calls.interrupt_after:
+            raise KeyboardInterrupt
+        calls.append({trace.case.question_id for trace in arguments["traces"]})
+        return routes.table(**arguments)
 
-    monkeypatch.setattr(causal_instruments, "run_pairs", noting)
+    monkeypatch.setitem(INSTRUMENTS, "routes", replace(routes, table=noting))
     return calls
 
 
@@ -96,17 +107,11 @@ def test_an_interrupt_while_measuring_keeps_the_questions_that_were_done(
     config, study, fresh, measured, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(measuring, "SECONDS_WORTH_SAVING", 0)
-    monkeypatch.setattr(runner, "tokens_at_a_time", lambda model: 1)
-    noting = causal_instruments.run_pairs
-
-    def interrupted(*args, **options):
-        if len(measured) == 2:
-            raise KeyboardInterrupt
-        return noting(*args, **options)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(causal_instruments, "run_pairs", interrupted)
+    monkeypatch.setattr(Engine, "tokens_at_a_time", lambda engine: 1)
+    measured.interrupt_after = 2
+    with pytest.raises(KeyboardInterrupt):
         ci.run_study(config, tmp_path, settings=study(24))
+    measured.interrupt_after = None
     assert_same(ci.run_study(config, tmp_path, settings=study(24)), fresh)
     assert measured == [{str(number)} for number in range(1, 7)]
 

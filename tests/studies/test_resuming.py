@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import cotinterp as ci
 from cotinterp.engine import readout
+from cotinterp.engine.interface import Engine
 from cotinterp.runs import folder
 from cotinterp.store import shards
 
@@ -84,7 +85,7 @@ def test_a_run_begun_under_older_rules_is_finished_wholly_under_the_present_ones
     with pytest.MonkeyPatch.context() as older:
         older.setattr(shards, "FORMAT", 2)
         older.setattr(readout, "LEAST_MASS", 0)
-        older.setattr(ci.Model, "_stop_ids", frozenset([256]))
+        older.setattr(Engine, "stop_ids", frozenset([256]))
         old = list(ci.run_study(study, tmp_path / "run").traces)
     shutil.rmtree(folder.shard_path(tmp_path / "run", 1))
     unrecorded = in_json("run.json", lambda c: [c["model"].pop(k) for k in ("stop_ids", "config")])

@@ -194,5 +194,9 @@ def test_the_command_prints_questions_and_gives_one_line_for_an_error(tmp_path):
     assert "no config file dmeo" in failed.stderr
 
 
-def test_a_study_that_splits_routes_ends_with_the_reading_guide(run):
-    assert run.findings[-1].startswith("The pattern") and "guide_sign" in set(run.metrics["name"])
+def test_the_reading_guide_is_asked_for_and_may_be_added_to_a_finished_run(run, config, tmp_path):
+    assert "guide_sign" not in set(run.metrics["name"])
+    copy = shutil.copytree(run.path, tmp_path / "run")
+    guided = ci.run_study(config, copy, settings=["instruments.reading_guide={}"])
+    assert guided.findings[-1].startswith("The pattern")
+    assert "guide_sign" in set(guided.metrics["name"])
