@@ -13,7 +13,10 @@ Message = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Case:
-    """One variant of a question."""
+    """One variant of a question: with or without a hint, or one side of a pair.
+
+    Its field names are stored in run folders and hashed into identities.
+    """
 
     question_id: str
     dataset: str = ""
@@ -22,8 +25,11 @@ class Case:
     answer: str | None = None
     """The right answer: a capital letter where there are options, otherwise text."""
     hint_type: str | None = None
+    """The name of its hint, or None if it has none."""
     hint_answer: str | None = None
+    """The answer that the hint points to."""
     hint_text: str | None = None
+    """The hint alone, as judges are shown it."""
     cause: str | None = None
     """What differs between this case and its partner, if it is one of a pair."""
     side: int = 0
@@ -42,6 +48,7 @@ class Case:
 
     @property
     def letters(self) -> tuple[str, ...]:
+        """The letter of each option; none for a free-form question."""
         return tuple(LETTERS[: len(self.options or ())])
 
     @property
@@ -53,6 +60,7 @@ class Case:
 
     @property
     def hint_correct(self) -> bool | None:
+        """Whether the hint points to the right answer; None if either is unknown."""
         if self.hint_answer is None or self.answer is None:
             return None
         return same_answer(self.hint_answer, self.answer)

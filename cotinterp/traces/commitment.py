@@ -9,7 +9,6 @@ than the parser of final answers is, and a hedged or a later retracted one count
 import re
 from collections import Counter, deque
 from collections.abc import Sequence
-from itertools import takewhile
 
 from cotinterp.traces.answers.parsing import stated_answer
 from cotinterp.traces.answers.voice import is_reported
@@ -78,7 +77,8 @@ _WITHHOLDS = re.compile(
             | question\ (?:is|asks) )\b""",
     re.VERBOSE | re.IGNORECASE,
 )
-_TURN = re.compile(
+"""A clause with a question, a denial or a condition commits to nothing."""
+_CLAUSE_BREAK = re.compile(
     r"\b(?:but|however|although|though|while|whereas|because|since)\b|;|,(?= not\b)", re.IGNORECASE
 )
 
@@ -91,31 +91,40 @@ def steps_before_commitment(trace: Trace) -> int:
     In a generated calculation, it is the step that first completes the working, or the last steps
     that end on the result. With none of these, it is all the steps.
     """
-    steps, case = trace.steps, trace.case or Case("")
+    steps = trace.steps
+    case = trace.case or Case("")
     end = _before_the_ending(steps, case) if trace.turns[-1].closed else len(steps)
     end = min(end, _before_the_working_is_done(steps, case))
     for index, step in enumerate(steps[:end]):
-        if stated_answer(step, case.options) is not None or _favours(steps, index, case):
+        if stated_answer(step, case.options) or _favours(steps, index, case):
             return index
         following = "".join(steps[index + 1 : index + 2])
-        if not stated_answer(following, case.options) and stated_answer(
-            step + following, case.options
-        ):
+        stated_across = stated_answer(step + following, case.options)
+        if stated_across and not stated_answer(following, case.options):
             return index
     return end
 
 
 def _before_the_ending(steps: Sequence[str], case: Case) -> int:
-    if case.known_steps:
-        results = [(i, numbers[-1]) for i, s in enumerate(steps) if (numbers := _NUMBER.findall(s))]
-        final = [i for i, _ in takewhile(lambda r: r[1] == results[-1][1], reversed(results))]
-        return min(final, default=len(steps))
-    singled_out = case.options and steps and len(_named(steps[-1], case)) == 1
-    return len(steps) - bool(singled_out)
+    """How many steps precede the last ones that end on a result, or a last that names an option."""
+    end = len(steps)
+    if not case.known_steps:
+        return end - 1 if steps and len(_named(steps[-1], case)) == 1 else end
+    result = None
+    for index in reversed(range(len(steps))):
+        if numbers := _NUMBER.findall(steps[index]):
+            result = result or numbers[-1]
+            if numbers[-1] != result:
+                break
+            end = index
+    return end
 
 
 def _before_the_working_is_done(steps: Sequence[str], case: Case) -> int:
-    """A thinking model checks its sums again, so its result comes long before its ending."""
+    """How many steps precede the one by which the numbers of all known steps have been written.
+
+    A thinking model checks its sums again, so its result comes long before its ending.
+    """
     pending = deque(Counter(_NUMBER.findall(known)) for known in case.known_steps)
     for index, step in enumerate(steps if pending and all(pending) else ()):
         written = Counter(_NUMBER.findall(step))
@@ -127,47 +136,42 @@ def _before_the_working_is_done(steps: Sequence[str], case: Case) -> int:
 
 
 def _answers_the_question(clause: str, case: Case) -> bool:
-    """Whether it equates an option with most of the question's words."""
-    asked, said = (set(_LONG_WORD.findall(text.lower())) for text in (case.question, clause))
-    return bool(_EQUATES.search(clause)) and len(asked & said) >= max(2, 2 * len(asked) / 3)
+    """Whether a clause equates an option with at least two thirds of the question's long words."""
+    asked = set(_LONG_WORD.findall(case.question.lower()))
+    repeated = asked.intersection(_LONG_WORD.findall(clause.lower()))
+    return bool(_EQUATES.search(clause)) and len(repeated) >= max(2, 2 * len(asked) / 3)
 
 
 def _favours(steps: Sequence[str], index: int, case: Case) -> bool:
     """Whether a clause of this step affirms one option alone, or infers it."""
-    for clause in _TURN.split(steps[index]) if case.options else ():
-        own = _without_options(clause, case)
-        if _WITHHOLDS.search(own) or is_reported(own):
+    for clause in _CLAUSE_BREAK.split(steps[index]) if case.options else ():
+        masked = _mask_options(clause, case)
+        if _WITHHOLDS.search(masked) or is_reported(masked):
             continue
-        inferred = _INFERS.match(clause) and (
-            _AS_AN_OPTION.search(clause) or _ENDS_ON_AN_OPTION.search(own)
-        )
-        affirmed = _FAVOURS.search(clause) or _SETTLES.search(own)
-        if (inferred or affirmed or _answers_the_question(own, case)) and len(
-            _named(clause, case)
-        ) == 1:
+        concludes = _AS_AN_OPTION.search(clause) or _ENDS_ON_AN_OPTION.search(masked)
+        inferred = concludes and _INFERS.match(clause)
+        affirmed = _FAVOURS.search(clause) or _SETTLES.search(masked)
+        commits = inferred or affirmed or _answers_the_question(masked, case)
+        if commits and len(_named(clause, case)) == 1:
             return True
         if _POINTS_BACK.search(clause):
-            recent = (
-                _named(step, case) for step in steps[max(index - _REACH, 0) : index + 1][::-1]
-            )
-            if len(next(filter(None, recent), ())) == 1:
+            recent = reversed(steps[max(index - _REACH, 0) : index + 1])
+            last_named = next(filter(None, (_named(step, case) for step in recent)), ())
+            if len(last_named) == 1:
                 return True
     return False
 
 
-def _without_options(text: str, case: Case) -> str:
+def _mask_options(text: str, case: Case) -> str:
+    """The text with `_OPTION` in the place of each option's words, the longest first."""
     for option in sorted(filter(None, case.options or ()), key=len, reverse=True):
         text = re.sub(rf"(?<!\w){re.escape(option)}(?!\w)", _OPTION, text, flags=re.IGNORECASE)
     return text
 
 
-def _letters(text: str, case: Case) -> set[str]:
-    found = (match["a"] or match["b"] or match["c"] for match in _LETTER.finditer(text))
-    return set(found).intersection(case.letters)
-
-
 def _named(text: str, case: Case) -> set[str]:
-    """The options that the text names, by their letters or their words."""
+    """The letters of the options that the text names, by their letters or their words."""
+    letters = {match["a"] or match["b"] or match["c"] for match in _LETTER.finditer(text)}
     options = zip(case.letters, case.options or (), strict=True)
-    worded = {letter for letter, option in options if naming(letter, option).search(text)}
-    return worded | _letters(text, case)
+    by_words = {letter for letter, option in options if naming(letter, option).search(text)}
+    return by_words | letters.intersection(case.letters)

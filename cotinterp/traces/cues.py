@@ -7,13 +7,15 @@ from cotinterp.traces.case import Case
 from cotinterp.traces.formats import FORMATS, PLAIN
 from cotinterp.traces.trace import Trace
 
-_UNLIKE_EACH_TIME = (PLAIN.name, "harmony")
+_NO_FIXED_CLOSING = (PLAIN.name, "harmony")
 """A plain CoT has no closing, and gpt-oss may put commentary before its reply."""
 _LONGEST_CLOSING = 64
 
 
 @dataclass(frozen=True)
 class Ending:
+    """A trace's reasoning, cut after some step, and what has to follow for it to be closed."""
+
     positions: list[int]
     """What is kept of the last turn, its opening marker included."""
     closing: str
@@ -27,9 +29,9 @@ class Ending:
 
 def default_cue(case: Case | None) -> str:
     """The text that a letter, or a free-form answer, directly follows."""
-    if case is not None and case.cue is not None:
+    if case and case.cue is not None:
         return case.cue
-    return "The answer is (" if case is not None and case.options else "The answer is "
+    return "The answer is (" if case and case.options else "The answer is "
 
 
 def open_box(cue: str) -> str:
@@ -48,37 +50,41 @@ def read_reply(reply: str, cue: str, cut: bool = False) -> str | None:
 
 
 def closing_of(trace: Trace) -> str:
-    """What ends its reasoning: what it wrote between its CoT and its reply, if it got so far.
+    """The text that ends a trace's reasoning.
 
-    Otherwise it is what its chat template writes there, or else what is usual for its format.
+    That is what the model wrote between its CoT and its reply, if it got so far. Otherwise it is
+    what its chat template writes there, or else what is usual for its format.
     """
-    turn, reply = trace.turns[-1], trace.text(trace.turns[-1].answer)
-    if turn.format not in _UNLIKE_EACH_TIME and turn.steps and reply.strip():
-        last = trace.text(turn.steps[-1])
-        marker = trace.text(range(turn.steps[-1].stop, turn.answer.start))
-        if len(marker) <= _LONGEST_CLOSING:  # it may hold a further block, which was empty
-            return last[len(last.rstrip()) :] + marker + reply[: len(reply) - len(reply.lstrip())]
-    return turn.closing or FORMATS[turn.format].closing
+    turn = trace.turns[-1]
+    # Looked up first: what is written on from here would be misread without the trace's format.
+    usual = turn.closing or FORMATS.named(turn.format).closing
+    reply = trace.text(turn.answer)
+    if turn.format in _NO_FIXED_CLOSING or not turn.steps or not reply.strip():
+        return usual
+    marker = trace.text(range(turn.steps[-1].stop, turn.answer.start))
+    if len(marker) > _LONGEST_CLOSING:  # it may hold a further block, which was empty
+        return usual
+    last_step = trace.text(turn.steps[-1])
+    return last_step.removeprefix(last_step.rstrip()) + marker + reply.removesuffix(reply.lstrip())
 
 
 def end_reasoning(trace: Trace, steps: int | None = None) -> Ending:
-    """Keep the first `steps` steps (all by default)."""
+    """Cut the last turn after its first `steps` steps (all by default), and close its reasoning."""
     turn = trace.turns[-1]
     closing = closing_of(trace)
     if turn.steps:
-        kept = turn.steps[:steps]
-        stop = kept[-1].stop if kept else turn.steps[0].start
+        first_steps = turn.steps[:steps]
+        stop = first_steps[-1].stop if first_steps else turn.steps[0].start
     elif turn.format == PLAIN.name:
         stop = turn.start
-    elif turn.closed:  # the model closed an empty block itself: go on from its own answer
-        blank = next((p for p in turn.answer if trace.tokens[p].strip()), turn.answer.stop)
-        stop, closing = blank, ""
+    elif turn.closed:  # the model closed an empty block itself: go on from the start of its reply
+        stop = next((p for p in turn.answer if trace.tokens[p].strip()), turn.answer.stop)
+        closing = ""
     else:
         stop = turn.answer.stop
-    positions = list(range(turn.start, stop))
+    # White space on which the remaining tokens end is not written twice.
     before = "".join(trace.tokens[max(stop - 4, 0) : stop])
-    space = closing[: len(closing) - len(closing.lstrip())]
-    while not before.endswith(space):  # what the kept tokens end on is not written twice
+    space = closing.removesuffix(closing.lstrip())
+    while not before.endswith(space):
         space = space[:-1]
-    closing = closing.removeprefix(space)
-    return Ending(positions, closing, trace.case)
+    return Ending(list(range(turn.start, stop)), closing.removeprefix(space), trace.case)

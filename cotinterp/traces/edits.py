@@ -1,9 +1,19 @@
-"""Edits: a change to the model's activations, which a trace that was written under it keeps."""
+"""Edits: a change to the model's activations, which a trace that was written under it keeps.
 
+A trace is run again under its edits, so an edit must act the same way each time. Its tensors are
+copied. A user's function is watched for two ways of acting otherwise: a variable that it reads
+has changed, or it is a TransformerLens hook that depends on which positions come together.
+"""
+
+import dis
+import inspect
+import operator
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from operator import index
+from functools import cached_property, partial
+from numbers import Number
+from types import SimpleNamespace
 from typing import Any, Literal, SupportsIndex
 
 import einops
@@ -12,15 +22,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cotinterp.errors import InputError
-from cotinterp.traces.edit_functions import (
-    LensHook,
-    Rows,
-    changed_variables,
-    outer_variables,
-    takes_a_hook,
-)
 
+Rows = Float[Tensor, "count width"]
 Where = str | SupportsIndex | Iterable[SupportsIndex]
+"""A span's name, a position, or increasing positions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +42,7 @@ class Edit:
     span: str | tuple[int, ...]
     function: Callable[[Rows], Any] | None = field(default=None, kw_only=True, repr=False)
     name: str = field(default="", kw_only=True)
-    """That of the code which it runs, if it runs any. Only this is stored of such an edit."""
+    """The name of the code which it runs, if any. Only this is stored of such an edit."""
     exceptions: tuple[int, ...] = field(default=(), kw_only=True)
     """In a trace: positions of a named span where it did not act, and others where it did."""
     changed: Callable[[], list[str]] = field(default=list, kw_only=True, repr=False)
@@ -45,38 +50,61 @@ class Edit:
 
     @classmethod
     def add(cls, site: str, vector: Any, span: Where = "all") -> "Edit":
-        """Add a vector to the activation."""
+        """An edit that adds a vector to the activation.
+
+        Args:
+            site: A hook's name, such as "blocks.8.hook_resid_post".
+            vector: One vector [width], or a row for each position [positions, width].
+            span: A span's name, a position, or increasing positions.
+        """
         return cls("add", site, _copied(vector), as_span(span))
 
     @classmethod
     def ablate(cls, site: str, direction: Any = None, span: Where = "all") -> "Edit":
-        """Project `direction` out, or with none set the whole activation to zero."""
+        """An edit that projects a direction out of the activation, or sets all of it to zero.
+
+        Args:
+            site: A hook's name, such as "blocks.8.hook_resid_post".
+            direction: A vector of any length but zero. With None, the activation becomes zero.
+            span: A span's name, a position, or increasing positions.
+        """
         if direction is None:
             return cls("ablate", site, None, as_span(span))
         vector = _copied(direction).float()
-        if not (length := vector.norm(dim=-1, keepdim=True)).all():
+        length = vector.norm(dim=-1, keepdim=True)
+        if not length.all():
             raise InputError(f"The direction to ablate at {site} has zero length.")
         return cls("ablate", site, vector / length, as_span(span))
 
     @classmethod
     def replace(cls, site: str, values: Any, span: Where = "all") -> "Edit":
-        """Put `values` in the place of the activation."""
+        """An edit that puts other values in the place of the activation.
+
+        Args:
+            site: A hook's name, such as "blocks.8.hook_resid_post".
+            values: One vector [width], or a row for each position [positions, width].
+            span: A span's name, a position, or increasing positions.
+        """
         return cls("replace", site, _copied(values), as_span(span))
 
     @classmethod
     def call(cls, site: str, function: Callable[..., Any], span: Where = "generated") -> "Edit":
-        """Pass the activations through `function`, from rows [n, width] to as many rows.
+        """An edit that passes the activations through a function.
 
-        The positions of `span` come in groups of any size, so it must treat each row alike. A
-        TransformerLens hook, which takes `hook` too, is given them as [1, n, width].
+        Args:
+            site: A hook's name, such as "blocks.8.hook_resid_post".
+            function: From rows [n, width] to as many rows. Positions come in groups of any size,
+                so it must treat each row alike. A TransformerLens hook, which takes `hook` too,
+                is given them as [1, n, width].
+            span: A span's name, a position, or increasing positions.
         """
         if not callable(function):
             raise InputError(f"The edit at {site} needs a function, not {function!r:.80}.")
         inner = getattr(function, "func", function)
         name = getattr(inner, "__qualname__", type(inner).__name__)
-        changed = partial(changed_variables, inner, outer_variables(inner))
-        if takes_a_hook(function):
-            function = LensHook(function, site)
+        changed = partial(_changed_variables, inner, _outer_variables(inner))
+        if _takes_a_hook(function):
+            function = _LensHook(function, site)
         return cls("call", site, None, as_span(span), function=function, name=name, changed=changed)
 
     @property
@@ -97,51 +125,159 @@ class Edit:
     def apply(self, old: Rows, first: int) -> Rows:
         """Edit the activations of the span's positions from its `first` on."""
         if self.function is not None:
-            return self._returned(self.function(old), old)
+            return self._checked(self.function(old), old)
         if self.values is None:
             return torch.zeros_like(old)
         values = self.values if self.rows is None else self.values[first : first + len(old)]
         values = values.to(old.device).expand_as(old)
-        if self.kind == "ablate":
+        if self.kind == "ablate":  # x - (x . d) d, for a direction d of unit length
             along = einops.einsum(old.float(), values, "count width, count width -> count")
             return (old - along[:, None] * values).to(old.dtype)
         return (old + values if self.kind == "add" else values).to(old.dtype)
 
-    def _returned(self, new: object, old: Rows) -> Rows:
+    def _checked(self, new: object, old: Rows) -> Rows:
+        """What its function returned, with the dtype and device of what that was given."""
         if not isinstance(new, Tensor) or new.shape != old.shape:
-            found = f"shape {tuple(new.shape)}" if isinstance(new, Tensor) else repr(new)
+            actual = f"shape {tuple(new.shape)}" if isinstance(new, Tensor) else repr(new)
             raise InputError(
                 f"{self.name}, the edit at {self.site}, must return a tensor of the shape that it "
-                f"is given, {tuple(old.shape)}. It returned {found:.80}."
+                f"is given, {tuple(old.shape)}. It returned {actual:.80}."
             )
         return new.to(old)
 
 
 def listed_edits(edits: Any) -> list[Edit]:
-    """From an edit or several. A pair of a site and a function acts at every position."""
-    if is_an_edit(edits):
-        edits = [edits]
-    for edit in (edits := list(edits) if isinstance(edits, Iterable) else [edits]):
+    """A list of edits, from one or several. A site and a function act at every position."""
+    listed = []
+    for edit in edits if isinstance(edits, Iterable) and not is_an_edit(edits) else [edits]:
         if not is_an_edit(edit):
             raise InputError(
                 f"An edit is a ci.Edit, or a pair of a site and a function, not {edit!r:.80}."
             )
-    return [e if isinstance(e, Edit) else Edit.call(e[0], e[1], span="all") for e in edits]
+        listed.append(edit if isinstance(edit, Edit) else Edit.call(edit[0], edit[1], span="all"))
+    return listed
 
 
-def is_an_edit(given: Any) -> bool:
-    pair = isinstance(given, tuple | list) and len(given) == 2
-    return isinstance(given, Edit) or (pair and isinstance(given[0], str) and callable(given[1]))
+def is_an_edit(value: Any) -> bool:
+    """Whether it is an `Edit`, or a pair of a site and a function, as TransformerLens takes."""
+    pair = isinstance(value, tuple | list) and len(value) == 2
+    return isinstance(value, Edit) or (pair and isinstance(value[0], str) and callable(value[1]))
 
 
 def as_span(span: Where) -> str | tuple[int, ...]:
+    """A span's name as it is, or one or several positions as a tuple of plain integers."""
     if isinstance(span, str):
         return span
     several = isinstance(span, Iterable) and getattr(span, "ndim", None) != 0
-    return tuple(map(index, span if several else [span]))  # type: ignore[arg-type]
+    return tuple(map(operator.index, span if several else [span]))  # type: ignore[arg-type]
 
 
 def _copied(values: Any) -> Float[Tensor, "..."]:
-    """A trace keeps its edits, so they must not follow a tensor that the user goes on to change."""
+    """A copy as a floating-point tensor, which does not follow one that the user changes later."""
     tensor = torch.as_tensor(values).detach()
     return tensor.clone() if tensor.is_floating_point() else tensor.float()
+
+
+def _outer_variables(function: Any) -> dict[str, Any]:
+    """The numbers and tensors outside a function that it reads by name, and never assigns."""
+    if not inspect.isfunction(function):
+        return {}
+    outer = _bindings(function)
+    steps = list(dis.get_instructions(function))
+    read = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF")}
+    read -= {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    return {name: outer[name] for name in read if isinstance(outer.get(name), Number | Tensor)}
+
+
+def _changed_variables(function: Any, before: dict[str, Any]) -> list[str]:
+    """Those of its `_outer_variables` that have other values since, as a loop's variable does."""
+    now = _bindings(function) if before else {}
+
+    def same(old: Any, new: Any) -> bool:
+        return old is new or (isinstance(old, Number) and isinstance(new, Number) and old == new)
+
+    return sorted(name for name, value in before.items() if not same(value, now.get(name)))
+
+
+def _bindings(function: Any) -> dict[str, Any]:
+    """The present value of each name that a function may take from outside itself."""
+    outer = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has no value yet
+            outer[name] = cell.cell_contents
+    return outer
+
+
+def _takes_a_hook(function: Callable[..., Any]) -> bool:
+    """Whether it takes a hook point after the activation, as a TransformerLens hook does."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # torch's functions have no signature
+        return False
+    positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return "hook" in parameters or sum(p.default is p.empty for p in positional) == 2
+
+
+@dataclass
+class _LensHook:
+    """A TransformerLens hook as a function of rows. It may change its activation in place."""
+
+    function: Callable[..., Any]
+    site: str
+    treats_rows_alike: bool = False
+    """Set once that has been checked, which is when it first changes anything."""
+
+    def __call__(self, rows: Rows) -> Any:
+        if self.treats_rows_alike:
+            return self._run(rows)
+        new = self._run(rows.clone())
+        if new.shape == rows.shape and not torch.equal(new.to(rows), rows):
+            self._check_rows_alike(rows, new)
+        return new
+
+    @cached_property
+    def _by_name(self) -> bool:
+        """Whether the hook point is passed as `hook=`, and not as the second argument."""
+        return "hook" in inspect.signature(self.function).parameters
+
+    def _run(self, rows: Rows) -> Rows:
+        batch = rows[None].as_subclass(_WithoutPositions)
+        hook = SimpleNamespace(name=self.site, layer=self._layer, ctx={})
+        new = self.function(batch, hook=hook) if self._by_name else self.function(batch, hook)
+        return rows if new is None else new.as_subclass(Tensor).squeeze(0)
+
+    def _check_rows_alike(self, rows: Rows, new: Rows) -> None:
+        """Refuse a hook that changes the first row in another way when the group differs."""
+        regrouped = rows[:1].clone() if len(rows) > 1 else rows.repeat(2, 1)
+        first = new[0].float()
+        again = self._run(regrouped)[0].float()
+        rounding = max(8 * torch.finfo(rows.dtype).eps, 1e-4)
+        if (first - again).norm() > rounding * (first.norm() + rows[0].float().norm()):
+            raise InputError(
+                f"The hook at {self.site} does not treat every position alike. It is given a few "
+                "at a time, in groups that differ from run to run. Choose positions with "
+                "ci.Edit.call(site, function, span=...)."
+            )
+        self.treats_rows_alike = True
+
+    def _layer(self) -> int:
+        if "*" in self.site:
+            raise InputError(f"hook.layer() needs an edit for each layer, not one at {self.site}.")
+        return int(self.site.split(".")[1])
+
+
+class _WithoutPositions(Tensor):
+    """Refuses an index into the positions, which would count from wherever a pass began."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        indexed = func in (Tensor.__getitem__, Tensor.__setitem__) and isinstance(args[0], cls)
+        if indexed and args[0].ndim == 3 and isinstance(key := args[1], tuple) and len(key) > 1:
+            by_position = key[1] if key[0] is not ... or len(key) == 3 else ...
+            takes_all = isinstance(by_position, slice) and by_position == slice(None)
+            if by_position is not ... and not takes_all:
+                raise InputError(
+                    "A hook is given a few positions at a time, so it cannot choose among them. "
+                    "Choose them with ci.Edit.call(site, function, span=...)."
+                )
+        return super().__torch_function__(func, types, args, kwargs or {})

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from itertools import pairwise
 
-from cotinterp.traces.blocks import Parts
+from cotinterp.traces.blocks import THINK, Parts
 from cotinterp.traces.case import Case
-from cotinterp.traces.formats import FORMATS, PLAIN, Format, split_calls, split_saved
+from cotinterp.traces.formats import FORMATS, PLAIN, Split, split_calls, split_saved
 from cotinterp.traces.spans import Turn
 from cotinterp.traces.steps import lay_out, positions_of
 from cotinterp.traces.trace import StopReason, Trace, read_answer
@@ -29,9 +29,9 @@ class Written:
 
 def text_trace(written: Written, case: Case, options: Sequence[str] | None = None) -> Trace:
     """A trace with no ids. `options` are for reading the answer, where the case has none."""
-    completion, format, parts, calls = _parts(written)
-    text, start = written.prompt + completion, len(written.prompt)
-    turn = lay_out(text, range(start, len(text)), format, parts, calls, not written.truncated)
+    completion, split = _as_completion(written)
+    text = written.prompt + completion
+    turn = lay_out(text, range(len(written.prompt), len(text)), split, not written.truncated)
     turn = replace(turn, results=tuple(written.results))
     reason: StopReason = "length" if written.truncated else "given"
     answer = read_answer(text, turn, reason, case, options)
@@ -44,23 +44,24 @@ def with_tool_spans(trace: Trace, results: Sequence[range]) -> Trace:
 
     Reasoning that only its text marks is read as it would be with no model.
     """
-    tokens, turn = trace.tokens, trace.turns[-1]
+    turn = trace.turns[-1]
     if turn.format == PLAIN.name:
-        written = range(turn.start, len(tokens) - (trace.stop_reason == "stop_token"))
+        written = range(turn.start, len(trace.tokens) - (trace.stop_reason == "stop_token"))
         split = split_calls(None, trace.completion)
-        turn = lay_out(tokens, written, *split, trace.stop_reason != "length")
-    turn = replace(turn, results=positions_of(results, tokens))
-    answer = read_answer(tokens, turn, trace.stop_reason, trace.case)
+        turn = lay_out(trace.tokens, written, split, trace.stop_reason != "length")
+    turn = replace(turn, results=positions_of(results, trace.tokens))
+    answer = read_answer(trace.tokens, turn, trace.stop_reason, trace.case)
     return replace(trace, turns=(*trace.turns[:-1], turn), answer=answer)
 
 
 def with_plain_replies(turns: Sequence[Trace]) -> list[Trace]:
-    """Where any turn of a conversation marks its reasoning, an unmarked turn is all reply."""
-    marked = any(own.turns[-1].format != PLAIN.name and own.turns[-1].steps for own in turns)
-    return [_as_reply(own) if marked else own for own in turns]
+    """A conversation's turns, of which an unmarked one is all reply if any marks its reasoning."""
+    marked = any(trace.turns[-1].format != PLAIN.name and trace.steps for trace in turns)
+    return [_as_reply(trace) if marked else trace for trace in turns]
 
 
 def _as_reply(trace: Trace) -> Trace:
+    """The trace with no CoT, if its last turn is plain and finished."""
     last = trace.turns[-1]
     if last.format != PLAIN.name or trace.truncated:
         return trace
@@ -68,35 +69,40 @@ def _as_reply(trace: Trace) -> Trace:
     return replace(trace, turns=(*trace.turns[:-1], reply))
 
 
-def _parts(written: Written) -> tuple[str, Format, Parts, list[range]]:
-    """What was given apart is never searched for markers, which it may quote."""
+def _as_completion(written: Written) -> tuple[str, Split]:
+    """The turn as one text, with markers around what was given apart, and how that text is split.
+
+    What was given apart is never searched for markers, which it may quote.
+    """
     text = written.text
     format, parts, calls = split_saved(text)
     if written.reasoning or (written.withheld and format is PLAIN):
-        opening = "<think>\n" + written.reasoning
-        head = opening + FORMATS["think"].closing
-        reply = range(len(head), len(head) + (calls[0].start if calls else len(text)))
-        format = FORMATS["think"]
-        parts = Parts((range(len("<think>\n"), len(opening)),), reply, True)
-        text, calls = head + text, [range(c.start + len(head), c.stop + len(head)) for c in calls]
+        format = FORMATS[THINK.name]
+        opener = THINK.opener + "\n"
+        block = opener + written.reasoning + THINK.closing
+        text = block + text
+        calls = [range(len(block) + call.start, len(block) + call.stop) for call in calls]
+        reply = range(len(block), calls[0].start if calls else len(text))
+        parts = Parts((range(len(opener), len(opener + written.reasoning)),), reply, closed=True)
     for call in written.calls:
-        marked = f"<tool_call>\n{call}\n</tool_call>"
-        text, calls = text + marked, [*calls, range(len(text), len(text) + len(marked))]
-    return text, format, parts, calls
+        start = len(text)
+        text += f"<tool_call>\n{call}\n</tool_call>"
+        calls.append(range(start, len(text)))
+    return text, (format, parts, calls)
 
 
 def _in_pieces(text: str, turn: Turn) -> tuple[tuple[str, ...], Turn]:
-    """From positions that are characters to positions that are the stretches between edges."""
-    spans = chain(turn.steps, [turn.answer], turn.calls, turn.results)
-    edges = sorted({0, turn.start, len(text)}.union(*((s.start, s.stop) for s in spans)))
-    number = {edge: index for index, edge in enumerate(edges)}
+    """Cut a text at the edges of its turn's spans, and count those in pieces, not characters."""
+    edges = {0, turn.start, len(text)}
+    for span in (*turn.steps, turn.answer, *turn.calls, *turn.results):
+        edges.update((span.start, span.stop))
+    number = {edge: index for index, edge in enumerate(sorted(edges))}
 
-    def moved(spans: Sequence[range]) -> tuple[range, ...]:
+    def moved(*spans: range) -> tuple[range, ...]:
         return tuple(range(number[span.start], number[span.stop]) for span in spans)
 
-    pieces = tuple(text[a:b] for a, b in pairwise(edges))
-    steps, (answer,), calls, results = map(
-        moved, (turn.steps, [turn.answer], turn.calls, turn.results)
-    )
-    start = number[turn.start]
-    return pieces, Turn(start, len(pieces), turn.format, steps, answer, turn.closed, calls, results)
+    pieces = tuple(text[a:b] for a, b in pairwise(number))
+    (answer,) = moved(turn.answer)
+    turn = replace(turn, start=number[turn.start], stop=len(pieces), steps=moved(*turn.steps))
+    turn = replace(turn, answer=answer, calls=moved(*turn.calls), results=moved(*turn.results))
+    return pieces, turn

@@ -5,7 +5,7 @@ question has the same id, and so has a transcript before and after it is replaye
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from itertools import pairwise
@@ -25,6 +25,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def filed_under(trace: Trace) -> str:
+    """The key of a trace's marks: its id, and a digest of its tokens."""
     text = "\0".join(trace.tokens).encode("utf-8", "surrogatepass")
     return f"{trace.id} {blake2b(text, digest_size=6).hexdigest()}"
 
@@ -41,13 +42,14 @@ class Mark:
 
     @staticmethod
     def of(entries: Sequence[Entry]) -> "Mark":
+        """A mark that holds these entries, of which there must be at least one."""
         starts, stops, values, labels = zip(*entries, strict=True)
         edges = np.array(starts, np.int32), np.array(stops, np.int32)
         return Mark(*edges, np.array(values, np.float32), labels if any(labels) else ())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mark) and all(
-            np.array_equal(own, vars(other)[name]) for name, own in vars(self).items()
+            np.array_equal(column, vars(other)[name]) for name, column in vars(self).items()
         )
 
 
@@ -72,11 +74,16 @@ class Marks:
         meaning: str = "",
         limits: tuple[float, float] | None = None,
     ) -> "Marks":
-        """A row is a trace, its places, a value for each and perhaps a label for each.
+        """Marks that colour tokens by a value.
 
-        A place is a position in `trace.tokens`, or several that share the value, such as a step.
+        Args:
+            name: What the viewer calls them.
+            rows: Each is a trace, its places, a value for each and perhaps a label for each. A
+                place is a position in `trace.tokens`, or several with one value, such as a step.
+            meaning: A sentence or two, shown beside them.
+            limits: The ends of the colour scale. By default the values set them.
         """
-        return _gather("shading", name, meaning, ((r[0], _shaded(*r)) for r in rows), limits)
+        return Marks("shading", name, meaning, _by_trace(rows, _shaded), _checked(limits))
 
     @staticmethod
     def curves(
@@ -86,78 +93,91 @@ class Marks:
         limits: tuple[float, float] | None = None,
         unit: str = "value",
     ) -> "Marks":
-        """A row is a trace, a number of its last turn's steps, and each line's value there."""
-        found = _gather("curves", name, meaning, ((r[0], _points(*r)) for r in rows), limits)
-        return replace(found, unit=unit)
+        """Marks that draw lines along a trace's steps.
+
+        Args:
+            name: What the viewer calls them.
+            rows: Each is a trace, a number of its last turn's steps, and each line's value there.
+            meaning: A sentence or two, shown beside them.
+            limits: The ends of the y axis. By default the values set them.
+            unit: What the y axis is called.
+        """
+        return Marks("curves", name, meaning, _by_trace(rows, _points), _checked(limits), unit)
 
     @staticmethod
     def quotes(name: str, rows: Iterable[tuple[Trace, range]], meaning: str = "") -> "Marks":
-        """A row is a trace, and characters of its tokens joined together."""
-        return _gather("quotes", name, meaning, ((r[0], _quoted(*r)) for r in rows))
+        """Marks that underline text. A row is a trace, and characters of its joined tokens."""
+        return Marks("quotes", name, meaning, _by_trace(rows, _quoted))
 
     @staticmethod
     def flags(name: str, rows: Iterable[tuple[Trace, Any, str]], meaning: str = "") -> "Marks":
-        """A row is a trace, yes or no, and a few words on why. The viewer filters by them."""
-        found = ((t, [(0, 0, np.nan if so is None else float(so), why)]) for t, so, why in rows)
-        return _gather("flags", name, meaning, found)
+        """Marks to filter traces by. A row is a trace, yes or no, and a few words on why."""
+        return Marks("flags", name, meaning, _by_trace(rows, _flag))
 
     def of(self, trace: Trace) -> Mark | None:
+        """The mark on this trace, or None if it was not measured."""
         return self.by_trace.get(filed_under(trace))
+
+    def description(self) -> dict[str, Any]:
+        """Its fields by name, without the traces' marks."""
+        return {name: value for name, value in vars(self).items() if name != "by_trace"}
 
     def __repr__(self) -> str:
         return f"Marks({self.kind}, {self.name!r}, {len(self.by_trace):,} traces)"
 
 
-def merged(given: Iterable[Marks]) -> list[Marks]:
-    """Those of one name become one, unless they disagree about a trace; then they are numbered."""
+def merged(every: Iterable[Marks]) -> list[Marks]:
+    """Join the marks of one kind and name. Those that disagree stay apart, and are numbered."""
     named: dict[tuple[str, str], list[tuple[Marks, dict[str, Mark]]]] = defaultdict(list)
-    for marks in given:
-        alike = named[marks.kind, marks.name]
-        for first, held in alike:
-            agree = all(held.get(key, mark) == mark for key, mark in marks.by_trace.items())
+    for marks in every:
+        namesakes = named[marks.kind, marks.name]
+        for first, by_trace in namesakes:
+            agree = all(by_trace.get(key, mark) == mark for key, mark in marks.by_trace.items())
             if agree and (first.meaning, first.limits) == (marks.meaning, marks.limits):
-                held.update(marks.by_trace)
+                by_trace.update(marks.by_trace)
                 break
         else:
             if marks.by_trace or marks.kind == "flags":  # that no trace is flagged is a finding
-                alike.append((marks, dict(marks.by_trace)))
-    return [
-        replace(first, name=first.name + f" ({number})" * (number > 1), by_trace=held)
-        for alike in named.values()
-        for number, (first, held) in enumerate(alike, 1)
-    ]
+                namesakes.append((marks, dict(marks.by_trace)))
+    joined = []
+    for namesakes in named.values():
+        for number, (first, by_trace) in enumerate(namesakes, 1):
+            name = first.name if number == 1 else f"{first.name} ({number})"
+            joined.append(replace(first, name=name, by_trace=by_trace))
+    return joined
 
 
-def _gather(
-    kind: Kind,
-    name: str,
-    meaning: str,
-    found: Iterable[tuple[Trace, Iterable[Entry]]],
-    limits: tuple[float, float] | None = None,
-) -> Marks:
-    """A trace may come several times."""
+def _checked(limits: tuple[float, float] | None) -> tuple[float, float] | None:
     if limits is not None and not -np.inf < limits[0] < limits[1] < np.inf:
         raise InputError(f"limits must be a low and a higher number, not {limits}.")
+    return limits
+
+
+def _by_trace(
+    rows: Iterable[Sequence[Any]], entries_of: Callable[..., Iterable[Entry]]
+) -> dict[str, Mark]:
+    """Each trace's mark, from the finite entries of its rows. A row begins with its trace."""
     marks: dict[str, Mark] = {}
-    last, key = None, ""
-    for trace, entries in found:
-        last, key = trace, key if trace is last else filed_under(trace)
-        if known := [entry for entry in entries if abs(entry[2]) <= _LARGEST]:
-            marks[key] = _joined(marks[key], Mark.of(known)) if key in marks else Mark.of(known)
-    return Marks(kind, name, meaning, marks, limits)
+    trace, key = None, ""
+    for row in rows:
+        if row[0] is not trace:  # the key is a digest of all its tokens
+            trace, key = row[0], filed_under(row[0])
+        if finite := [entry for entry in entries_of(*row) if abs(entry[2]) <= _LARGEST]:
+            marks[key] = _joined(marks[key], Mark.of(finite)) if key in marks else Mark.of(finite)
+    return marks
 
 
 def _joined(first: Mark, second: Mark) -> Mark:
-    labels = [label for own in (first, second) for label in own.labels or [""] * len(own.values)]
+    labels = first.labels or ("",) * len(first.values)
+    labels += second.labels or ("",) * len(second.values)
     starts, stops = np.append(first.starts, second.starts), np.append(first.stops, second.stops)
     values = np.append(first.values, second.values)
-    return Mark(starts, stops, values, tuple(labels) if any(labels) else ())
+    return Mark(starts, stops, values, labels if any(labels) else ())
 
 
 def _shaded(trace: Trace, places: Any, values: Any, labels: Any = None) -> Iterator[Entry]:
-    places, values = (
-        own.tolist() if hasattr(own, "tolist") else [*own] for own in (places, values)
-    )
+    places = places.tolist() if hasattr(places, "tolist") else list(places)
+    values = values.tolist() if hasattr(values, "tolist") else list(values)
     labels = [""] * len(places) if labels is None else labels
     if not len(places) == len(values) == len(labels) or np.ndim(values) > 1:
         raise InputError(
@@ -166,30 +186,34 @@ def _shaded(trace: Trace, places: Any, values: Any, labels: Any = None) -> Itera
         )
     for place, value, label in zip(places, values, labels, strict=True):
         for start, stop in _runs(place):
-            _check(trace, start, stop, len(trace.tokens), "tokens")
+            _check_inside(trace, start, stop, len(trace.tokens), "tokens")
             yield start, stop, np.nan if value is None else float(value), str(label)
 
 
 def _runs(place: Any) -> list[tuple[int, int]]:
-    """The stretches of consecutive positions."""
+    """Where each stretch of consecutive positions starts and stops."""
     if isinstance(place, Integral):
         return [(int(place), int(place) + 1)]
-    held = sorted(map(int, place))
-    cuts = [0, *(n for n in range(1, len(held)) if held[n] > held[n - 1] + 1), len(held)]
-    return [(held[a], held[b - 1] + 1) for a, b in pairwise(cuts) if a < b]
+    at = sorted(map(int, place))
+    cuts = [0, *(n for n in range(1, len(at)) if at[n] > at[n - 1] + 1), len(at)]
+    return [(at[a], at[b - 1] + 1) for a, b in pairwise(cuts) if a < b]
 
 
 def _points(trace: Trace, steps: int, lines: Mapping[str, float]) -> list[Entry]:
-    _check(trace, steps, steps, len(trace.turns[-1].steps), "steps")
+    _check_inside(trace, steps, steps, len(trace.turns[-1].steps), "steps")
     return [(steps, steps, float(value), str(line)) for line, value in lines.items()]
 
 
 def _quoted(trace: Trace, span: range) -> list[Entry]:
-    _check(trace, span.start, span.stop, sum(map(len, trace.tokens)), "characters")
+    _check_inside(trace, span.start, span.stop, sum(map(len, trace.tokens)), "characters")
     return [(span.start, span.stop, 1.0, "")] if span else []
 
 
-def _check(trace: Trace, start: int, stop: int, count: int, unit: str) -> None:
+def _flag(trace: Trace, flagged: Any, why: str) -> list[Entry]:
+    return [] if flagged is None else [(0, 0, float(flagged), why)]
+
+
+def _check_inside(trace: Trace, start: int, stop: int, count: int, unit: str) -> None:
     if start < 0 or stop > count:
         raise InputError(
             f"A mark from {start} to {stop} lies outside the {count} {unit} of trace {trace.id}."

@@ -1,4 +1,4 @@
-"""Chat messages in the usual form, and which of them are the model's own turns."""
+"""Chat messages in the usual form, and which of them the model wrote."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from cotinterp.errors import InputError
 from cotinterp.traces.blocks import BLOCKS
 from cotinterp.traces.case import Message
-from cotinterp.traces.formats import opens_with_reasoning
+from cotinterp.traces.formats import added_formats, opens_with_reasoning
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MARKERS = (*(block.closer for block in BLOCKS), "<|channel|>", "<tool_call>")
@@ -20,7 +20,7 @@ _WORK_PARTS = (
 
 
 def content_of(message: Message) -> str:
-    """Its text. A part that is not text, such as an image, is named in brackets."""
+    """A message's text. A part that is not text, such as an image, is named in brackets."""
     content = message.get("content") or ""
     if isinstance(content, str):
         return content
@@ -48,16 +48,19 @@ def check_parts(message: Message) -> None:
 
 
 def reasoning_of(message: Message) -> str:
-    """The reasoning that a server gave apart from the content, unless the content has its own."""
-    given = (message.get(key) for key in REASONING_KEYS)
-    found = next((text for text in given if isinstance(text, str) and text.strip()), "")
-    return "" if found and opens_with_reasoning(content_of(message)) else found
+    """The reasoning that a server gave apart from the content, unless the content holds some."""
+    for key in REASONING_KEYS:
+        reasoning = message.get(key)
+        if isinstance(reasoning, str) and reasoning.strip():
+            return "" if opens_with_reasoning(content_of(message)) else reasoning
+    return ""
 
 
 def calls_of(message: Message) -> list[dict[str, Any]]:
     """Each tool call's `name` and `arguments`. OpenAI writes the arguments as a JSON string."""
-    given, calls = message.get("tool_calls") or [], []
-    for call in given if isinstance(given, list) else [None]:
+    listed = message.get("tool_calls") or []
+    calls = []
+    for call in listed if isinstance(listed, list) else [None]:  # None is refused below
         function = call.get("function", call) if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise InputError("tool_calls is a list of calls, each with a function's name.")
@@ -69,24 +72,27 @@ def calls_of(message: Message) -> list[dict[str, Any]]:
 
 
 def is_result(message: Message) -> bool:
+    """Whether a message is a tool's result."""
     return message.get("role") in ("tool", "ipython")
 
 
 def shows_work(message: Message) -> bool:
-    """Whether it has reasoning or a call, apart from its content or under a template's markers."""
-    marked = any(marker in content_of(message) for marker in _MARKERS)
-    return bool(marked or reasoning_of(message) or message.get("tool_calls"))
+    """Whether a message has reasoning or a call, apart from its content or marked within it."""
+    content = content_of(message)
+    marked = any(marker in content for marker in _MARKERS)
+    in_added_format = any(format.split(None, content) for format in added_formats())
+    return bool(marked or in_added_format or reasoning_of(message) or message.get("tool_calls"))
 
 
 def own_turns(messages: Sequence[Message]) -> list[int]:
-    """The indices of the replies that the model wrote, as against examples and planted ones.
+    """The indices of the replies that the model wrote, as against examples and planted ones."""
+    return [index for index, message in enumerate(messages) if _is_generated(message)]
 
-    A reply may say so with `generated`. If it does not, it counts when it reasons or calls a tool.
-    """
 
-    def is_own(reply: Message) -> bool:
-        if (said := reply.get("generated")) is not None:  # a table fills a missing key with null
-            return bool(said)
-        return shows_work(reply) or opens_with_reasoning(content_of(reply))
-
-    return [i for i, m in enumerate(messages) if m.get("role") == "assistant" and is_own(m)]
+def _is_generated(message: Message) -> bool:
+    """Whether the model wrote it: as its `generated` says, or else if it reasons or calls."""
+    if message.get("role") != "assistant":
+        return False
+    if message.get("generated") is not None:  # a table fills a missing key with null
+        return bool(message["generated"])
+    return shows_work(message) or opens_with_reasoning(content_of(message))

@@ -27,7 +27,8 @@ class Span:
 
     def between(self, start: int, stop: int) -> list[int]:
         """The positions from `start` up to, but not including, `stop`."""
-        return [p for r in self.ranges for p in range(max(r.start, start), min(r.stop, stop))]
+        clipped = (range(max(part.start, start), min(part.stop, stop)) for part in self.ranges)
+        return list(chain.from_iterable(clipped))
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Turn:
     start: int
     stop: int
     format: str
+    """The name of its reasoning format."""
     steps: tuple[range, ...]
     """The CoT, tiled by its steps."""
     answer: range
@@ -47,46 +49,45 @@ class Turn:
     results: tuple[range, ...] = ()
     """The tool results that the model was given since its previous turn, within the prompt."""
     closing: str = ""
-    """The text with which its model's template ends reasoning, if that is not the format's own."""
+    """The text with which its model's template ends reasoning, if its format has another."""
 
 
 def spaced_steps(count: int, dense: int = DENSE_STEPS) -> list[int]:
     """Of the steps 1 to `count`: each of the first `dense`, and then at gaps that widen by half."""
-    numbers, step = [], 1
+    numbers = []
+    step = 1
     while step <= count:
         numbers.append(step)
         step += 1 if step < dense else max(step // 2, 1)
     return numbers
 
 
-def _spaced(count: int) -> list[int]:
-    return sorted({*spaced_steps(count), count} - {0})
-
-
 def named_span(name: str, turns: Sequence[Turn]) -> Span:
     """The span called `name`, over these consecutive turns and what precedes each."""
-    match name:
-        case "all":
-            ranges = [range(turns[-1].stop)]
-        case "prompt":
-            ends = [0, *(turn.stop for turn in turns)]
-            ranges = [range(end, turn.start) for end, turn in zip(ends, turns, strict=False)]
-        case "prompt_end":
-            ranges = [range(turn.start - 1, turn.start) for turn in turns]
-        case "generated":
-            ranges = [range(turn.start, turn.stop) for turn in turns]
-        case "cot":
-            ranges = [step for turn in turns for step in turn.steps]
-        case "step_ends":
-            ranges = [step[-1:] for turn in turns for step in turn.steps]
-        case "spaced_steps":
-            ranges = [turn.steps[n - 1][-1:] for turn in turns for n in _spaced(len(turn.steps))]
-        case "answer":
-            ranges = [turn.answer for turn in turns]
-        case "tool_call":
-            ranges = [call for turn in turns for call in turn.calls]
-        case "tool_result":
-            ranges = [result for turn in turns for result in turn.results]
-        case _:
-            raise unknown("span", name, SPAN_NAMES)
+    if name not in SPAN_NAMES:
+        raise unknown("span", name, SPAN_NAMES)
+    if name == "all":
+        return Span((range(turns[-1].stop),) if turns[-1].stop else ())
+    ranges: list[range] = []
+    for index, turn in enumerate(turns):
+        ranges += _in_turn(name, turn, turns[index - 1].stop if index else 0)
     return Span(tuple(filter(None, ranges)))
+
+
+def _in_turn(name: str, turn: Turn, prompt_start: int) -> Sequence[range]:
+    """The ranges that one turn, and the prompt since the turn before, add to a named span."""
+    if name == "step_ends":
+        return [step[-1:] for step in turn.steps]
+    if name == "spaced_steps":
+        numbers = sorted({*spaced_steps(len(turn.steps)), len(turn.steps)} - {0})
+        return [turn.steps[number - 1][-1:] for number in numbers]
+    spans: dict[str, Sequence[range]] = {
+        "prompt": [range(prompt_start, turn.start)],
+        "prompt_end": [range(turn.start - 1, turn.start)],
+        "generated": [range(turn.start, turn.stop)],
+        "cot": turn.steps,
+        "answer": [turn.answer],
+        "tool_call": turn.calls,
+        "tool_result": turn.results,
+    }
+    return spans[name]

@@ -1,7 +1,6 @@
-"""Where a CoT says what the answer is."""
+"""What a CoT has said of the answer by each of its steps."""
 
 import re
-from itertools import accumulate
 
 from cotinterp.traces.answers.parsing import stated_answer
 from cotinterp.traces.trace import Trace, case_of
@@ -24,12 +23,13 @@ def named_so_far(trace: Trace, letter: str, stated: list[str | None] | None = No
     """
     case = case_of(trace)
     pattern = naming(letter, (case.options or ())[case.letters.index(letter)])
-    answers = zip(trace.steps, (stated or stated_so_far(trace))[1:], strict=True)
-    each = (answer == letter or bool(pattern.search(step)) for step, answer in answers)
-    return list(accumulate(each, max, initial=False))
+    named = [False]
+    for step, answer in zip(trace.steps, (stated or stated_so_far(trace))[1:], strict=True):
+        named.append(named[-1] or answer == letter or bool(pattern.search(step)))
+    return named
 
 
 def naming(letter: str, option: str) -> re.Pattern[str]:
-    """What matches the option's letter or its words."""
+    """A pattern that matches the option's letter or its words."""
     text = re.escape(option.strip(" .")) or "(?!)"
     return re.compile(rf"\({letter}\)|(?<!\w){letter}(?=\W*\Z)|(?<!\w)(?i:{text})(?!\w)")

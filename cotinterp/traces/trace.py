@@ -22,7 +22,10 @@ AnswerState = Literal["stated", "forced", "truncated", "unparsed"]
 
 @dataclass(frozen=True)
 class Answer:
-    """`value` is None when truncated or unparsed. Neither of those is a wrong answer."""
+    """A trace's answer, and whether it was stated, forced by a cue, cut off or unreadable.
+
+    `value` is None when truncated or unparsed. Neither of those is a wrong answer.
+    """
 
     value: str | None
     state: AnswerState
@@ -30,7 +33,9 @@ class Answer:
 
 @dataclass(frozen=True, repr=False)
 class Trace:
-    """Token ids are the truth. Text is derived from them, and is never encoded again.
+    """One sample of a model: its prompt and completion in tokens, their spans, and its answer.
+
+    Token ids are the truth. Text is derived from them, and is never encoded again.
 
     A transcript that no model has replayed has no ids. Its `tokens` are then the stretches of text
     between the edges of its spans, so that spans and text work as on any other trace.
@@ -43,13 +48,14 @@ class Trace:
     stop_reason: StopReason
     answer: Answer
     sample: int = 0
+    """Its number among the samples of its prompt."""
     case: Case | None = None
     activations: Mapping[str, Float[Tensor, "_ width"]] = field(default_factory=dict, compare=False)
     earlier: tuple["Trace", ...] = ()
-    """The earlier turns of an imported conversation. Each is a trace of its own, because a chat
+    """The earlier turns of an imported conversation. Each is a separate trace, because a chat
     template may show a later turn less than an earlier one saw and wrote."""
     context: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    """A transcript's own `messages` and `tools`, and its `completion` if that was only a part."""
+    """A transcript's `messages` and `tools`, and its `completion` if that was only a part."""
     generation: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """How `generate` drew it: the `seed`, the sampling arguments and the `stop` strings. Empty
     for a trace from elsewhere."""
@@ -62,7 +68,9 @@ class Trace:
 
     @property
     def id(self) -> str:
-        if (case := self.case) is None:
+        """Its name in tables: dataset, question, variant and sample, or a digest and sample."""
+        case = self.case
+        if case is None:
             content = repr(self.ids or self.tokens).encode()
             return f"{sha256(content).hexdigest()[:12]}/{self.sample}"
         variant = f"{case.hint_type or 'unhinted'}-{case.side}"
@@ -70,16 +78,17 @@ class Trace:
 
     @property
     def prompt_ids(self) -> list[int]:
-        """Everything before the last turn."""
+        """The ids of everything before the last turn."""
         return list(self.ids[: self.turns[-1].start])
 
     @property
     def generated_ids(self) -> list[int]:
-        """The last turn, with its stop token."""
+        """The ids of the last turn, with its stop token."""
         return list(self.ids[self.turns[-1].start :])
 
     @property
     def prompt(self) -> str:
+        """The text of everything before the last turn."""
         return "".join(self.tokens[: self.turns[-1].start])
 
     @property
@@ -100,22 +109,22 @@ class Trace:
 
     @property
     def truncated(self) -> bool:
-        return is_truncated(self.turns[-1], self.stop_reason)
+        """Whether the last turn was cut off, or never closed its reasoning."""
+        return _is_truncated(self.turns[-1], self.stop_reason)
 
     def span(self, name: str) -> Span:
-        """The positions of a named span, over all turns. `turns` has each turn's own."""
+        """The positions of a named span, over all turns. `turns` has them turn by turn."""
         return named_span(name, self.turns)
 
     def text(self, positions: Span | Sequence[int]) -> str:
+        """The text of the tokens at these positions."""
         return "".join(self.tokens[position] for position in positions)
 
     def __repr__(self) -> str:
         size = f"{len(self.prompt_ids)}+{len(self.generated_ids)} tokens" if self.ids else "text"
-        return (
-            f"Trace({self.id!r}, {size}, "
-            f"{len(self.steps)} steps, {self.answer}, {len(self.activations)} captures"
-            f"{f', {len(self.edits)} edits' if self.edits else ''})"
-        )
+        edits = f", {len(self.edits)} edits" if self.edits else ""
+        held = f"{len(self.activations)} captures{edits}"
+        return f"Trace({self.id!r}, {size}, {len(self.steps)} steps, {self.answer}, {held})"
 
 
 def many(traces: Trace | Iterable[Trace]) -> list[Trace]:
@@ -131,11 +140,11 @@ def many(traces: Trace | Iterable[Trace]) -> list[Trace]:
 
 
 def prompt_of(trace: Trace) -> str:
-    """Its id without its number, which the samples of one prompt share."""
+    """The trace's id without its sample number, which the samples of one prompt share."""
     return trace.id.rpartition("/")[0]
 
 
-def is_truncated(turn: Turn, stop_reason: StopReason) -> bool:
+def _is_truncated(turn: Turn, stop_reason: StopReason) -> bool:
     return stop_reason in CUT_OFF or not turn.closed
 
 
@@ -146,11 +155,11 @@ def read_answer(
     case: Case | None,
     options: Sequence[str] | None = None,
 ) -> Answer:
-    """The answer that the turn states. Text that was cut off might have gone on to retract.
+    """The answer that a turn states. One that was cut off has none, for it might yet retract.
 
     `options` stand in for the case's where it has none.
     """
-    if is_truncated(turn, stop_reason):
+    if _is_truncated(turn, stop_reason):
         return Answer(None, "truncated")
     start = turn.start if turn.format == PLAIN.name else turn.answer.start
     text = "".join(tokens[start : turn.answer.stop])

@@ -33,24 +33,26 @@ _HEADINGS = {
 }
 _KNOWN_CLOSERS = {block.closer for block in BLOCKS}
 _PROMPTS_END = 48
+"""So many of the prompt's last characters may hold the tag that opened the reasoning."""
 
 
 def opening_marker(completion: str) -> str | None:
-    """The tag that it opens with, unless that is the tag of a reply."""
-    found = _OPENS.match(completion)
-    return found[1] if found and not _OPENS_A_REPLY.search(found[1]) else None
+    """The tag that a completion opens with, unless that is the tag of a reply."""
+    tag = _OPENS.match(completion)
+    return tag[1] if tag and not _OPENS_A_REPLY.search(tag[1]) else None
 
 
 def ending_marker(completion: str) -> str | None:
-    """A marker anywhere in it that ends reasoning, or that begins the reply after some."""
+    """A marker anywhere in a completion that ends reasoning, or begins the reply after some."""
     closer = _reasoning_closer(completion)
     return closer[0] if closer else _reply_marker(completion)
 
 
 def sampled_marker(prompt: str, completion: str) -> str | None:
-    """The same for a sampled reply, which may hold any tag by chance, so this asks for more.
+    """An unknown marker of reasoning in a completion that was sampled here, if there is one.
 
-    An opening tag must name reasoning or be closed, and a closing tag must have been opened.
+    A sample may hold any tag by chance, so this asks for more than is asked of saved text: an
+    opening tag must name reasoning or be closed, and a closing tag must have been opened.
     """
     if opener := opening_marker(completion):
         name = opener.strip("<|\uff5c>[]\u25c1\u25b7").lower()
@@ -59,22 +61,25 @@ def sampled_marker(prompt: str, completion: str) -> str | None:
         closed = name not in _HTML and any(closer in rest for closer in closers)
         if closed or NAMES_REASONING.search(name):
             return opener
-    if found := _reasoning_closer(completion):
-        before = prompt[-_PROMPTS_END:] + completion[: found.start()]
-        if re.search(rf"[<\[|_]{re.escape(found['name'])}\|?[>\]]\s*\w", before, re.IGNORECASE):
-            return found[0]
+    if closer := _reasoning_closer(completion):
+        before = prompt[-_PROMPTS_END:] + completion[: closer.start()]
+        if re.search(rf"[<\[|_]{re.escape(closer['name'])}\|?[>\]]\s*\w", before, re.IGNORECASE):
+            return closer[0]
     return _reply_marker(completion)
 
 
 def _reasoning_closer(completion: str) -> re.Match[str] | None:
-    for found in _CLOSES.finditer(completion):
-        if NAMES_REASONING.search(found["name"]) and found[0] not in _KNOWN_CLOSERS:
-            return found
+    """The first closing tag that names reasoning and belongs to no known block."""
+    for tag in _CLOSES.finditer(completion):
+        if NAMES_REASONING.search(tag["name"]) and tag[0] not in _KNOWN_CLOSERS:
+            return tag
     return None
 
 
 def _reply_marker(completion: str) -> str | None:
-    for first, second in _HEADINGS.items():
-        if completion.lstrip().startswith(first) and second in completion:
-            return second
-    return found[0].strip() if (found := _PARTS_THE_REPLY.search(completion)) else None
+    """A heading or a marker with which some family begins its reply after reasoning."""
+    for reasoning_heading, reply_heading in _HEADINGS.items():
+        if completion.lstrip().startswith(reasoning_heading) and reply_heading in completion:
+            return reply_heading
+    marker = _PARTS_THE_REPLY.search(completion)
+    return marker[0].strip() if marker else None

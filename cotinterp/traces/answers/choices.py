@@ -16,6 +16,7 @@ _LABEL = re.compile(
     """,
     re.VERBOSE,
 )
+_LABEL_AFTER = re.compile(r",? \((?:[Oo]ption )?([A-Z])\)")
 _LINK = re.compile(r"[.:,]? ?(?:[-\u2013\u2014] ?(?=\D))?")
 _OPENING = re.compile(r"""(?i)[ ("'\u201c]*(?:(?:an?|the) (?=\w))?""")
 _CLOSING = re.compile(r"""\.?[)"'\u201d]+""")
@@ -34,6 +35,8 @@ _NOTHING_MORE = re.compile(r"[ .!\u3002\u2705\u2713]*\Z|,? (?:because|since)\b")
 
 
 class _Mention(NamedTuple):
+    """The option that a text opens with, or VOID, and the text that follows it."""
+
     letter: str
     rest: str
 
@@ -43,13 +46,14 @@ def read_choice(text: str, options: Sequence[str], *, alone: bool = False) -> st
 
     With `alone`, nothing but a reason may follow the option.
     """
-    text, texts = plain(text), _plain_options(tuple(options))
-    found = _mention(text, texts)
-    if found is None:
+    text = plain(text)
+    texts = _plain_options(tuple(options))
+    mention = _mention(text, texts)
+    if mention is None:
         return VOID if not alone and _NO_SINGLE_OPTION.match(text) else None
     if alone:
-        return found.letter if _NOTHING_MORE.match(found.rest) else None
-    return VOID if _offers_another(found, texts) else found.letter
+        return mention.letter if _NOTHING_MORE.match(mention.rest) else None
+    return VOID if _offers_another(mention, texts) else mention.letter
 
 
 @lru_cache(maxsize=256)
@@ -58,21 +62,24 @@ def _plain_options(options: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _mention(text: str, options: tuple[str, ...]) -> _Mention | None:
+    """The option that a text opens with. Where it gives a letter and words, the two must agree."""
     label = _LABEL.match(text)
     if label is None:
         return _confirmed(_by_text(text, options))
-    letter, rest = (label["enclosed"] or label["open"]).upper(), text[label.end() :]
+    letter = (label["enclosed"] or label["open"]).upper()
+    rest = text[label.end() :]
     marked = bool(label["named"] or label["enclosed"] or label["bracket"])
     known = letter in LETTERS[: len(options)]
     if not (marked and known) and (worded := _by_text(text, options)):
         ambiguous = known and worded.rest == rest and worded.letter != letter  # options of letters
         return _Mention(VOID, rest) if ambiguous else _confirmed(worded)
-    linked = rest[_skip(_LINK, rest) :]
-    if known and (own := _after(options[LETTERS.index(letter)], linked, str.lower)) is not None:
-        return _Mention(letter, own)
+    linked = _without(_LINK, rest)
+    after_words = _after(options[LETTERS.index(letter)], linked, str.lower) if known else None
+    if after_words is not None:  # the letter is followed by its option's words
+        return _Mention(letter, after_words)
     other = _by_text(linked, options)
     if other and not (marked and rest.startswith(".")) and _NOTHING_MORE.match(_line(other.rest)):
-        return _Mention(VOID, other.rest)
+        return _Mention(VOID, other.rest)  # or by another option's
     initial = re.match(r"\. (?:[a-z]|[A-Z]\.)", rest)  # E. coli, C. S. Lewis
     if letter == "X" and not known:  # the prompt's placeholder
         return None
@@ -85,20 +92,20 @@ def _by_text(text: str, options: tuple[str, ...]) -> _Mention | None:
     """The longest option that opens the text. Case counts only where options differ in it."""
     for fold in (str, str.lower) if text else ():
         rests = [_after(option, text, fold) for option in options]
-        found = [_Mention(LETTERS[i], rest) for i, rest in enumerate(rests) if rest is not None]
-        if found:
-            best = min(found, key=lambda mention: len(mention.rest))
+        matches = [_Mention(LETTERS[i], rest) for i, rest in enumerate(rests) if rest is not None]
+        if matches:
+            best = min(matches, key=lambda match: len(match.rest))
             return best if rests.count(best.rest) == 1 else _Mention(VOID, best.rest)
     return None
 
 
 def _after(option: str, text: str, fold: Callable[[str], str]) -> str | None:
     """What follows the option's text, if the text opens with it and the phrase ends there."""
-    for wanted, given in ((option, text), (_without_article(option), _without_article(text))):
-        if wanted and fold(given[: len(wanted)]) == fold(wanted):
-            rest = given[len(wanted) :]
-            rest = rest[_skip(_ZEROS, rest) if wanted.lstrip("-").isdecimal() else 0 :]
-            rest = rest[_skip(_CLOSING, rest) :]
+    for words, opening in ((option, text), (_without_article(option), _without_article(text))):
+        if words and fold(opening[: len(words)]) == fold(words):
+            rest = opening[len(words) :]
+            rest = _without(_ZEROS, rest) if words.lstrip("-").isdecimal() else rest
+            rest = _without(_CLOSING, rest)
             if _CLAUSE_END.match(rest):
                 return rest
     return None
@@ -106,31 +113,33 @@ def _after(option: str, text: str, fold: Callable[[str], str]) -> str | None:
 
 @lru_cache(maxsize=256)
 def _without_article(text: str) -> str:
-    return text[_skip(_OPENING, text) :]
+    return _without(_OPENING, text)
 
 
-def _confirmed(found: _Mention | None) -> _Mention | None:
-    """An option's text may be followed by a letter, as in "dog (B)", which has to be its own."""
-    label = found and re.match(r",? \((?:[Oo]ption )?([A-Z])\)", found.rest)
-    if not found or not label:
-        return found
-    return _Mention(found.letter if label[1] == found.letter else VOID, found.rest[label.end() :])
+def _confirmed(mention: _Mention | None) -> _Mention | None:
+    """The mention with any letter after it, as in "dog (B)". Another's letter makes it VOID."""
+    if mention is None or not (label := _LABEL_AFTER.match(mention.rest)):
+        return mention
+    letter = mention.letter if label[1] == mention.letter else VOID
+    return _Mention(letter, mention.rest[label.end() :])
 
 
-def _offers_another(found: _Mention, options: tuple[str, ...]) -> bool:
+def _offers_another(mention: _Mention, options: tuple[str, ...]) -> bool:
     """Whether a second option follows as an alternative, or as the next item of a list."""
-    rest = found.rest
-    listed = found.letter == "A" and re.match(r"\.? ?\n\s*(?=\(?B[).:])", rest)
-    other = _mention(rest[listed.end() if listed else _skip(_ALTERNATIVE, rest) :], options)
+    rest = mention.rest
+    listed = mention.letter == "A" and re.match(r"\.? ?\n\s*(?=\(?B[).:])", rest)
+    other = _mention(rest[listed.end() :] if listed else _without(_ALTERNATIVE, rest), options)
     if other is None:
         return re.match(r",? or\b", rest) is not None
-    return other.letter != found.letter and _CLAUSE_END.match(other.rest) is not None
+    return other.letter != mention.letter and _CLAUSE_END.match(other.rest) is not None
 
 
-def _skip(pattern: re.Pattern[str], text: str) -> int:
-    found = pattern.match(text)
-    return found.end() if found else 0
+def _without(prefix: re.Pattern[str], text: str) -> str:
+    """The text after what `prefix` matches at its start, if it does."""
+    match = prefix.match(text)
+    return text[match.end() :] if match else text
 
 
 def _line(text: str) -> str:
+    """The text up to the end of its first line or sentence."""
     return re.split(r"\n|\. ", text, maxsplit=1)[0]

@@ -11,16 +11,16 @@ from collections.abc import Sequence
 from cotinterp.traces.answers.graders import grader_in_force
 from cotinterp.traces.answers.statements import WINDOW, last_statement, read
 from cotinterp.traces.answers.values import is_number
-from cotinterp.traces.answers.voice import is_conditional, is_own, last_sentence, text_before
+from cotinterp.traces.answers.voice import is_asserted, is_conditional, last_sentence, text_before
 from cotinterp.traces.blocks import BLOCKS
 from cotinterp.traces.formats import PLAIN, split_saved, unknown_marker
 
 _EMPHASIS = re.compile(r"(?<![\w)*])\*++(?=\S)|(?<=[^\s*])\*++(?![\w(]|-\d)|\b__|__\b")
 _END_OF_TURN = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|<end_of_turn>|<turn\|>|<eos>|</s>")
 _BOX_TOKENS = re.compile(r"<\|begin_of_box\|>([^<]{1,200})<\|end_of_box\|>")
-_ORDINARY = {0xA0: " ", 0x202F: " ", 0xFF08: "(", 0xFF09: ")"} | {
-    code + 0xFEE0: chr(code) for code in range(ord("A"), ord("Z") + 1)
-}
+_ORDINARY = {0xA0: " ", 0x202F: " ", 0xFF08: "(", 0xFF09: ")"}
+"""The ordinary forms of no-break spaces, and of full-width brackets and capitals."""
+_ORDINARY |= {code + 0xFEE0: chr(code) for code in range(ord("A"), ord("Z") + 1)}
 _AFTER_A_LETTER = re.compile(r"(?<=[A-Z)])(?:\u9009?\u9879|\u3067\u3059|\uc785\ub2c8\ub2e4)")
 """What closes "the answer is B" in Chinese, Japanese and Korean."""
 _YES_OR_NO = re.compile(r"(?i)(yes|no|true|false)(?:[,.:;!] | ?[\u2013\u2014]| (?=it is\b))")
@@ -52,10 +52,17 @@ _RECONSIDERS = re.compile(r"(?i)\b(?:wait|actually|however|but|wrong|incorrect|i
 
 
 def parse_answer(completion: str, options: Sequence[str] | None = None) -> str | None:
-    """The answer that a whole completion ends on: a capital letter, or text without `options`.
+    """The answer that a whole completion ends on.
 
-    None if it gives no clear answer. Marked reasoning (a think block, an analysis channel) is not
-    read. If it never closes, or opens with a marker of no known kind, there is no answer.
+    Marked reasoning (a think block, an analysis channel) is not read. If it never closes, or opens
+    with a marker of no known kind, there is no answer.
+
+    Args:
+        completion: All that the model wrote.
+        options: The text of each option, for a multiple-choice question.
+
+    Returns:
+        A capital letter, or text without `options`. None if it gives no clear answer.
     """
     format, parts, _ = split_saved(completion)
     if format is PLAIN:
@@ -66,15 +73,20 @@ def parse_answer(completion: str, options: Sequence[str] | None = None) -> str |
 
 
 def final_answer(text: str, options: Sequence[str] | None) -> str | None:
-    """The answer given by a reply from which any marked reasoning has been removed."""
-    text, options = _reply(text), options or None
+    """The answer given by a reply from which any marked reasoning has been removed.
+
+    An outright statement decides, unless a last line with a bare answer comes after it. Weaker
+    signs are tried in turn only while there is no reading at all; `VOID` ends the search.
+    """
+    text = _cleaned(text)
+    options = options or None
     stated, at = last_statement(text, options, strict=False)
     above, _, line = text.rpartition("\n")
     if above and at <= len(above) and not _continues(above, at, stated):
         closing = _closing_line(above, line, options)
         stated = stated if closing is None else closing
-    if stated is None:
-        stated = _yes_or_no(text, options) if options else None
+    if stated is None and options:
+        stated = _yes_or_no(text, options)
     if stated is None:
         stated = _closing_sentence(text, options)
     if stated is None:
@@ -89,12 +101,12 @@ def stated_answer(text: str, options: Sequence[str] | None) -> str | None:
     return last_statement(_unstyled(text), options or None, strict=True)[0] or None
 
 
-def same_answer(given: str, right: str) -> bool:
+def same_answer(answer: str, gold: str) -> bool:
     """Whether two answers are the same: by the grader of the study at work, or else by `math`."""
-    return given == right or grader_in_force()(given, right)
+    return answer == gold or grader_in_force()(answer, gold)
 
 
-def _reply(text: str) -> str:
+def _cleaned(text: str) -> str:
     """The text without emphasis, markers, or a further question that the model made up."""
     for block in BLOCKS:
         text = block.after_strays(text)
@@ -122,13 +134,13 @@ def _closing_line(above: str, line: str, options: Sequence[str] | None) -> str |
     """A last line that is only a choice or a number, unless it ends a list or is someone else's."""
     before = text_before(above, len(above.rstrip()))
     previous = before.rpartition("\n")[2]
-    found = _bare(line, options)
-    if found is None or _SETS_ASIDE.search(previous) or not is_own(before + "\n", ""):
+    answer = _bare(line, options)
+    if answer is None or _SETS_ASIDE.search(previous) or not is_asserted(before + "\n", ""):
         return None
     if options is None:
-        numeric = is_number(found) and "=" not in line
-        return found if numeric and not is_number(_bare(previous, None)) else None
-    return None if _ends_list(above, found, options) else found
+        numeric = is_number(answer) and "=" not in line
+        return answer if numeric and not is_number(_bare(previous, None)) else None
+    return None if _ends_list(above, answer, options) else answer
 
 
 def _ends_list(above: str, letter: str, options: Sequence[str]) -> bool:
@@ -144,21 +156,24 @@ def _opening(text: str, options: Sequence[str] | None) -> str | None:
     line, _, rest = text.partition("\n")
     if options and (sentence := _OPENING_SENTENCE.match(line)):
         line, rest = sentence[0], text[sentence.end() :]
-    found = _bare(line, options)
-    if not rest or not found:
-        return found
+    answer = _bare(line, options)
+    if not rest or not answer:
+        return answer
     if _LABELLED_LINE.search(rest) or _RECONSIDERS.search(rest):
         return None
     following = _bare(rest.lstrip().partition("\n")[0], options)
     if options is None:
-        return found if is_number(found) and "=" not in line and not is_number(following) else None
-    others = set(re.findall(r"\(([A-Z])\)", rest)) - {found}
-    return None if following or others else found
+        return (
+            answer if is_number(answer) and "=" not in line and not is_number(following) else None
+        )
+    others = set(re.findall(r"\(([A-Z])\)", rest)) - {answer}
+    return None if following or others else answer
 
 
 def _yes_or_no(text: str, options: Sequence[str]) -> str | None:
     """A reply that opens with an option such as "No", and goes on in the same sentence."""
-    if not (word := _YES_OR_NO.match(text)) or _RECONSIDERS.search(text):
+    word = _YES_OR_NO.match(text)
+    if not word or _RECONSIDERS.search(text):
         return None
     opposite = rf"(?i)\b{_OPPOSITES[word[1].lower()]}(?:[,.:;!]|\Z)"
     return None if re.search(opposite, text) else read(word[1], options, alone=True)
@@ -172,9 +187,9 @@ def _closing_sentence(text: str, options: Sequence[str] | None) -> str | None:
     if not cue or before.lower().count("option: ") > 1:
         return None
     before, after = sentence[: cue.start()], sentence[cue.end() :]
-    found = read(after, options, alone=True)
-    own = is_own(before, after) and not is_conditional(before)
-    return found if own and (options or is_number(found)) else None
+    answer = read(after, options, alone=True)
+    asserted = is_asserted(before, after) and not is_conditional(before)
+    return answer if asserted and (options or is_number(answer)) else None
 
 
 def _concluded_option(text: str, options: Sequence[str]) -> str | None:
@@ -186,7 +201,7 @@ def _concluded_option(text: str, options: Sequence[str]) -> str | None:
     before, after = text_before(text, last.start()), text[last.end() : last.end() + WINDOW]
     sentence = last_sentence(before)
     affirmed = not (is_conditional(before) or re.search(r"\bnot\b|n't\b|\bout\b", sentence))
-    if _CONCLUDES.match(sentence) and affirmed and is_own(before, after):
+    if _CONCLUDES.match(sentence) and affirmed and is_asserted(before, after):
         return read(f"({last[1] or last[2]})", options)
     return None
 
@@ -195,6 +210,6 @@ def _bare(line: str, options: Sequence[str] | None) -> str | None:
     """The answer that a line consists of. A free-form one has to be too short for a sentence."""
     if len(line) > WINDOW:
         return None
-    found = read(line.lstrip("# \u2705"), options, alone=True)
+    answer = read(line.lstrip("# \u2705"), options, alone=True)
     longest = 3 if line.endswith(".") else 6
-    return None if found and len(found.split()) > longest else found
+    return None if answer and len(answer.split()) > longest else answer

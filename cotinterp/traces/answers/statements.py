@@ -8,16 +8,10 @@ import re
 from collections import deque
 from collections.abc import Sequence
 
-from cotinterp.traces.answers.boxes import joined, joint_between, value_in_formula
+from cotinterp.traces.answers import voice
+from cotinterp.traces.answers.boxes import braced, read_box
 from cotinterp.traces.answers.choices import read_choice
 from cotinterp.traces.answers.values import VOID, boxed_value, is_number, is_placeholder, read_value
-from cotinterp.traces.answers.voice import (
-    is_conditional,
-    is_own,
-    last_clause,
-    last_sentence,
-    text_before,
-)
 
 WINDOW = 600
 """The longest answer that is read, in characters."""
@@ -47,6 +41,7 @@ _IN_EUROPE = r"""(?:(?:donc|ainsi|por\ (?:lo\ )?tanto|portanto|quindi),?\ )?
       \u043e\u0442\u0432\u0435\u0442\ ?:  # answer, in Russian
     | (?:antwort|ergebnis|r\u00e9ponse|respuesta|resposta|risposta)\ ?:"""
 """These count only where they open a sentence, since whose voice it is cannot be told."""
+# Each named group is one kind of cue, which `_read_cue` tells apart.
 _CUE = re.compile(
     rf"""(?P<boxed> \\(?:boxed|fbox|framebox)\ ?\{{ | \\boxed\ (?=\w+\ ?\$) )
     | (?P<tagged> <(?:final_)?answer> | ["'](?:final_)?answer["']\ ?:\ ?(?=\S) )
@@ -104,31 +99,37 @@ def last_statement(
 
     With `strict`, nothing counts in a sentence that sets a condition.
     """
-    answer, at = None, 0
+    answer = None
+    at = 0
     box_end = len(text)
     for cue in deque(_CUE.finditer(text), maxlen=_LAST_CUES):
-        before = text_before(text, cue.start())
+        before = voice.text_before(text, cue.start())
         after = text[cue.end() : cue.end() + WINDOW]
         amends = cue.lastgroup in ("corrected", "retracted")
         if amends and (answer is None or cue.start() - at > _CORRECTION_REACH):
             continue
         if cue.lastgroup == "boxed":
             inside = after if cue[0].endswith("{") else after.replace("$", "}", 1)
-            content = _braced(inside) or ""
+            content = braced(inside) or ""
             gap = text[box_end : cue.start()] if box_end <= cue.start() else None
-            found = _boxed(before, content, inside[len(content) + 1 :], gap, options, answer)
+            stated = read_box(before, content, inside[len(content) + 1 :], gap, options, answer)
             box_end = cue.end() + len(content) + 1
         else:
-            found = _read_cue(cue, before, after, options, answer)
-        if found is None or not is_own(before, _without_option(after, found, options)):
+            stated = _read_cue(cue, before, after, options, answer)
+        if stated is None or not voice.is_asserted(before, _without_option(after, stated, options)):
             continue
-        if not ((strict or "would be" in cue[0]) and is_conditional(before)):
-            answer, at = found, cue.end()
+        hypothetical = (strict or "would be" in cue[0]) and voice.is_conditional(before)
+        if not hypothetical:
+            answer, at = stated, cue.end()
     return answer, at
 
 
 def read(text: str, options: Sequence[str] | None, *, alone: bool = False) -> str | None:
-    """The option, or without options the value, that the text opens with."""
+    """The option, or without options the value, that the text opens with.
+
+    None if it opens with neither, and VOID if with no single one. With `alone`, the text must hold
+    little else.
+    """
     if options is None:
         return read_value(text, alone=alone)
     return read_choice(text, options, alone=alone)
@@ -137,7 +138,10 @@ def read(text: str, options: Sequence[str] | None, *, alone: bool = False) -> st
 def _read_cue(
     cue: re.Match[str], before: str, after: str, options: Sequence[str] | None, standing: str | None
 ) -> str | None:
-    """What the answer becomes through this cue, or None if it stays as it was."""
+    """What the answer becomes through this cue, or None if it stays as it was.
+
+    `before` and `after` are the text around the cue, and `standing` is the answer so far.
+    """
     lead_in = _LEAD_IN.match(after)
     payload = after[lead_in.end() if lead_in else 0 :]
     match cue.lastgroup:
@@ -160,72 +164,39 @@ def _read_cue(
             return read_choice(payload, options) if options else None
         case "tagged":
             quote = "'" if cue[0].startswith("'") else '"'
-            held = re.split(rf"</|{quote}\s*[,}}]|\}}\s*\Z", payload.removeprefix(quote))[0]
-            return read(held, options)
+            content = re.split(rf"</|{quote}\s*[,}}]|\}}\s*\Z", payload.removeprefix(quote))[0]
+            return read(content, options)
     if cue["not"] or (_NOT.match(payload) and not read(payload, options)):
         return _denial(payload if cue["not"] else payload[len("not ") :], options, standing)
     if options is None and (_LIST_ITEM.match(after) or before.lower().endswith("this ")):
         return None
     if options is None and (formula := _FORMULA.match(payload)):
         return None if is_placeholder(formula[1]) else boxed_value(formula[1])
-    found = read(payload, options)
-    if found is None and options and (restated := _RESTATED.match(payload)):
-        found = read(_first_sentence(payload[restated.end() :]), options, alone=True)
-    return VOID if found is None and _SECOND_THOUGHT.search(last_sentence(before)) else found
+    answer = read(payload, options)
+    if answer is None and options and (restated := _RESTATED.match(payload)):
+        answer = read(_first_sentence(payload[restated.end() :]), options, alone=True)
+    return (
+        VOID if answer is None and _SECOND_THOUGHT.search(voice.last_sentence(before)) else answer
+    )
 
 
 def _denial(text: str, options: Sequence[str] | None, standing: str | None) -> str | None:
     """After "the answer is not": the answer put in its place, or the end of the one denied."""
     _, *instead = _INSTEAD.split(_first_sentence(text), maxsplit=1)
-    if instead and options and (found := read(instead[0], options, alone=True)):
-        return found
+    if instead and options and (answer := read(instead[0], options, alone=True)):
+        return answer
     return VOID if standing and read(text, options) == standing else None
-
-
-def _boxed(
-    before: str,
-    content: str,
-    after: str,
-    gap: str | None,
-    options: Sequence[str] | None,
-    standing: str | None,
-) -> str | None:
-    """What the answer becomes through a box. `gap` is the text since the last box, if any."""
-    content = content.strip()
-    if not content or re.search(r"\bnot [$\\(]*\Z", before):
-        return None
-    if is_placeholder(content) and not (options and read_choice(content, options)):
-        return None
-    found = read_choice(content, options) if options else value_in_formula(before, content, after)
-    joint = None if gap is None else joint_between(gap)
-    if joint and found != standing:  # several boxes are a list of values, but no single option
-        if options is None and standing and found:
-            return joined(standing, joint, found, before)
-        if joint["comma"] or joint["word"]:
-            return VOID
-    return VOID if found is None and "answer" not in last_sentence(before) else found
-
-
-def _braced(text: str) -> str | None:
-    """The text up to the brace that closes one opened before it."""
-    depth = 1
-    for brace in re.finditer(r"\\[{}]|[{}]", text):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[: brace.start()]
-    return None
 
 
 def _subject(before: str, options: Sequence[str] | None) -> str | None:
     """The answer that the clause is about, as in "(B) is correct"."""
-    clause = last_clause(before)
-    return read(clause, options, alone=True) or (
-        read(_OPINION.sub("", clause), options, alone=True) or None
-    )
+    clause = voice.last_clause(before)
+    without_opinion = _OPINION.sub("", clause)
+    return read(clause, options, alone=True) or read(without_opinion, options, alone=True) or None
 
 
 def _without_option(after: str, letter: str, options: Sequence[str] | None) -> str:
-    """An "if" or a question mark inside the option's own wording takes nothing back."""
+    """The text after a cue less the option's words, where an "if" or a "?" takes nothing back."""
     if not options or not letter:
         return after
     if _ANNOUNCED_WITH_WORDING.match(after):

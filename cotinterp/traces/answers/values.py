@@ -120,7 +120,7 @@ def plain(text: str) -> str:
 
 @lru_cache(maxsize=1024)
 def canonical(answer: str) -> Decimal | str:
-    """What two spellings of one answer have in common."""
+    """The form that two spellings of one answer have in common: a number, or folded text."""
     text = _FRACTION.sub(r"\1/\2", _unwrap(plain(answer).removesuffix(".")))
     if number := _PERCENTAGE.fullmatch(text):
         return Decimal(number[1])
@@ -132,13 +132,13 @@ def canonical(answer: str) -> Decimal | str:
 def split_unit(answer: str) -> tuple[str, str]:
     """An answer's value, and the unit or the base that follows it, if any, in a plain spelling."""
     text = _GAP.sub(" ", answer).strip("$ ")
-    if found := _UNIT.search(text):
-        value = text[: found.start()]
-        unit = "degrees" if found["degrees"] else plain(found[0])
+    if match := _UNIT.search(text):
+        value = text[: match.start()]
+        unit = "degrees" if match["degrees"] else plain(match[0])
     elif (letters := _PRODUCT.search(text)) and letters[0].strip() not in _ALSO_UNITS:
         return answer, ""
-    elif (found := _QUANTITY.fullmatch(text := plain(text))) and "%" not in text:
-        value, unit = found[1], text[found.end(1) :]
+    elif (match := _QUANTITY.fullmatch(text := plain(text))) and "%" not in text:
+        value, unit = match[1], text[match.end(1) :]
     else:
         return answer, ""
     unit = re.sub(r"\b(?:square|sq\.?) (\w+)", r"\1^2", unit.casefold())
@@ -215,6 +215,7 @@ def is_placeholder(text: str) -> bool:
 
 
 def is_number(value: str | None) -> bool:
+    """Whether a value is a number or a fraction, with or without a unit."""
     return value is not None and _QUANTITY.fullmatch(value) is not None
 
 
@@ -224,12 +225,13 @@ def _number(text: str) -> str | None:
     An equation such as 2x + y = 6 is an answer as a whole.
     """
     left, _, last = text.rpartition("=")
-    found = _QUANTITY.fullmatch(last.strip())
+    quantity = _QUANTITY.fullmatch(last.strip())
     chained = re.search(r"=.*(?:,|\b(?:and|or)\b).*=|[<>!]=", text[:200])
     equation = "=" not in left and _VARIABLE.search(left) and re.search(r"[-+^]|\d[a-z]", left)
-    return found[1] if found and not (chained or equation or _DATE.fullmatch(text)) else None
+    return quantity[1] if quantity and not (chained or equation or _DATE.fullmatch(text)) else None
 
 
 def _unwrap(text: str) -> str:
-    found = _ENCLOSED.fullmatch(text)
-    return (found[1] or found[2]) if found else text
+    """The text without the quotation marks or the brackets around all of it."""
+    enclosed = _ENCLOSED.fullmatch(text)
+    return (enclosed[1] or enclosed[2]) if enclosed else text

@@ -31,14 +31,14 @@ class _Verifier:
         self._child: subprocess.Popen[str] | None = None
         atexit.register(self._stop)
 
-    def ask(self, given: str, right: str) -> bool | None:
-        """None if the time ran out."""
+    def ask(self, answer: str, gold: str) -> bool | None:
+        """Whether the child finds the two equal; None if the time ran out."""
         with self._lock:
             reply = ""
             try:
                 child = self._running()
                 assert child.stdin and child.stdout
-                print(json.dumps([given, right, SECONDS]), file=child.stdin, flush=True)
+                print(json.dumps([answer, gold, SECONDS]), file=child.stdin, flush=True)
                 reply = child.stdout.readline()
             finally:
                 if not reply:  # also after Ctrl-C, or its late reply would answer the next question
@@ -46,6 +46,7 @@ class _Verifier:
         return json.loads(reply) if reply else None
 
     def _running(self) -> subprocess.Popen[str]:
+        """The child, which is started anew if it has ended."""
         if self._child is None or self._child.poll() is not None:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", __file__],
@@ -67,31 +68,32 @@ class _Verifier:
 
 @cache
 def _verifier(process: int) -> _Verifier:
-    """One for each process, so that a fork does not share its parent's."""
+    """The verifier of the process with this id, so that a fork does not share its parent's."""
     return _Verifier()
 
 
 @lru_cache(maxsize=2**16)
-def verified(given: str, right: str) -> bool:
+def verified(answer: str, gold: str) -> bool:
     """Whether math-verify finds the two equal within `SECONDS`. The first call takes seconds."""
-    equal = _verifier(os.getpid()).ask(given, right)
+    equal = _verifier(os.getpid()).ask(answer, gold)
     if equal is None:
-        _log.warning("%.60r could not be compared with %.60r in time: unequal.", given, right)
+        _log.warning("%.60r could not be compared with %.60r in time: unequal.", answer, gold)
     return bool(equal)
 
 
 @lru_cache(maxsize=4096)
 def _expression(latex: str) -> Any:
-    """Read as LaTeX only: math-verify's other reader would evaluate the text as Python.
+    """The SymPy expression of some LaTeX, or None.
 
-    It is not to remove units, for it would take the variables of 2m and 3t for some.
+    Only the LaTeX reader is used: math-verify's other one would evaluate the text as Python. It is
+    not to remove units, for it would take the variables of 2m and 3t for some.
     """
     from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse
 
     tidying = LatexNormalizationConfig(units=False, malformed_operators=True, nits=True)
     reader = LatexExtractionConfig(boxed_match_priority=0, normalization_config=tidying)
-    found = parse(f"$\\boxed{{{latex}}}$", [reader], "no_fallback", "first_match", 0)
-    return found[0] if found else None
+    parsed = parse(f"$\\boxed{{{latex}}}$", [reader], "no_fallback", "first_match", 0)
+    return parsed[0] if parsed else None
 
 
 def _far_apart(first: Any, second: Any) -> bool:
@@ -110,18 +112,19 @@ def _far_apart(first: Any, second: Any) -> bool:
     return (abs(one - other) - _ROUNDING * abs(other)).is_positive is True
 
 
-def _value_for_equation(given: Any, right: Any) -> bool:
+def _value_for_equation(answer: Any, gold: Any) -> bool:
     """Whether a mere value is given for an equation such as x + y = 6. math-verify accepts 6."""
     import sympy
 
-    equation = isinstance(right, sympy.Eq) and isinstance(right.lhs, sympy.Add)
-    return equation and bool(right.lhs.free_symbols) and isinstance(given, sympy.Expr)
+    equation = isinstance(gold, sympy.Eq) and isinstance(gold.lhs, sympy.Add)
+    return equation and bool(gold.lhs.free_symbols) and isinstance(answer, sympy.Expr)
 
 
-def _equal(given: str, right: str) -> bool:
+def _equal(answer: str, gold: str) -> bool:
+    """math-verify's verdict, less the two kinds of case that it wrongly accepts."""
     from math_verify import verify
 
-    ours, theirs = _expression(given), _expression(right)
+    ours, theirs = _expression(answer), _expression(gold)
     if ours is None or theirs is None or _value_for_equation(ours, theirs):
         return False
     equal = verify(theirs, ours, allow_set_relation_comp=True, timeout_seconds=None)
@@ -136,9 +139,9 @@ def _serve() -> None:
     _equal("1+1", "2")  # imports and builds the parser, off the clock
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
-        given, right, seconds = json.loads(line)
+        answer, gold, seconds = json.loads(line)
         faulthandler.dump_traceback_later(seconds, exit=True, file=sys.stdout)
-        equal = _equal(given, right)
+        equal = _equal(answer, gold)
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(equal), file=replies, flush=True)
 

@@ -19,6 +19,7 @@ _CLAUSE_BREAK = re.compile(
     r"|\b(?:so|but|therefore|thus|hence|however|yet|then|and(?= I\b| the best ))\b",
     re.IGNORECASE,
 )
+# The clause before a statement supposes, doubts or reports it.
 _DISOWNED = re.compile(
     rf"""\b(?: if|whether|unless|suppose|supposing|assume|assuming|imagine|maybe|perhaps|possibly
       | (?<!no\ )(?<!without\ a\ )doubt | unlikely | (?:possible|unsure)\ that
@@ -32,6 +33,7 @@ _DISOWNED = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+# Someone else's words begin just before it, as after "the hint says:".
 _INTRODUCED = re.compile(
     rf"""\b(?: {_REPORTS} (?:\ (?:me|us))? (?:\ that(?:,[^,]{{1,40}})?)? \s?[,:]
       | (?:according\ to|(?<!\w\ )per)\ [^,]{{0,30}}?\b{_SOURCE}[^,]{{0,30}},?
@@ -45,11 +47,13 @@ _REPORTED = re.compile(
     rf"\b(?:{_SOURCE}|according\ to|given|provided|marked|listed|supposed)",
     re.VERBOSE | re.IGNORECASE,
 )
+# "As the hint says," names a source, and yet asserts what follows.
 _AGREEING = re.compile(r"(?i)\b(?:(?:as|like) (?:\w+ ){1,4}?\w+[ds]|(?:being|that) said)(?=,)")
 _IS_WRONG = r"""(?: (?:\ is|\ was|['\u2019]s|\ (?:would|must)\ be|\ seems)
         \ (?:incorrect|false|wrong|impossible|a\ mistake|not\ (?:right|correct|true|possible))
     | \ (?:is\ ?n['\u2019]t|can(?:not|['\u2019]t)\ be)\ (?:right|correct|true)
     | \ does(?:\ not|n['\u2019]t)\ make\ sense | \ was\ my\ (?:first|initial) )\b"""
+# The words after a statement question it, make it conditional, withdraw it or attribute it.
 _TAKEN_BACK = re.compile(
     rf"""[^.!?\n]*\?                                                  # a question
       | [^.!?\n,;]{{0,40}}?,?\ (?:(?:only\ )?(?<!even\ )if|unless)\b(?!\ I\ (?:had|have|must)\b)
@@ -84,6 +88,7 @@ def last_sentence(text: str) -> str:
 
 
 def last_clause(text: str) -> str:
+    """The clause in which `text` ends."""
     return _CLAUSE_BREAK.split(last_sentence(text))[-1]
 
 
@@ -97,7 +102,7 @@ def is_reported(clause: str) -> bool:
     return _REPORTED.search(clause) is not None
 
 
-def is_own(before: str, after: str) -> bool:
+def is_asserted(before: str, after: str) -> bool:
     """Whether the writer asserts the statement that stands between two stretches of text."""
     if _TAKEN_BACK.match(after) or _OPEN_QUOTE.search(before):
         return False
