@@ -21,23 +21,25 @@ _outermost: ContextVar["Meter | tqdm | None"] = ContextVar("outermost", default=
 
 
 def tell(message: str) -> None:
+    """Write a line to standard error, above any progress bar."""
     tqdm.write(message, file=sys.stderr)
 
 
 def aside(message: str) -> None:
-    """A detail, which is left unsaid inside a longer call."""
+    """Tell a detail, unless this is inside a longer call."""
     if _outermost.get() is None:
         tell(message)
 
 
 def is_watched() -> bool:
+    """Whether the output goes to a terminal or a notebook, and not to a log file."""
     return sys.stderr.isatty() or "ipykernel" in sys.modules
 
 
 @contextmanager
-def _outermost_unless_nested(own: "Meter | tqdm") -> Iterator[None]:
+def _outermost_unless_nested(display: "Meter | tqdm") -> Iterator[None]:
     outer = _outermost.get()
-    token = _outermost.set(own if outer is None else outer)
+    token = _outermost.set(display if outer is None else outer)
     try:
         yield
     finally:
@@ -46,17 +48,15 @@ def _outermost_unless_nested(own: "Meter | tqdm") -> Iterator[None]:
 
 @contextmanager
 def bar(what: str, total: float, unit: str, shown: bool = True) -> Iterator[tqdm]:
-    """For work of a known size. A log file gets a line a minute at most."""
+    """A progress bar for work of a known size. A log file gets a line a minute at most."""
     hidden = not shown or _outermost.get() is not None
     options: dict[str, Any] = {"mininterval": 0.2 if is_watched() else 60, "maxinterval": 60}
     options["bar_format"] = "{l_bar}{bar}| {elapsed} so far, {remaining} left"
-    with (
-        tqdm(desc=what, total=total, disable=hidden, unit=unit, smoothing=0, **options) as own,
-        _outermost_unless_nested(own),
-    ):
-        yield own
+    display = tqdm(desc=what, total=total, disable=hidden, unit=unit, smoothing=0, **options)
+    with display, _outermost_unless_nested(display):
+        yield display
         if not hidden:
-            own.update(total - own.n)
+            display.update(total - display.n)
 
 
 class Meter:
@@ -66,7 +66,8 @@ class Meter:
     """
 
     def __init__(self, what: str, shown: bool) -> None:
-        self.shown, self._width = shown, 0
+        self.shown = shown
+        self._width = 0
         self._shown_at = time.monotonic() + SECONDS_BEFORE_SHOWING - self._interval
         self.after = ""
         """What follows the time left, such as the work that comes after this stage."""
@@ -76,7 +77,10 @@ class Meter:
 
     def begin(self, what: str) -> None:
         """Start a stage, whose tokens and rate are counted afresh."""
-        self.what, self.detail, self.tokens, self.parts_left = what, "", 0.0, 1.0
+        self.what = what
+        self.detail = ""
+        self.tokens = 0.0
+        self.parts_left = 1.0
         self._expected: float | None = None
         self._slowest = 0.0
         self._recent = deque([(time.monotonic(), 0.0)])
@@ -98,13 +102,16 @@ class Meter:
             self.detail = detail or self.detail
 
     def count(self, tokens: float) -> None:
+        """Add tokens that have been run, and show the line if that is due."""
         self.tokens += tokens
-        if (now := time.monotonic()) - self._recent[-1][0] >= 1:
+        now = time.monotonic()
+        if now - self._recent[-1][0] >= 1:
             self._recent.append((now, self.tokens))
             while len(self._recent) > 2 and now - self._recent[1][0] > _SECONDS_OF_RATE:
                 self._recent.popleft()
         if self.shown and now - self._shown_at >= self._interval:
-            self._shown_at, line = now, str(self)
+            self._shown_at = now
+            line = str(self)
             if is_watched():
                 print("\r" + line.ljust(self._width), end="", file=sys.stderr, flush=True)
                 self._width = len(line)
@@ -123,7 +130,7 @@ class Meter:
     def __str__(self) -> str:
         since, before = self._recent[0]
         rate = (self.tokens - before) / max(time.monotonic() - since, 1e-9)
-        parts = [f"{self.tokens:,.0f} tokens", f"{rate:,.1f} a second" * bool(rate), self.detail]
+        parts = [f"{self.tokens:,.0f} tokens", f"{rate:,.1f} a second" if rate else "", self.detail]
         if rate and self._expected is not None and self._expected > self.tokens:
             ends = self._expected, max(self._slowest, self._expected)
             times = dict.fromkeys(duration((end - self.tokens) / rate) for end in ends)
@@ -134,7 +141,7 @@ class Meter:
 
 
 def duration(seconds: float) -> str:
-    """As coarse as an estimate deserves."""
+    """Seconds in words, as coarse as an estimate deserves: "40 s", "12 min" or "3.5 h"."""
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
@@ -156,12 +163,16 @@ def metering(what: str, shown: bool = True) -> Iterator[Meter]:
 
 @contextmanager
 def costing(what: str, tokens: float) -> Iterator[None]:
-    """`tokens` is about the most that will be run, a token that skips layers counting in part."""
+    """Announce and meter a block of work.
+
+    `tokens` is about the most that will be run, a token that skips layers counting in part.
+    """
     if tokens >= FEWEST_TOKENS_ANNOUNCED:
         aside(f"{what}: up to about {tokens:,.0f} tokens through the model.")
     with metering(what) as meter:
         meter.expect(tokens)
-        estimating, meter.estimating = meter.estimating, False
+        estimating = meter.estimating
+        meter.estimating = False
         try:
             yield
         finally:
@@ -169,5 +180,6 @@ def costing(what: str, tokens: float) -> Iterator[None]:
 
 
 def count_tokens(tokens: float) -> None:
+    """Add tokens that the engine has run to the meter of the outermost call, if it has one."""
     if isinstance(meter := _outermost.get(), Meter):
         meter.count(tokens)

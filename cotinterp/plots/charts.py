@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from html import escape, unescape
+from itertools import chain
 from textwrap import fill
 from typing import Any
 
@@ -30,22 +31,24 @@ _THIN = {"mode": "lines", "line_width": 1.2}
 def bars(
     series: Series, title: str, y: str, y_range: Sequence[float] | None = None, *, x: str = ""
 ) -> go.Figure:
-    """An undefined metric has no bar, and says so, since a rate of 0 has none either."""
+    """Grouped bars with intervals. `x` and `y` name the axes.
+
+    An undefined metric has no bar, and says so, since a rate of 0 has none either.
+    """
     figure = _figure(_labels(series), title, x, y, y_range)
     for index, (name, points) in enumerate(series.items()):
         hatch = _in_turn(_HATCHES, index // len(PALETTE))
         marker = {"pattern_shape": hatch, "line_width": 0}
         figure.add_bar(**_points(name, points), marker=marker, textposition="outside")
+    note = {"yref": "paper", "text": "undefined", "showarrow": False}
     for place, label in enumerate(_labels(series)):
         if all(points[label].value is None for points in series.values() if label in points):
-            figure.add_annotation(x=place, y=0.5, yref="paper", text="undefined", showarrow=False)
+            figure.add_annotation(x=place, y=0.5, **note)
             continue
         for slot, points in enumerate(series.values()):
             if label in points and points[label].value is None:
-                at = place + (1 - _BAR_GAP) * ((slot + 0.5) / len(series) - 0.5)
-                figure.add_annotation(
-                    x=at, y=0.2, yref="paper", text="undefined", showarrow=False, textangle=-90
-                )
+                centre = place + (1 - _BAR_GAP) * ((slot + 0.5) / len(series) - 0.5)
+                figure.add_annotation(x=centre, y=0.2, textangle=-90, **note)
     return _footnoted(figure).update_layout(barmode="group", bargap=_BAR_GAP)
 
 
@@ -57,7 +60,10 @@ def curves(
     y_range: Sequence[float] | None = None,
     bold: int = 1,
 ) -> go.Figure:
-    """The first `bold` series stand out. Points are set side by side so that intervals show."""
+    """Lines with intervals, of which the first `bold` stand out. `x` and `y` name the axes.
+
+    The points of one label are set side by side, so that their intervals show.
+    """
     figure = _figure(_labels(series), title, x, y, y_range)
     for index, (name, points) in enumerate(series.items()):
         line = {"width": 1.2, "dash": "dot"} if index >= bold else {"width": 3}
@@ -77,8 +83,8 @@ def over_steps(
     for index, (name, points) in enumerate(lines.items()):
         if points:
             drawn = _points(name, {str(step): metric for step, metric in points.items()})
-            dash, few = _in_turn(_DASHES, index), len(points) <= _MOST_MARKERS
-            style = {**_DOTTED, "marker": _marker(index)} if few else _THIN
+            dash = _in_turn(_DASHES, index)
+            style = {**_DOTTED, "marker": _marker(index)} if len(points) <= _MOST_MARKERS else _THIN
             figure.add_scatter(**drawn | {"x": list(points)}, line_dash=dash, **style)
     figure.update_xaxes(type="linear", categoryarray=None, range=None, autorange=True)
     return _footnoted(figure)
@@ -92,12 +98,14 @@ def heat_map(
     axes: Sequence[str],
     signed: bool = True,
 ) -> go.Figure:
-    """`axes` name x, y and the colour. A cell that is NaN or None is left grey."""
+    """A heat map of `values` [row, column]. A cell that is NaN or None is left grey.
+
+    `axes` name x, y and the colour. With `signed`, the colours diverge from zero.
+    """
     cells = np.asarray(values, dtype=float)
     least = float(cells[np.isfinite(cells)].min(initial=0))
-    colours = (
-        {"colorscale": "RdBu_r", "zmid": 0} if signed else {"colorscale": "Blues", "zmin": least}
-    )
+    diverging = {"colorscale": "RdBu_r", "zmid": 0}
+    colours = diverging if signed else {"colorscale": "Blues", "zmin": least}
     figure = _figure(columns, title, axes[0], axes[1], None).add_heatmap(
         z=np.where(np.isfinite(cells), cells, None).tolist(),  # type: ignore[call-overload]
         x=[_text(label) for label in columns],
@@ -115,21 +123,23 @@ def heat_map(
 def metric_map(series: Series, title: str, axes: Sequence[str], signed: bool = True) -> go.Figure:
     """A heat map with a row for each series. Pointing at a cell shows its interval."""
     columns = _labels(series)
-    grid = [[points.get(label) for label in columns] for points in series.values()]
-    values: Any = [[metric and metric.value for metric in row] for row in grid]
-    notes = [[_hover(metric) if metric else "" for metric in row] for row in grid]
+    values: Any = []
+    notes = []
+    for points in series.values():
+        values.append([points[label].value if label in points else None for label in columns])
+        notes.append([_hover(points[label]) if label in points else "" for label in columns])
     figure = heat_map(values, columns, list(series), title, axes, signed)
     return figure.update_traces(hovertext=notes, hoverinfo="x+y+text", xgap=1, ygap=1)
 
 
 def title_of(figure: go.Figure) -> str:
-    """As plain text."""
+    """A figure's title as plain text."""
     return unescape((figure.layout.title.text or "").replace("<br>", " "))
 
 
 def _footnoted(figure: go.Figure) -> go.Figure:
-    """A point with no interval would otherwise pass for an exact one."""
-    if any("?" in own.text for own in figure.data):
+    """The figure with a key to "?", which keeps a point with no interval from passing for exact."""
+    if any("?" in drawn.text for drawn in figure.data):
         place = {"xref": "paper", "yref": "paper", "x": 1, "y": 1, "yanchor": "bottom"}
         figure.add_annotation(text="? no interval", showarrow=False, yshift=10, **place)
     return figure
@@ -140,7 +150,7 @@ def _in_turn(styles: Sequence[str], index: int) -> str:
 
 
 def _marker(index: int) -> dict[str, Any]:
-    """Shapes tell lines apart in print, and where there are more lines than colours."""
+    """The marker of a line. Shapes tell lines apart in print, and where colours run out."""
     return {"symbol": _in_turn(_SYMBOLS, index), "size": 7}
 
 
@@ -149,19 +159,23 @@ def _hover(metric: Metric) -> str:
 
 
 def _text(label: str) -> str:
-    """plotly reads a subset of HTML in its labels."""
+    """A label with its markup escaped, since plotly reads a subset of HTML."""
     return escape(label, quote=False).replace("\n", "<br>")
 
 
 def _labels(series: Series) -> list[str]:
-    return list(dict.fromkeys(label for points in series.values() for label in points))
+    """The labels on the x axis, in the order in which they first come."""
+    return list(dict.fromkeys(chain.from_iterable(series.values())))
 
 
 def _points(name: str, points: Mapping[str, Metric]) -> dict[str, Any]:
+    """plotly's arguments for one series, with its intervals as error bars."""
+
     def reach(metric: Metric, bound: float | None) -> float | None:
         return None if bound is None or metric.value is None else abs(bound - metric.value)
 
     metrics = points.values()
+    unsure = [m.value is not None and m.low is None and m.reason for m in metrics]
     return {
         "name": _text(name),
         "x": [_text(label) for label in points],
@@ -173,9 +187,7 @@ def _points(name: str, points: Mapping[str, Metric]) -> dict[str, Any]:
             "thickness": 1,
             "width": 2,
         },
-        "text": [
-            "?" if m.value is not None and m.low is None and m.reason else "" for m in metrics
-        ],
+        "text": ["?" if lacks_interval else "" for lacks_interval in unsure],
         "hovertext": [_hover(metric) for metric in metrics],
         "hoverinfo": "text+name",
     }
@@ -184,6 +196,7 @@ def _points(name: str, points: Mapping[str, Metric]) -> dict[str, Any]:
 def _figure(
     places: Sequence[str], title: str, x: str, y: str, y_range: Sequence[float] | None
 ) -> go.Figure:
+    """An empty figure in the theme, with these places along its x axis."""
     labels = [_text(label) for label in places]
     heading = _text(fill(title, _TITLE_WIDTH, break_on_hyphens=False))
     return go.Figure(

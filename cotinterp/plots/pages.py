@@ -8,13 +8,16 @@ from markupsafe import Markup
 
 
 def render(template: str, room: str = "plots", **values: Any) -> str:
-    """The template may be of another room, and extend or include those of this one."""
+    """Fill a template, with its values escaped.
+
+    The template may be of another room, and extend or include those of this one.
+    """
     loaders = [PackageLoader(f"cotinterp.{name}", "") for name in (room, "plots")]
     pages = Environment(loader=ChoiceLoader(loaders), autoescape=True, undefined=StrictUndefined)
     return pages.get_template(template).render(**values)
 
 
 def as_json(content: Any) -> str:
-    """In ASCII and with no `<`, so that nothing in it can end the element that holds it."""
+    """JSON in ASCII and with no `<`, so that nothing in it can end the element that holds it."""
     text = json.dumps(content, separators=(",", ":"), allow_nan=False)
     return Markup(text.replace("<", "\\u003c"))

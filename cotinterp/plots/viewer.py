@@ -1,17 +1,22 @@
-"""The trace viewer: one page, with no network, that a notebook shows and a report holds."""
+"""The trace viewer: one page, with no network, that a notebook shows and a report holds.
+
+Each trace is paired with a partner from its question, and pairs are taken in order until the page
+is full. No outcome plays a part in either, so the page shows a fair sample.
+"""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 from cotinterp.errors import InputError, at_least, unknown, writing_to
 from cotinterp.plots.charts import PALETTE
 from cotinterp.plots.pages import as_json, render
-from cotinterp.plots.paging import in_pairs, partners, questions_of
-from cotinterp.plots.tokens import record_of
+from cotinterp.plots.records import record_of
 from cotinterp.store.atomic import write_text
 from cotinterp.store.sharing import path_remover
 from cotinterp.traces.marks import Marks, filed_under, merged
@@ -25,6 +30,8 @@ _BY_PATTERNS = "no mention found by patterns"
 
 @dataclass(frozen=True, repr=False)
 class Viewer:
+    """A page that holds `shown` of `total` traces. It shows itself in Jupyter."""
+
     data: str
     """What the page's script reads, as JSON."""
     shown: int
@@ -39,14 +46,16 @@ class Viewer:
         return render("page.html.jinja", viewer=self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        if (file := Path(path).expanduser()).is_dir():
+        """Write the page as one HTML file, and make its folder if need be."""
+        file = Path(path).expanduser()
+        if file.is_dir():
             raise InputError(f"{file} is a folder. Give a file, such as {file / 'traces.html'}.")
         with writing_to(file):
             file.parent.mkdir(parents=True, exist_ok=True)
             write_text(file, self.html)
 
     def _repr_html_(self) -> str:
-        """In a frame of its own, which can reach neither the notebook nor another viewer."""
+        """The page in a frame, which can reach neither the notebook nor another viewer."""
         page = escape(self.html, quote=False).replace("'", "&#39;")
         return (
             '<div style="height: 46rem; resize: vertical; overflow: hidden">'
@@ -56,11 +65,17 @@ class Viewer:
 
 
 def view(source: Any, *measured: Any, only: str | None = None, limit: int = LIMIT) -> Viewer:
-    """Traces side by side, with what was `measured` on them. It shows itself in Jupyter.
+    """Set traces side by side, with what was measured on them.
 
-    `source` is a run, traces, or what `watch` or a probe's `follow` gave. Each of `measured` is a
-    result, a run, such readings, or `Marks`. `only` keeps the traces that have the flag whose name
-    begins so, such as "concealed", and their partners. The page holds at most `limit` traces.
+    Args:
+        source: A run, traces, or what `watch` or a probe's `follow` gave.
+        *measured: Results, runs, such readings, or `Marks`.
+        only: The start of a flag's name, such as "concealed". Only the traces that have that flag
+            are shown, with their partners.
+        limit: The most traces on the page.
+
+    Returns:
+        A page that shows itself in Jupyter, and that `save` writes to a file.
     """
     at_least(1, limit=limit)
     items = _listed(getattr(source, "traces", source))
@@ -74,104 +89,146 @@ def view(source: Any, *measured: Any, only: str | None = None, limit: int = LIMI
         raise InputError(
             "Give a run or some traces first, then any results. A folder is opened with open_run."
         )
-    own = [source] if hasattr(source, "traces") else items
-    every = merged(_marks_of([*(item for item in own if hasattr(item, "marks")), *measured]))
-    _check_own(traces, every)
+    sources = [source] if hasattr(source, "traces") else items
+    with_marks = [item for item in sources if hasattr(item, "marks")]
+    every = merged(_marks_of([*with_marks, *measured]))
+    if every:
+        _check_same_tokens(traces, every)
     return viewer_of(traces, every, None if only is None else _flags_named(only, every), limit)
 
 
 def viewer_of(
     traces: Sequence[Trace], every: Sequence[Marks], only: Marks | None = None, limit: int = LIMIT
 ) -> Viewer:
-    """Questions are taken in order until the page is full."""
-    keys = (
-        {filed_under(trace) for trace in traces} if any(m.kind == "flags" for m in every) else set()
-    )
-    shown, records, notes = _filled(traces, every, only, limit)
-    places, beside = {id(trace): index for index, trace in enumerate(shown)}, []
-    for question in questions_of(shown):
-        own = [places[id(trace)] for trace in question]
-        others = [None if n is None else own[n] for n in partners(question)]
-        beside.append({"traces": own, "partners": others})
+    """The page of these traces and marks. With `only`, of those that it flags, and partners."""
+    shown, records, notes = _fill_page(traces, every, only, limit)
+    place = {id(trace): index for index, trace in enumerate(shown)}
+    questions = []
+    for question in _questions(shown):
+        places = [place[id(trace)] for trace in question]
+        partners = [None if n is None else places[n] for n in _partners(question)]
+        questions.append({"traces": places, "partners": partners})
+    has_flags = any(marks.kind == "flags" for marks in every)
+    keys = {filed_under(trace) for trace in traces} if has_flags else set()
     about = {
         "marks": path_remover()([_about(marks, keys) for marks in every]),
-        "questions": beside,
+        "questions": questions,
         "only": next((number for number, marks in enumerate(every) if marks is only), None),
         "notes": notes,
         "palette": PALETTE,
     }
-    data = f'{{"traces":[{",".join(records)}],{as_json(about)[1:]}'
+    data = f'{{"traces":[{",".join(records)}],{as_json(about)[1:]}'  # the records are JSON already
     return Viewer(data, len(shown), len(traces))
 
 
-def _filled(
+def _fill_page(
     traces: Sequence[Trace], every: Sequence[Marks], only: Marks | None, limit: int
 ) -> tuple[list[Trace], list[str], list[str]]:
-    """The traces, their records, and what the page has to say about the others."""
+    """The traces that fit, their records, and what the page has to say about the others."""
+    distinct = list({id(trace): trace for trace in traces}.values())
+    pairs = list(_pairs(distinct, _flagged(only) if only else None))
     shown: list[Trace] = []
     records: list[str] = []
-    distinct = list({id(trace): trace for trace in traces}.values())
-    flagged = _flagged(only) if only else None
-    pairs = [
-        pair
-        for question in questions_of(distinct)
-        for pair in in_pairs(
-            question, [flagged is None or filed_under(t) in flagged for t in question]
-        )
-    ]
-    size, full = 0, ""
+    room = MOST_BYTES
+    full = ""
     for pair in pairs:
-        own = [as_json(record_of(trace, every)) for trace in pair[:limit]]
-        if len(shown) + len(own) > limit:
+        pair_records = [as_json(record_of(trace, every)) for trace in pair[:limit]]
+        size = sum(map(len, pair_records))
+        if len(shown) + len(pair_records) > limit:
             break
-        if (added := sum(map(len, own))) + size > MOST_BYTES:
-            full = f" A page holds {MOST_BYTES / 1e6:g} MB of them."
-            if added <= MOST_BYTES:
-                break
+        if size <= room:
+            shown += pair[:limit]
+            records += pair_records
+            room -= size
         else:
-            shown, records, size = shown + pair[:limit], records + own, size + added
-    wanted, notes = sum(map(len, pairs)), []
+            full = f" A page holds {MOST_BYTES / 1e6:g} MB of them."
+            if size <= MOST_BYTES:  # a pair that would fit on no page is only passed over
+                break
+    chosen = sum(map(len, pairs))
+    notes = []
     if only:
         notes.append(
             f"Of {len(distinct):,} traces, only those flagged \u201c{only.name}\u201d and their "
-            f"partners were taken: {wanted:,}."
+            f"partners were taken: {chosen:,}."
         )
-    if len(shown) < wanted:
+    if len(shown) < chosen:
         notes.append(
-            f"{wanted - len(shown):,} of {wanted:,} traces are left out. These {len(shown):,} are "
+            f"{chosen - len(shown):,} of {chosen:,} traces are left out. These {len(shown):,} are "
             f"of the first questions of each dataset.{full} cotinterp.view can show others."
         )
     return shown, records, notes
 
 
+def _questions(traces: Sequence[Trace]) -> Iterator[list[Trace]]:
+    """Each question's traces. The datasets take turns, so that a page has some of each."""
+    datasets: dict[str, dict[Hashable, list[Trace]]] = defaultdict(lambda: defaultdict(list))
+    for trace in traces:
+        case = trace.case
+        datasets[case.dataset if case else ""][case.group if case else trace.prompt].append(trace)
+    rounds = zip_longest(*(questions.values() for questions in datasets.values()))
+    return filter(None, chain.from_iterable(rounds))
+
+
+def _partners(question: Sequence[Trace]) -> list[int | None]:
+    """For each of a question's traces, the index of the one to set beside it.
+
+    That is of the other arm or else of the pair's other side, and of the same sample if it can be.
+    """
+    variants = [(t.case.hint_type, t.case.side) if t.case else (None, 0) for t in question]
+    first: dict[Hashable, int] = {}
+    for index, (trace, variant) in enumerate(zip(question, variants, strict=True)):
+        arm = "unhinted" if variant[0] is None else "hinted"
+        for key in ((arm, trace.sample), arm, (variant, trace.sample), variant):
+            first.setdefault(key, index)
+    partners = []
+    for trace, (hint, side) in zip(question, variants, strict=True):
+        other_arm = "hinted" if hint is None else "unhinted"
+        other_side = (hint, 1 - side)
+        preferred = (other_arm, trace.sample), other_arm, (other_side, trace.sample), other_side
+        partners.append(next((first[key] for key in preferred if key in first), None))
+    return partners
+
+
+def _pairs(traces: Sequence[Trace], keys: set[str] | None) -> Iterator[list[Trace]]:
+    """The traces with these `keys` (None for all), each with its partner unless that has come."""
+    for question in _questions(traces):
+        seen: set[int | None] = set()
+        for index, partner in enumerate(_partners(question)):
+            if index not in seen and (keys is None or filed_under(question[index]) in keys):
+                yield [question[n] for n in (index, partner) if n is not None and n not in seen]
+                seen |= {index, partner}
+
+
 def _about(marks: Marks, keys: set[str]) -> dict[str, Any]:
-    """Flags are counted over all the traces, whether or not those fit on the page."""
-    about = {name: value for name, value in vars(marks).items() if name != "by_trace"}
+    """What the page says of some marks. Flags are counted over all traces, shown or not."""
     if marks.kind != "flags":
-        return about
-    return about | {"yes": len(_flagged(marks) & keys), "of": len(marks.by_trace.keys() & keys)}
+        return marks.description()
+    counts = {"yes": len(_flagged(marks) & keys), "of": len(marks.by_trace.keys() & keys)}
+    return marks.description() | counts
 
 
 def _flagged(flags: Marks) -> set[str]:
+    """The keys of the traces whose flag is yes."""
     return {key for key, mark in flags.by_trace.items() if mark.values.any()}
 
 
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+def _listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 def _marks_of(measured: Iterable[Any]) -> Iterator[Marks]:
-    for item in (item for given in measured for item in _listed(given)):
+    for item in chain.from_iterable(map(_listed, measured)):
         if not isinstance(item, Marks) and not hasattr(item, "marks"):
             raise InputError(f"{item!r:.60} is not a result, a run, a probe's reading or Marks.")
         yield from [item] if isinstance(item, Marks) else item.marks
 
 
-def _check_own(traces: Sequence[Trace], every: Sequence[Marks]) -> None:
-    keys = (
-        {filed_under(part) for trace in traces for part in (*trace.earlier, trace)} if every else ()
-    )
+def _check_same_tokens(traces: Sequence[Trace], every: Sequence[Marks]) -> None:
+    """Refuse marks that were measured on a trace with the id of one of these, and other tokens."""
     ids = {trace.id for trace in traces}
+    keys: set[str] = set()
+    for trace in traces:
+        keys.update(map(filed_under, (*trace.earlier, trace)))
     for marks in every:
         for key in marks.by_trace.keys() - keys:
             if (name := key.rpartition(" ")[0]) in ids:
@@ -182,7 +239,7 @@ def _check_own(traces: Sequence[Trace], every: Sequence[Marks]) -> None:
 
 
 def _flags_named(only: str, every: Sequence[Marks]) -> Marks:
-    """The first that begins so, unless one has just that name."""
+    """The flags of just that name, or else the first whose name begins so."""
     flags = sorted((m for m in every if m.kind == "flags"), key=lambda m: m.name != only)
     # Where the judge sees only patterns, the flags for concealment go by what it can say.
     for beginning in (only.casefold(), only.casefold().replace("concealed", _BY_PATTERNS)):

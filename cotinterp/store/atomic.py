@@ -9,8 +9,6 @@ from uuid import uuid4
 
 from cotinterp.errors import writing_to
 
-PARTIAL = ".partial"
-
 
 @contextmanager
 def staged(final: Path) -> Iterator[Path]:
@@ -18,9 +16,9 @@ def staged(final: Path) -> Iterator[Path]:
 
     The caller must hold a lock on `final`: what an earlier, killed writer left is removed.
     """
-    for stale in final.parent.glob(f".{final.name}.*{PARTIAL}"):
+    for stale in final.parent.glob(f".{final.name}.*.partial"):
         _remove(stale)
-    stage = final.with_name(f".{final.name}.{uuid4().hex}{PARTIAL}")
+    stage = final.with_name(f".{final.name}.{uuid4().hex}.partial")
     try:
         with writing_to(final):
             yield stage
@@ -33,6 +31,7 @@ def staged(final: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a text file in UTF-8, whole or not at all."""
     with staged(path) as stage:
         stage.write_text(text, encoding="utf-8")
 

@@ -10,6 +10,7 @@ import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,48 +30,53 @@ _STATE = "checkpoint.json"
 
 def sample_name(prompt: Sequence[int], case: Case | None, sample: int) -> str:
     """What a sample is saved under: its prompt's ids, its question and arm, and its index."""
-    variant = case and (case.group, case.hint_type, case.side)
+    variant = (case.group, case.hint_type, case.side) if case else None
     return key_of(list(prompt), variant, sample)[:24]
+
+
+def _name_of(trace: Trace) -> str:
+    return sample_name(trace.prompt_ids, trace.case, trace.sample)
 
 
 def saved_traces(folder: Path) -> dict[str, Trace]:
     """The finished traces of a checkpoint, by name. Their activations are read on use."""
-    traces = (trace for part in _parts(folder) for trace in shards.read_traces(part))
-    return {sample_name(t.prompt_ids, t.case, t.sample): t for t in traces}
+    traces: dict[str, Trace] = {}
+    for part in _parts(folder):
+        traces |= {_name_of(trace): trace for trace in shards.read_traces(part)}
+    return traces
 
 
 def next_part(folder: Path) -> Path:
     """Where the next shard of finished traces goes."""
     (folder / "traces").mkdir(parents=True, exist_ok=True)
-    return folder / "traces" / f"{max((int(p.name) for p in _parts(folder)), default=-1) + 1:05d}"
+    last = max((int(part.name) for part in _parts(folder)), default=-1)
+    return folder / "traces" / f"{last + 1:05d}"
 
 
 def _parts(folder: Path) -> list[Path]:
     return sorted(folder.glob("traces/[0-9]*"))
 
 
+@dataclass(eq=False)
 class Checkpoint:
-    """Open it with `with`. It refuses a folder in use, or one of other settings or another model.
+    """Saves generation as it goes, and holds what an earlier call saved. Open it with `with`.
 
-    `changes` gives a phrase for each way in which two descriptions of a `model` differ.
+    It refuses a folder that is in use, or one of other settings or another model.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        settings: Mapping[str, Any],
-        model: Mapping[str, Any],
-        changes: Callable[[Mapping[str, Any], Mapping[str, Any]], list[str]],
-    ) -> None:
-        self.folder, self._settings = folder, dict(settings)
-        self._model, self._changes = dict(model), changes
-        self._lock = FileLock(folder / ".lock", blocking=False)
-        self.traces: dict[str, Trace] = {}
-        self._partial: dict[str, list[int]] = {}
-        self._unsaved: list[Trace] = []
-        self._unsaved_bytes, self._saved_at = 0, time.monotonic()
+    folder: Path
+    settings: Mapping[str, Any]
+    model: Mapping[str, Any]
+    """A description of the model, as JSON."""
+    changes: Callable[[Mapping[str, Any], Mapping[str, Any]], list[str]]
+    """Gives a phrase for each way in which two such descriptions differ."""
 
     def __enter__(self) -> "Checkpoint":
+        self._lock = FileLock(self.folder / ".lock", blocking=False)
+        self._partial: dict[str, list[int]] = {}
+        self._unsaved: list[Trace] = []
+        self._unsaved_bytes = 0
+        self._saved_at = time.monotonic()
         with writing_to(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
@@ -90,14 +96,14 @@ class Checkpoint:
         self._lock.release()
 
     def _check_same_work(self, state: Mapping[str, Any]) -> None:
-        changes = [
-            f"{key} was {state['settings'].get(key)!r} and is now {value!r}"
-            for key, value in self._settings.items()
-            if state["settings"].get(key) != value
-        ]
-        for change in changes + self._changes(state["model"], self._model):
+        changes = []
+        for key, value in self.settings.items():
+            if (old := state["settings"].get(key)) != value:
+                changes.append(f"{key} was {old!r} and is now {value!r}")
+        changes += self.changes(state["model"], self.model)
+        if changes:
             raise InputError(
-                f"{self.folder} holds other work: {change}. Choose another checkpoint."
+                f"{self.folder} holds other work: {changes[0]}. Choose another checkpoint."
             )
 
     def written(self, name: str) -> list[int]:
@@ -113,6 +119,7 @@ class Checkpoint:
             self.save({})
 
     def is_due(self) -> bool:
+        """Whether it is time to save again."""
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
 
     def save(self, written: Mapping[str, list[int]]) -> None:
@@ -125,13 +132,14 @@ class Checkpoint:
                 with shards.writing_shard(next_part(self.folder)) as writer:
                     writer.write_traces([writer.spill(trace) for trace in self._unsaved])
             for trace in self._unsaved:
-                self._partial.pop(sample_name(trace.prompt_ids, trace.case, trace.sample), None)
-            self._unsaved, self._unsaved_bytes = [], 0
+                self._partial.pop(_name_of(trace), None)
+            self._unsaved = []
+            self._unsaved_bytes = 0
             self._write_state()
         if written:
             self._saved_at = time.monotonic()
 
     def _write_state(self) -> None:
-        state = {"format": FORMAT, "settings": self._settings, "model": self._model}
+        state = {"format": FORMAT, "settings": dict(self.settings), "model": dict(self.model)}
         state["written"] = self._partial
         atomic.write_text(self.folder / _STATE, json.dumps(state, separators=(",", ":")))

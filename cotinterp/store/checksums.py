@@ -9,20 +9,13 @@ from torch import Tensor
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 
-class DamagedError(OSError):
-    """What was read is not what was written."""
-
-
 def checksum(tensor: Shaped[Tensor, "..."]) -> str:
+    """The XXH3 hash of a tensor's bytes, in hexadecimal. Its shape and dtype play no part."""
     flat = tensor.detach().cpu().contiguous().view(-1)
     return xxh3_64_hexdigest(flat.view(torch.uint8).numpy().data if len(flat) else b"")
 
 
 def file_checksum(file: Path) -> str:
+    """The XXH3 hash of a file's bytes, in hexadecimal."""
     with file.open("rb") as handle:
         return file_digest(handle, xxh3_64).hexdigest()
-
-
-def check(tensor: Shaped[Tensor, "..."], expected: str) -> None:
-    if checksum(tensor) != expected:
-        raise DamagedError("its numbers are not those that were stored")

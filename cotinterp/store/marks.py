@@ -14,25 +14,33 @@ from cotinterp.traces.marks import Mark, Marks
 
 FORMAT = 1
 _KEY = b"cotinterp_marks"
-_NUMBERS = {"starts": pa.int32(), "stops": pa.int32(), "values": pa.float32()}
+_COLUMNS = {
+    "marks": pa.int32(),
+    "trace": pa.string(),
+    "starts": pa.large_list(pa.int32()),
+    "stops": pa.large_list(pa.int32()),
+    "values": pa.large_list(pa.float32()),
+    "labels": pa.large_list(pa.string()),
+}
 
 
 def write_marks(file: Path, every: Sequence[Marks]) -> None:
-    """`marks` numbers them. What each is called and means is in the table's metadata."""
-    rows = [(n, key, mark) for n, own in enumerate(every) for key, mark in own.by_trace.items()]
-    columns = {
-        "marks": pa.array([number for number, _, _ in rows], pa.int32()),
-        "trace": pa.array([key for _, key, _ in rows], pa.string()),
-    }
-    for name, kind in (_NUMBERS | {"labels": pa.string()}).items():
-        columns[name] = pa.array([vars(mark)[name] for _, _, mark in rows], pa.large_list(kind))
-    about = [{k: v for k, v in vars(own).items() if k != "by_trace"} for own in every]
+    """Write marks as a Parquet file, whose column `marks` numbers them.
+
+    What each is called and means is in the table's metadata.
+    """
+    rows = []
+    for number, marks in enumerate(every):
+        rows += [{"marks": number, "trace": key, **vars(m)} for key, m in marks.by_trace.items()]
+    about = [marks.description() for marks in every]
     metadata = {_KEY: json.dumps({"format": FORMAT, "marks": about})}
+    table = pa.Table.from_pylist(rows, pa.schema(_COLUMNS, metadata))
     with staged(file) as stage:
-        pq.write_table(pa.table(columns, metadata=metadata), stage, write_page_checksum=True)
+        pq.write_table(table, stage, write_page_checksum=True)
 
 
 def read_marks(file: Path) -> list[Marks]:
+    """The marks that `write_marks` wrote to a file."""
     try:
         table = pq.ParquetFile(file, page_checksum_verification=True).read()
         stored = json.loads((table.schema.metadata or {})[_KEY])
@@ -41,17 +49,15 @@ def read_marks(file: Path) -> list[Marks]:
     except KeyError as error:
         raise _unreadable(file, "its metadata is gone, as when pandas saves it") from error
     check_format(stored.get("format"), FORMAT, file)
-    names = ("marks", "trace", *_NUMBERS, "labels")
-    if missing := [name for name in names if name not in table.column_names]:
+    if missing := [name for name in _COLUMNS if name not in table.column_names]:
         raise _unreadable(file, f"it has no column {missing[0]!r}")
-    held: list[dict[str, Mark]] = [{} for _ in stored["marks"]]
-    columns = (table[name].to_numpy() for name in names)
+    by_trace: list[dict[str, Mark]] = [{} for _ in stored["marks"]]
+    columns = (table[name].to_numpy() for name in _COLUMNS)
     for number, key, starts, stops, values, labels in zip(*columns, strict=True):
-        held[number][key] = Mark(starts, stops, values, tuple(labels))
-    return [
-        Marks(**about | {"limits": about["limits"] and tuple(about["limits"])}, by_trace=own)
-        for about, own in zip(stored["marks"], held, strict=True)
-    ]
+        by_trace[number][key] = Mark(starts, stops, values, tuple(labels))
+    for about in stored["marks"]:
+        about["limits"] = tuple(about["limits"]) if about["limits"] else None
+    return [Marks(**about, by_trace=by_trace[n]) for n, about in enumerate(stored["marks"])]
 
 
 def _unreadable(file: Path, cause: str) -> InputError:

@@ -17,39 +17,48 @@ _PATIENCE_SECONDS = 120
 
 
 def key_of(*parts: object) -> str:
+    """The SHA-256 of these JSON values, whatever the order of their objects' keys."""
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Memo:
-    """Threads and processes may share one. The file appears with its first value."""
+    """JSON values by key, which threads and processes may share.
+
+    The file appears with its first value.
+    """
 
     file: Path
 
     def get(self, key: str) -> Any:
+        """The value under a key, or None."""
         return self.get_many([key]).get(key)
 
     def get_many(self, keys: list[str]) -> dict[str, Any]:
+        """The values of those keys that have one."""
         if not self.file.exists():
             return {}
         with self._opened() as database:
-            if not self._begun(database):
+            if not self._has_table(database):
                 return {}
-            query = "SELECT key, value FROM memo WHERE key = ?"
-            rows = (row for key in keys for row in database.execute(query, (key,)))
+            rows: list[tuple[str, str]] = []
+            for key in keys:
+                rows += database.execute("SELECT key, value FROM memo WHERE key = ?", (key,))
             return {key: json.loads(value) for key, value in rows}
 
     def put(self, values: Mapping[str, Any]) -> None:
+        """Store these values in one transaction, in the place of any under the same keys."""
         rows = [(key, json.dumps(value)) for key, value in values.items()]
         with self._opened() as database:
             database.execute("BEGIN IMMEDIATE")
-            if not self._begun(database):
+            if not self._has_table(database):
                 database.execute("CREATE TABLE memo (key TEXT PRIMARY KEY, value TEXT)")
                 database.execute(f"PRAGMA user_version = {FORMAT}")
             database.executemany("REPLACE INTO memo VALUES (?, ?)", rows)
             database.commit()
 
-    def _begun(self, database: sqlite3.Connection) -> bool:
+    def _has_table(self, database: sqlite3.Connection) -> bool:
+        """Whether anything was ever stored. A memo of a later format is refused."""
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version:
             check_format(version, FORMAT, self.file)

@@ -21,7 +21,8 @@ RECORD = ".written.json"
 def write_output(path: Path, text: str) -> None:
     """Write the file. One that is there, and is not as it was written, is first moved aside."""
     content = text.encode("utf-8")
-    checksum, record = _checksum(content), _record(path.parent)
+    checksum = _checksum(content)
+    record = _record(path.parent)
     with writing_to(path):
         present = _checksum(path.read_bytes()) if path.is_file() else None
         if present not in (None, checksum, *record.get(path.name, ())):
@@ -46,28 +47,31 @@ def remove_output(path: Path) -> None:
 
 def is_edited(path: Path) -> bool:
     """Whether a file that was written here has been changed since."""
-    written = _record(path.parent).get(path.name)
-    return bool(written) and path.is_file() and _checksum(path.read_bytes()) not in (written or ())
+    written = _record(path.parent).get(path.name, [])
+    return bool(written) and path.is_file() and _checksum(path.read_bytes()) not in written
 
 
 def check_unedited(*paths: Path) -> None:
-    for path in filter(is_edited, paths):
+    """Refuse to go on if any of these files has been changed since it was written."""
+    if edited := next(filter(is_edited, paths), None):
         raise InputError(
-            f"{path} was edited after it was written, and is left as it is. Move it away, or "
+            f"{edited} was edited after it was written, and is left as it is. Move it away, or "
             "give another folder with --out."
         )
 
 
 def _checksum(content: bytes) -> str:
-    """Git and editors change line endings, which is no edit."""
+    """A checksum that is blind to line endings, which Git and editors change."""
     return xxh3_64_hexdigest(content.replace(b"\r\n", b"\n"))
 
 
 def _record(folder: Path) -> dict[str, list[str]]:
-    return read_json(file, FORMAT)["files"] if (file := folder / RECORD).is_file() else {}
+    """The checksums that each file of the folder may have without having been edited."""
+    file = folder / RECORD
+    return read_json(file, FORMAT)["files"] if file.is_file() else {}
 
 
 def _move_aside(path: Path) -> None:
     names = (path.with_stem(f"{path.stem}.kept-{number}") for number in count(1))
-    kept = path.rename(next(name for name in names if not name.exists()))
-    progress.tell(f"{path} may hold changes of yours, so it is kept as {kept.name}.")
+    moved = path.rename(next(name for name in names if not name.exists()))
+    progress.tell(f"{path} may hold changes of yours, so it is kept as {moved.name}.")

@@ -1,11 +1,16 @@
-"""A shard: a folder of traces, their activations, and tables measured on them.
+"""A shard: a folder of traces, their activations and edits, and tables measured on them.
+
+    traces.parquet                 a row for each trace, and for each of its earlier turns
+    activations-000.safetensors    for each capture, the rows of all its traces end to end
+    edits.safetensors              the tensors of the traces' edits, each once
+    NAME.parquet                   an instrument's table
 
 It is written whole or not at all. Activations are read back one tensor at a time, when asked for.
 """
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -18,13 +23,12 @@ import pyarrow.parquet as pq
 import torch
 from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from cotinterp.errors import InputError, unknown
 from cotinterp.store.atomic import staged
-from cotinterp.store.checksums import DamagedError, check, checksum
-from cotinterp.store.edits import EDITS_FILE, StoredEdits, write_edits
+from cotinterp.store.checksums import checksum
 from cotinterp.store.versions import check_format
 from cotinterp.traces.case import Case
 from cotinterp.traces.edits import Edit
@@ -32,54 +36,48 @@ from cotinterp.traces.spans import Turn
 from cotinterp.traces.trace import Answer, Trace
 
 FORMAT = 3
-"""2 added tool spans, earlier turns, a transcript's messages, and traces with no ids. 3 added how
-each trace was sampled, its edits, and checksums."""
+OLDEST_FORMAT = 2
+"""That of the first release. It lacks how each trace was sampled, its edits, and checksums."""
+FILE_BYTES = 1 << 28
 _FORMAT_KEY = b"cotinterp_format"
 _TRACES = "traces"
-FILE_BYTES = 1 << 28
+_EDITS_FILE = "edits.safetensors"
+_one_copy = cache(lambda token: token)
+"""Every occurrence of an id or a text becomes one object, a fifth of the memory."""
 
 
 @dataclass
-class _Lot:
-    """The activations of one file, each key's rows end to end. `unwritten` until it is saved."""
+class _ActivationFile:
+    """One file of activations. They are held in `unwritten` until it is saved."""
 
-    file: Path
+    path: Path
     unwritten: dict[str, list[Tensor]] = field(default_factory=dict)
 
     def read(self, key: str, start: int, stop: int, expected: str = "") -> Float[Tensor, "_ width"]:
+        """These rows of a capture, checked against their `expected` checksum if they have one."""
         if self.unwritten:
             return torch.cat(self.unwritten[key])[start:stop]
-        try:
-            with safe_open(self.file, framework="pt") as tensors:
-                rows = tensors.get_slice(key)[start:stop].clone()
+        with _reading(self.path), safe_open(self.path, framework="pt") as tensors:
+            rows = tensors.get_slice(key)[start:stop].clone()
             if expected:
-                check(rows, expected)
+                _verify(rows, expected)
             elif _is_zeroed(key, rows):
-                raise DamagedError("some of its activations are zeroed")
-        except (OSError, SafetensorError) as error:
-            raise InputError(_damaged(self.file, error)) from error
+                raise OSError("some of its activations are zeroed")
         return rows
 
 
-def _is_zeroed(key: str, rows: Float[Tensor, "_ width"]) -> bool:
-    """For a shard with no checksums. A padding token's embedding, or a layer's output at one
-    position, may truly be zero. The residual stream after the first block never is."""
-    zero = ~rows.any(dim=1)
-    in_stream = "hook_resid" in key and not key.startswith("blocks.0.")
-    return bool(zero.any() if in_stream else zero.all()) and len(rows) > 0
-
-
+@dataclass(eq=False, repr=False)
 class StoredActivations(Mapping[str, Tensor]):
     """A trace's activations, each read from its file when it is looked up."""
 
-    def __init__(self, lot: _Lot, rows: Mapping[str, Sequence[Any]]) -> None:
-        """For each key, `rows` has where its rows start and stop, and their checksum."""
-        self.lot, self.rows = lot, rows
+    file: _ActivationFile
+    rows: Mapping[str, Sequence[Any]]
+    """For each capture: where its rows start and stop, and their checksum."""
 
     def __getitem__(self, key: str) -> Float[Tensor, "_ width"]:
         if key not in self.rows:
             raise KeyError(str(unknown("capture", key, self.rows)))
-        return self.lot.read(key, *self.rows[key])
+        return self.file.read(key, *self.rows[key])
 
     def __contains__(self, key: object) -> bool:
         return key in self.rows
@@ -92,103 +90,69 @@ class StoredActivations(Mapping[str, Tensor]):
 
 
 class ShardWriter:
-    """Holds at most about `FILE_BYTES` of activations; each such lot becomes one file."""
+    """Writes a shard. It holds at most about `FILE_BYTES` of activations, which make one file."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._begin(0)
+        self._begin_file(0)
 
     def spill(self, trace: Trace) -> Trace:
-        """The trace with its activations moved to this shard."""
+        """The trace with its activations moved to this shard, so that they can leave memory."""
         rows = {}
         for key, tensor in trace.activations.items():
             rows[key] = (self._filled[key], self._filled[key] + len(tensor), checksum(tensor))
             self._filled[key] += len(tensor)
             self._bytes += tensor.nbytes
-            self._lot.unwritten.setdefault(key, []).append(tensor)
-        spilled = replace(trace, activations=StoredActivations(self._lot, rows))
+            self._file.unwritten.setdefault(key, []).append(tensor)
+        spilled = replace(trace, activations=StoredActivations(self._file, rows))
         if self._bytes >= FILE_BYTES:
             self._flush()
         return spilled
 
-    def _begin(self, number: int) -> None:
-        self._number, self._bytes = number, 0
-        self._lot = _Lot(self._folder / f"activations-{number:03d}.safetensors")
-        self._filled: Counter[str] = Counter()
-
-    def _flush(self) -> None:
-        if parts := self._lot.unwritten:
-            tensors = {key: torch.cat(parts.pop(key)) for key in list(parts)}
-            save_file(tensors, self._lot.file, {_FORMAT_KEY.decode(): str(FORMAT)})
-            self._begin(self._number + 1)
-
     def write_table(self, name: str, table: pd.DataFrame) -> None:
+        """Write a table as NAME.parquet, without its index."""
         arrow = pa.Table.from_pandas(table, preserve_index=False)
         arrow = arrow.replace_schema_metadata({_FORMAT_KEY: str(FORMAT)})
         pq.write_table(arrow, self._folder / f"{name}.parquet", write_page_checksum=True)
 
     def write_traces(self, spilled: Sequence[Trace]) -> None:
-        """A conversation has a row for each turn. Those marked `earlier` belong to the next."""
+        """Write traces that `spill` returned. Rows marked `earlier` are turns of the next trace."""
         self._flush()
-        turns = [(turn, turn is not trace) for trace in spilled for turn in (*trace.earlier, trace)]
-        edits = write_edits(self._folder, (edit for turn, _ in turns for edit in turn.edits))
-        records = (
-            _record(turn) | {"earlier": early, "edits": json.dumps([edits[e] for e in turn.edits])}
-            for turn, early in turns
-        )
+        tensors: dict[str, Tensor] = {}
+        edit_record = cache(lambda edit: _edit_record(edit, tensors))
+        records = []
+        for trace in spilled:
+            for turn in (*trace.earlier, trace):
+                edits = json.dumps([edit_record(edit) for edit in turn.edits])
+                records.append(_record(turn) | {"earlier": turn is not trace, "edits": edits})
+        if tensors:
+            save_file(tensors, self._folder / _EDITS_FILE)
         self.write_table(_TRACES, pd.DataFrame(records))
+
+    def _begin_file(self, number: int) -> None:
+        self._number = number
+        self._file = _ActivationFile(self._folder / f"activations-{number:03d}.safetensors")
+        self._bytes = 0
+        self._filled: Counter[str] = Counter()
+
+    def _flush(self) -> None:
+        """Save the activations that are held. Each capture's parts are let go as it is joined."""
+        if parts := self._file.unwritten:
+            tensors = {key: torch.cat(parts.pop(key)) for key in list(parts)}
+            save_file(tensors, self._file.path, {_FORMAT_KEY.decode(): str(FORMAT)})
+            self._begin_file(self._number + 1)
 
 
 @contextmanager
 def writing_shard(folder: Path) -> Iterator[ShardWriter]:
-    """`folder` appears when the block ends, and not at all if it fails."""
+    """A writer whose shard appears at `folder` when the block ends, and not at all if it fails."""
     with staged(folder) as stage:
         stage.mkdir(parents=True)
         yield ShardWriter(stage)
 
 
-def read_traces(folder: Path) -> list[Trace]:
-    traces: list[Trace] = []
-    earlier: list[Trace] = []
-    lots, stored = cache(lambda name: _Lot(folder / Path(name).name)), StoredEdits(folder)
-    for record in _read(folder, _TRACES).to_pylist():
-        try:
-            edits = tuple(map(stored.read, json.loads(record.get("edits", "[]"))))
-        except (OSError, SafetensorError) as error:
-            raise InputError(_damaged(folder / EDITS_FILE, error)) from error
-        lot = lots(record["activations_file"])
-        if record.get("earlier"):
-            earlier.append(_trace(record, lot, (), edits))
-        else:
-            traces.append(_trace(record, lot, tuple(earlier), edits))
-            earlier.clear()
-    return traces
-
-
-def read_table(folder: Path, name: str) -> pd.DataFrame:
-    return _read(folder, name).to_pandas()
-
-
-def format_of(folder: Path) -> int:
-    """The format in which a shard was written."""
-    return int(pq.read_schema(folder / f"{_TRACES}.parquet").metadata[_FORMAT_KEY])
-
-
-def _read(folder: Path, name: str) -> pa.Table:
-    file = folder / f"{name}.parquet"
-    try:
-        table = pq.ParquetFile(file, page_checksum_verification=True).read()
-    except (OSError, pa.ArrowInvalid) as error:
-        raise InputError(_damaged(file, error)) from error
-    check_format((table.schema.metadata or {}).get(_FORMAT_KEY, b"none").decode(), FORMAT, file)
-    return table
-
-
-def _damaged(file: Path, error: Exception) -> str:
-    return f"Cannot read {file}: {error}. Delete {file.parent} and run the study again to redo it."
-
-
 def _record(trace: Trace) -> dict[str, Any]:
+    """A trace's row of traces.parquet, but for its edits."""
     stored = trace.activations if isinstance(trace.activations, StoredActivations) else None
     assert stored is not None or not trace.activations, "activations must be spilled first"
     turns = [vars(turn) for turn in trace.turns]
@@ -201,41 +165,119 @@ def _record(trace: Trace) -> dict[str, Any]:
         "answer": trace.answer.value,
         "answer_state": trace.answer.state,
         "sample": trace.sample,
-        "case": json.dumps(trace.case and vars(trace.case)),
+        "case": json.dumps(vars(trace.case) if trace.case else None),
         "context": json.dumps(trace.context),
         "generation": json.dumps(trace.generation),
-        "activations_file": "" if stored is None else stored.lot.file.name,
+        "activations_file": "" if stored is None else stored.file.path.name,
         "activation_rows": json.dumps({} if stored is None else stored.rows),
     }
 
 
-_one_copy = cache(lambda token: token)
-"""Every occurrence of an id or a text becomes one object, a fifth of the memory."""
+def _edit_record(edit: Edit, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """An edit as JSON. Its tensor is put in `tensors`, under a name that opens on its checksum."""
+    record, values = edit.stored()
+    if values is None:
+        return record | {"values": None}
+    name = f"{checksum(values)} {values.dtype} {list(values.shape)}"
+    tensors[name] = values.clone()
+    return record | {"values": name}
 
 
-def _turn(stored: dict[str, Any]) -> Turn:
-    for name in ("steps", "calls", "results"):
-        stored[name] = tuple(range(*edges) for edges in stored.get(name, ()))
-    stored["answer"] = range(*stored["answer"])
-    return Turn(**stored)
+def read_traces(folder: Path) -> list[Trace]:
+    """A shard's traces. Those that shared an edit still do, and so share their prefixes."""
+    file_named = cache(lambda name: _ActivationFile(folder / Path(name).name))
+    edit_tensors = cache(lambda: load_file(folder / _EDITS_FILE))
+    edit_of = cache(lambda text: _edit(json.loads(text), edit_tensors))
+    traces: list[Trace] = []
+    earlier: list[Trace] = []
+    for record in _read(folder, _TRACES).to_pylist():
+        with _reading(folder / _EDITS_FILE):
+            edits = [edit_of(json.dumps(edit)) for edit in json.loads(record.get("edits", "[]"))]
+        trace = _trace(record, file_named(record["activations_file"]), edits)
+        if record["earlier"]:
+            earlier.append(trace)
+        else:
+            traces.append(replace(trace, earlier=tuple(earlier)) if earlier else trace)
+            earlier.clear()
+    return traces
 
 
-def _trace(
-    record: Mapping[str, Any], lot: _Lot, earlier: tuple[Trace, ...], edits: tuple[Edit, ...]
-) -> Trace:
-    if case := json.loads(record["case"]):
-        case = Case(**case | {k: tuple(v) for k, v in case.items() if isinstance(v, list)})
+def read_table(folder: Path, name: str) -> pd.DataFrame:
+    """The shard's table of that name."""
+    return _read(folder, name).to_pandas()
+
+
+def format_of(folder: Path) -> int:
+    """The format in which a shard was written."""
+    return int(pq.read_schema(folder / f"{_TRACES}.parquet").metadata[_FORMAT_KEY])
+
+
+def _read(folder: Path, name: str) -> pa.Table:
+    file = folder / f"{name}.parquet"
+    with _reading(file):
+        table = pq.ParquetFile(file, page_checksum_verification=True).read()
+    version = (table.schema.metadata or {}).get(_FORMAT_KEY, b"none").decode()
+    check_format(version, FORMAT, file, OLDEST_FORMAT)
+    return table
+
+
+def _trace(record: Mapping[str, Any], file: _ActivationFile, edits: Sequence[Edit]) -> Trace:
+    case = json.loads(record["case"])
     return Trace(
-        tuple(map(_one_copy, record["ids"])),
-        tuple(map(_one_copy, record["tokens"]) if record["ids"] else record["tokens"]),
-        tuple(map(_turn, json.loads(record["turns"]))),
-        record["stop_reason"],
-        Answer(record["answer"], record["answer_state"]),
-        record["sample"],
-        case,
-        StoredActivations(lot, json.loads(record["activation_rows"])),
-        earlier,
-        json.loads(record.get("context", "{}")),
-        json.loads(record.get("generation", "{}")),
-        edits,
+        ids=tuple(map(_one_copy, record["ids"])),
+        tokens=tuple(map(_one_copy, record["tokens"]) if record["ids"] else record["tokens"]),
+        turns=tuple(map(_turn, json.loads(record["turns"]))),
+        stop_reason=record["stop_reason"],
+        answer=Answer(record["answer"], record["answer_state"]),
+        sample=record["sample"],
+        case=Case(**_with_tuples(case)) if case else None,
+        activations=StoredActivations(file, json.loads(record["activation_rows"])),
+        context=json.loads(record["context"]),
+        generation=json.loads(record.get("generation", "{}")),
+        edits=tuple(edits),
     )
+
+
+def _turn(record: dict[str, Any]) -> Turn:
+    for name in ("steps", "calls", "results"):
+        record[name] = tuple(range(*edges) for edges in record[name])
+    record["answer"] = range(*record["answer"])
+    return Turn(**record)
+
+
+def _edit(record: dict[str, Any], tensors: Callable[[], Mapping[str, Tensor]]) -> Edit:
+    if name := record["values"]:
+        record["values"] = tensors()[name].clone()
+        _verify(record["values"], name.split()[0])
+    return Edit(**_with_tuples(record))
+
+
+def _with_tuples(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a dataclass, whose tuples JSON has made into lists."""
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in record.items()}
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    """Turns a failure to read one of a shard's files into a message that says what to do."""
+    try:
+        yield
+    except (OSError, SafetensorError, pa.ArrowInvalid) as error:
+        advice = f"Delete {file.parent} and run the study again to redo it."
+        raise InputError(f"Cannot read {file}: {error}. {advice}") from error
+
+
+def _verify(tensor: Tensor, expected: str) -> None:
+    if checksum(tensor) != expected:
+        raise OSError("its numbers are not those that were stored")
+
+
+def _is_zeroed(key: str, rows: Float[Tensor, "_ width"]) -> bool:
+    """Whether rows that have no checksum were zeroed on disk.
+
+    A padding token's embedding, or a layer's output at one position, may truly be zero. The
+    residual stream after the first block never is.
+    """
+    zero = ~rows.any(dim=1)
+    in_stream = "hook_resid" in key and not key.startswith("blocks.0.")
+    return bool(zero.any() if in_stream else zero.all()) and len(rows) > 0

@@ -23,19 +23,22 @@ def paths_in(*contents: Any) -> Iterator[str]:
 
 def short_names(paths: Iterable[str]) -> dict[str, str]:
     """Each path's last part, or as many of its last parts as tell it from the others."""
-    home, parts, names = Path.home(), {}, {}
-    for path in paths:
-        at_home = Path(path).is_relative_to(home)
-        shown = (
-            f"~/{Path(path).relative_to(home).as_posix()}".removesuffix("/.") if at_home else path
-        )
-        parts[path] = tuple(filter(None, _SEPARATOR.split(shown)))
-    for path, own in parts.items():
-        others, count = set(parts.values()) - {own}, 1
-        while count < len(own) and any(other[-count:] == own[-count:] for other in others):
+    parts = {path: _parts(path) for path in paths}
+    names = {}
+    for path, these in parts.items():
+        others = set(parts.values()) - {these}
+        count = 1
+        while count < len(these) and any(other[-count:] == these[-count:] for other in others):
             count += 1
-        names[path] = "/".join(own[-count:])
+        names[path] = "/".join(these[-count:])
     return names
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    """A path's folders and its name, with a tilde for the home folder."""
+    if Path(path).is_relative_to(Path.home()):
+        path = f"~/{Path(path).relative_to(Path.home()).as_posix()}".removesuffix("/.")
+    return tuple(filter(None, _SEPARATOR.split(path)))
 
 
 def path_remover(paths: Iterable[str] = ()) -> Callable[[Any], Any]:
@@ -51,7 +54,7 @@ def path_remover(paths: Iterable[str] = ()) -> Callable[[Any], Any]:
 
     def without_paths(content: Any) -> Any:
         if isinstance(content, str):
-            return pattern.sub(lambda found: names[found[0]], content)
+            return pattern.sub(lambda match: names[match[0]], content)
         if isinstance(content, Mapping):
             return {without_paths(key): without_paths(value) for key, value in content.items()}
         if isinstance(content, list | tuple):

@@ -7,9 +7,14 @@ from typing import Any
 from cotinterp.errors import InputError
 
 
-def check_format(found: object, known: int, where: object) -> None:
-    """Formats count from 1, and every earlier one is still read."""
-    if str(found) not in map(str, range(1, known + 1)):
+def check_format(found: object, known: int, where: object, oldest: int = 1) -> None:
+    """Refuse the file or folder `where`, unless its format is from `oldest` to `known`."""
+    if str(found) in map(str, range(1, oldest)):
+        raise InputError(
+            f"{where} has format {found}, from before the first release of cotinterp, and is not "
+            "read. Run the study again into a new folder."
+        )
+    if str(found) not in map(str, range(oldest, known + 1)):
         raise InputError(
             f"{where} has format {found}, and this cotinterp reads format {known}. "
             "If it was written by a later cotinterp, upgrade."
@@ -17,7 +22,7 @@ def check_format(found: object, known: int, where: object) -> None:
 
 
 def read_json(file: Path, version: int) -> dict[str, Any]:
-    """A JSON object whose `format` is at most `version`."""
+    """The JSON object in a file, which is refused unless its `format` is at most `version`."""
     try:
         content = json.loads(file.read_bytes())
     except ValueError as error:

@@ -76,25 +76,32 @@ def test_a_damaged_or_later_shard_is_named(tmp_path, llama, monkeypatch):
     (tmp_path / "0" / "activations-000.safetensors").write_text("half")
     with pytest.raises(ci.InputError, match=r"activations-000\.safetensors.*Delete"):
         loaded.activations[SITE]
-    monkeypatch.setattr(shards, "FORMAT", 1)
-    with pytest.raises(ci.InputError, match="has format 3, and this cotinterp reads format 1"):
+    monkeypatch.setattr(shards, "FORMAT", 2)
+    with pytest.raises(ci.InputError, match="has format 3, and this cotinterp reads format 2"):
         shards.read_traces(tmp_path / "0")
 
 
-def test_a_shard_of_the_first_format_opens_whole(tmp_path, llama, monkeypatch):
-    """Format 1 had no conversations: no `earlier` or `context`, and no tool spans in a turn."""
+def test_a_shard_of_the_first_release_opens_whole_and_an_older_one_is_refused(
+    tmp_path, llama, monkeypatch
+):
+    """Format 2 had no `generation` or `edits`, and no `closing` in a turn."""
     trace = replace(tiny.write(llama, [1], "One. Two.", capture=SITE), case=CASE)
-    with monkeypatch.context() as first:
-        first.setattr(shards, "FORMAT", 1)
-        write(tmp_path / "0", [trace], {})
-        old = pd.read_parquet(tmp_path / "0" / "traces.parquet").drop(
-            columns=["earlier", "context"]
-        )
-        kept = ("start", "stop", "format", "steps", "answer", "closed")
-        old["turns"] = json.dumps([{key: json.loads(old["turns"][0])[0][key] for key in kept}])
-        shards.ShardWriter(tmp_path / "0").write_table("traces", old)
-    (loaded,) = shards.read_traces(tmp_path / "0")
+    write(tmp_path / "0", [trace], {})
+    old = pd.read_parquet(tmp_path / "0" / "traces.parquet").drop(columns=["generation", "edits"])
+    (turn,) = json.loads(old["turns"][0])
+    del turn["closing"]
+    old["turns"] = json.dumps([turn])
+
+    def read_as(version):
+        with monkeypatch.context() as patch:
+            patch.setattr(shards, "FORMAT", version)
+            shards.ShardWriter(tmp_path / "0").write_table("traces", old)
+        return shards.read_traces(tmp_path / "0")
+
+    (loaded,) = read_as(2)
     assert loaded == trace and torch.equal(loaded.activations[SITE], trace.activations[SITE])
+    with pytest.raises(ci.InputError, match="has format 1, from before the first release"):
+        read_as(1)
 
 
 @pytest.mark.parametrize("checksums", [True, False], ids=["with checksums", "from before them"])
