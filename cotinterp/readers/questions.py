@@ -1,31 +1,45 @@
 """Questions from a file, a Hugging Face dataset or the built-in set. See docs/questions.md.
 
-    source -> rows (tables, sheets, hub) -> layout (columns) -> questions (forms, options, keys)
-
-Those modules name the place and the cause of a fault, and this one adds the source's name.
+1. The source is read as rows, and `find_layout` says which column holds which field.
+2. Each row becomes a draft, whose answer is still as the source wrote it.
+3. The drafts are checked together, and `answer_letters` settles what their answers mean.
 """
 
+import logging
+import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from string import ascii_uppercase as LETTERS
+from typing import Any
 
 from cotinterp.errors import InputError
-from cotinterp.readers import parquet
-from cotinterp.readers.columns import Columns, checked_columns, is_header
-from cotinterp.readers.forms import table_questions
-from cotinterp.readers.hub import dataset_table
-from cotinterp.readers.sheets import is_workbook, question_table
-from cotinterp.readers.tables import (
-    JSON_SUFFIXES,
-    Table,
-    json_table,
-    placed,
-    read_text,
-    refuse_option,
-)
+from cotinterp.readers import answer_keys, arrow, tables
+from cotinterp.readers.answer_keys import Key, as_integer, as_letter, without_working
+from cotinterp.readers.columns import flattened, fold, lookup
+from cotinterp.readers.layout import Columns, Layout, checked_columns, find_layout, is_header
+from cotinterp.readers.options import as_text, options_in_question, read_options, scored_options
+from cotinterp.readers.sheets import question_rows
+from cotinterp.readers.tables import Row, errors_in, refuse_options
+from cotinterp.readers.workbooks import is_workbook
 from cotinterp.tasks.question import Question, knowledge_questions
+
+_SCORED_OPTIONS = ("targetscores", "mc1targets")
+_ALSO_RIGHT = ("correctanswers", "acceptedanswers", "aliases", "answeraliases")
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Draft(Key):
+    """A question whose answer is still as the source wrote it."""
+
+    id: str
+    question: str
+    extra: dict[str, Any]
 
 
 def read_questions(
@@ -35,52 +49,232 @@ def read_questions(
     split: str | None = None,
     subset: str | None = None,
 ) -> list[Question]:
-    """Every question in `source`, in its own order, or an `InputError` that says why not.
+    """Read every question in a file or a dataset, or raise an `InputError` that says why not.
 
-    `source` is a CSV, TSV, Excel, JSON, JSON Lines or Parquet file, a dataset's folder or hub id,
-    or "knowledge". `columns` says where a field is when its name is unusual: `id`, `question`,
-    `options`, `distractors`, and either `answer` or one of `answer_letter`, `answer_text`,
-    `answer_index` (from 0) and `answer_number` (from 1). Dots reach into nested values.
+    Args:
+        source: A CSV, TSV, Excel, JSON, JSON Lines or Parquet file, a dataset's folder or hub id,
+            or "knowledge" for the built-in set.
+        columns: Where a field is, when its name is unusual: `id`, `question`, `options`,
+            `distractors`, and either `answer` or one of `answer_letter`, `answer_text`,
+            `answer_index` (from 0) and `answer_number` (from 1). Dots reach into nested values.
+        split: Which split of a dataset or a JSON file to read, or which sheet of a workbook. Of
+            several, `test` is the default.
+        subset: Which configuration of a dataset to read.
+
+    Returns:
+        The questions in the source's order.
     """
-    with placed(source):
-        return _read(source, checked_columns(columns or {}), split, subset)
-
-
-def _read(
-    source: str | os.PathLike[str], columns: Columns, split: str | None, subset: str | None
-) -> list[Question]:
-    if source == "knowledge":
-        for name, value in (("columns", columns), ("split", split), ("subset", subset)):
-            refuse_option(name, value)
-        return knowledge_questions()
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
-    if not os.fspath(source) or not (path.exists() or _is_dataset_id(source)):
-        raise InputError("no such file. (A dataset id looks like owner/name.)")
-    if path.exists() and not path.is_dir():
-        refuse_option("subset", subset)
-        return table_questions(_file_table(path, columns, split), columns, path.stem)
-    name = path.resolve().name if path.exists() else str(source)
-    table = dataset_table(path.as_posix(), split, subset)
-    # Subsets number their questions alike, and arms are paired by dataset and id.
-    return table_questions(table, columns, f"{name}/{subset}" if subset else name)
+    with errors_in(source):
+        mapping = checked_columns(columns or {})
+        if source == "knowledge":
+            refuse_options(columns=mapping, split=split, subset=subset)
+            return knowledge_questions()
+        path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
+        if not os.fspath(source) or not (path.exists() or _is_dataset_id(source)):
+            raise InputError("no such file. (A dataset id looks like owner/name.)")
+        if path.exists() and not path.is_dir():
+            refuse_options(subset=subset)
+            rows, classes = _read_file(path, mapping, split)
+            return _questions(rows, classes, mapping, path.stem)
+        name = path.resolve().name if path.exists() else str(source)
+        rows, classes = arrow.read_dataset(path.as_posix(), split, subset)
+        # Subsets number their questions alike, and arms are paired by dataset and id.
+        return _questions(rows, classes, mapping, f"{name}/{subset}" if subset else name)
 
 
 def _is_dataset_id(source: str | os.PathLike[str]) -> bool:
-    """Whether this is owner/name, and not a mistyped path: no extension, and no such folder."""
+    """Tell owner/name from a mistyped path: it has no extension, and there is no such folder."""
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         return False
     return not Path(source).suffix[1:].isalpha() and not Path(source).parent.exists()
 
 
-def _file_table(path: Path, columns: Columns, split: str | None) -> Table:
-    suffix = path.suffix.lower()
-    if suffix in parquet.SUFFIXES:
-        refuse_option("split", split)
-        return parquet.parquet_table(path)
+def _read_file(path: Path, columns: Columns, split: str | None) -> tuple[list[Row], arrow.Classes]:
+    """Return a file's rows, and the names of its classes if it is Parquet."""
+    if path.suffix.lower() in arrow.PARQUET_SUFFIXES:
+        refuse_options(split=split)
+        return arrow.read_parquet(path)
     has_names = partial(is_header, columns)
     if is_workbook(path):
-        return question_table(path, has_names, str(path), split)
-    text = read_text(path)
-    if suffix in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return json_table(text, has_names, split)
-    return question_table(text, has_names, str(path), split)
+        return question_rows(path, has_names, str(path), split), {}
+    text = tables.read_text(path)
+    if path.suffix.lower() in tables.JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return tables.json_rows(text, has_names, split), {}
+    refuse_options(split=split)
+    return question_rows(text, has_names, str(path), None), {}
+
+
+def _questions(
+    rows: list[Row], classes: arrow.Classes, columns: Columns, dataset: str
+) -> list[Question]:
+    """Make a question of each row, by the steps in the module's docstring."""
+    if not rows:
+        raise InputError("there are no questions in it.")
+    rows = [Row(row.place, flattened(row.values)) for row in rows]
+    if columns.keys().isdisjoint(("options", "distractors", "answer", *answer_keys.READINGS)):
+        columns = {**columns, **_open_scored_options(rows)}
+    layout = find_layout(rows, columns)
+    drafts = []
+    for number, row in enumerate(rows, 1):
+        with errors_in(row.place):
+            drafts.append(_draft(row, number, layout))
+    _check_ids(drafts)
+    if class_names := lookup(classes, layout.answer):
+        _read_classes(drafts, layout, class_names)
+    if not layout.free_form:
+        _check_no_options_were_missed(drafts, layout)
+    keys = [draft for draft in drafts if draft.options]
+    reading = None if layout.distractors else layout.reading  # with those, every key is "A"
+    letters = iter(answer_keys.answer_letters(keys, reading, layout.answer))
+    questions = []
+    for draft in drafts:
+        with errors_in(draft.place):
+            answer, working = (
+                (next(letters), {}) if draft.options else without_working(draft.answer)
+            )
+        options = tuple(draft.options) or None
+        extra = working | draft.extra
+        questions.append(Question(draft.id, draft.question, options, answer, dataset, extra))
+    for note in answer_keys.decimal_comma_notes(q.answer for q in questions if not q.options):
+        _log.warning("%s: %s", dataset, note)
+    return questions
+
+
+def _open_scored_options(rows: list[Row]) -> Columns:
+    """Replace any column of scored options by options and an answer, and return their mapping."""
+    for row in rows:
+        scored = [name for name in row.values if fold(name) in _SCORED_OPTIONS]
+        if filled := [name for name in scored if not tables.is_blank(row.values[name])]:
+            name = filled[0]
+            break
+    else:
+        return {}
+    for index, row in enumerate(rows):
+        with errors_in(row.place):
+            texts, right = scored_options(lookup(row.values, name), name)
+        others = {key: value for key, value in row.values.items() if fold(key) != fold(name)}
+        rows[index] = Row(row.place, others | {f"{name}.options": texts, f"{name}.answer": right})
+    return {"options": [f"{name}.options"], "answer_index": [f"{name}.answer"]}
+
+
+def _draft(row: Row, number: int, layout: Layout) -> _Draft:
+    """Read one row. `number` is its id if it has none."""
+    question = _joined(row, [*layout.passages, *layout.question], "question", "\n\n")
+    answer = _joined(row, [layout.answer], "answer")
+    cells = [lookup(row.values, path) for path in layout.options or layout.distractors]
+    options, labels = read_options(cells)
+    if layout.distractors and answer:  # the right answer becomes option A
+        options, _ = read_options([[answer, *options]])
+        labels = list(LETTERS[: len(options)])
+    if not options and not layout.free_form:
+        question, options = options_in_question(question, answer)
+    if not question or not _joined(row, layout.question, "question"):
+        raise InputError(f"the question is missing from {' and '.join(layout.question)!r}.")
+    if not answer:
+        raise InputError(f"the answer is missing from {layout.answer!r}.")
+    if len(options) == 1:
+        raise InputError(f"there is only one option, {options[0]!r:.60}.")
+    answer = "A" if layout.distractors else answer
+    question_id = _joined(row, layout.id, "id", "/") or str(number)
+    paths = (*layout.id, *layout.question, *layout.options, *layout.distractors, layout.answer)
+    used = set(map(fold, (*layout.passages, *paths)))
+    extra = {name: _as_json(value) for name, value in row.values.items() if fold(name) not in used}
+    return _Draft(row.place, answer, options, labels, question_id, question, extra)
+
+
+def _joined(row: Row, paths: Sequence[str], what: str, separator: str = "") -> str:
+    """Join the texts at some paths. A list of one counts as its item."""
+    values = [lookup(row.values, path) for path in paths]
+    singles = [v[0] if isinstance(v, list) and len(v) == 1 else v for v in values]
+    return separator.join(filter(None, (as_text(value, what) for value in singles)))
+
+
+def _as_json(value: object) -> Any:
+    """Return a value that JSON can hold: None for NaN and infinity, and text for other types."""
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int | None) else str(value)
+
+
+def _check_ids(drafts: Sequence[_Draft]) -> None:
+    first: dict[str, _Draft] = {}
+    for draft in drafts:
+        if first.setdefault(draft.id, draft) is not draft:
+            raise InputError(
+                f"{draft.place}: the id {draft.id!r} is also the id of {first[draft.id].place}. "
+                "Make the ids distinct, or number the questions in order with the empty column "
+                "mapping id=."
+            )
+
+
+def _read_classes(drafts: Sequence[_Draft], layout: Layout, names: Sequence[str]) -> None:
+    """Settle, in place, what the integers of a `ClassLabel` column stand for.
+
+    If the classes' names only count the options, an integer is an index. Otherwise it is its name.
+    """
+    marks = [re.sub(r"^(option|choice|answer|ending)", "", fold(name)) for name in names]
+    size = len(names)
+    countings = (LETTERS.lower()[:size], range(size), range(1, size + 1))
+    positional = any(marks == list(map(str, counting)) for counting in countings)
+    if positional and all(0 < len(draft.options) <= size for draft in drafts):
+        layout.reading = "answer_index"
+    if layout.reading == "answer_index":
+        return
+    for draft in drafts:
+        number = as_integer(draft.answer)
+        if number is None or number >= size:
+            raise InputError(
+                f"{draft.place}: the answer {draft.answer} is not one of the column's classes."
+            )
+        draft.answer = as_text(names[number], "answer")
+
+
+def _check_no_options_were_missed(drafts: Sequence[_Draft], layout: Layout) -> None:
+    """Refuse to make a free-form question of one whose answer points at an option."""
+    bare = [draft for draft in drafts if not draft.options]
+    most_options = max(len(draft.options) for draft in drafts)
+    lettered = [draft for draft in bare if as_letter(draft.answer)]
+    if layout.reading not in (None, "answer_text"):
+        suspects = bare
+    elif most_options:  # other questions have options, and this answer could pick one of theirs
+        picks: set[object] = set(LETTERS[:most_options])
+        if all(as_integer(draft.answer) is not None for draft in drafts):
+            picks.update(range(most_options + 1))
+        suspects = [d for d in bare if picks & {as_letter(d.answer), as_integer(d.answer)}]
+    elif 2 * len(lettered) > len(bare):
+        suspects = lettered
+    else:
+        suspects = bare if all(map(_points_at_other_columns, bare)) else []
+    if suspects:
+        draft = suspects[0]
+        raise InputError(
+            f"{draft.place}: the answer {draft.answer!r:.60} seems to pick an option, but the "
+            f"question has none (other columns: {', '.join(draft.extra) or 'none':.300}). Name "
+            "them with the column mapping options=X,Y,Z, or give the empty mapping options= if all "
+            "questions are free-form."
+        )
+
+
+def _points_at_other_columns(draft: _Draft) -> bool:
+    """Tell whether the answer is a member of, or a position in, something that could be options.
+
+    That is a list, a cell like "a|b", a series like alt1, alt2, or all of three or more columns.
+    """
+    extra = {name: value for name, value in draft.extra.items() if fold(name) not in _ALSO_RIGHT}
+    groups: list[Collection[Any]] = [extra.values()] if len(extra) > 2 else []
+    series = defaultdict(list)
+    for name, value in extra.items():
+        series[fold(name)[:-1]].append(value)
+        if isinstance(value, dict | list):
+            groups.append(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, str) and re.search(r"^\[|[|;]", value):
+            groups.append([part.strip("[]\"' ") for part in re.split("[|;,]", value)])
+    return any(
+        as_integer(draft.answer) in range(len(group) + 1) or draft.answer in map(str, group)
+        for group in (*groups, *series.values())
+        if len(group) > 1
+    )

@@ -1,134 +1,185 @@
-"""Sheets as people keep them, in CSV or a workbook: with titles, empty rows, or no header."""
+"""Sheets as people keep them, in CSV, TSV or a workbook: with titles, empty rows, or no header."""
 
+import csv
+import io
 import logging
 import re
-from collections.abc import Iterable, Sequence
-from functools import partial
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, zip_longest
 from pathlib import Path
 from statistics import mode
-from typing import TypeAlias
+from threading import Lock
 
 from cotinterp.errors import InputError
-from cotinterp.readers import workbooks
-from cotinterp.readers.delimited import delimited_rows
-from cotinterp.readers.keys import as_letter
-from cotinterp.readers.tables import (
-    Cells,
-    IsHeader,
-    Row,
-    Table,
-    check_distinct,
-    choose_split,
-    refuse_option,
-)
+from cotinterp.readers.answer_keys import as_letter
+from cotinterp.readers.tables import IsHeader, Row, check_distinct, choose_split, trim_end
+from cotinterp.readers.workbooks import workbook_sheets
 
-Sheet: TypeAlias = str | Path
-"""The text of a CSV or TSV, or the path of a workbook."""
 _OPENING = 50  # the lines with content in which the separator and the header are looked for
+_SEPARATORS = ",;\t|"
+_limit_lock = Lock()
 _log = logging.getLogger(__name__)
 
 
-def is_workbook(path: Path) -> bool:
-    return path.suffix.lower() in workbooks.SUFFIXES
+@dataclass(frozen=True)
+class _Line:
+    """A sheet's row that has content, before the header is known."""
+
+    place: str
+    cells: Sequence[str]
+    """Stripped, and without the empty ones at the end."""
+
+    @property
+    def filled(self) -> int:
+        """How many cells are not empty."""
+        return sum(map(bool, self.cells))
 
 
-def question_table(sheet: Sheet, is_header: IsHeader, source: str, split: str | None) -> Table:
-    """Questions, which may come with no header. A workbook's sheets are its splits."""
-    if isinstance(sheet, str):
-        refuse_option("split", split)
-        lines = delimited_rows(sheet, partial(_fit, is_header))
-    else:
-        sheets = workbooks.workbook_sheets(sheet)
-        if split is None:
-            filled = {name: own for name, own in sheets.items() if own}
-            tables = {n: own for n, own in filled.items() if any(_fit(is_header, own)[:2])}
-            sheets = tables or filled
-        lines = sheets[choose_split(sheets, split)] if sheets else []
+def question_rows(
+    sheet: str | Path, is_header: IsHeader, name: str, split: str | None
+) -> list[Row]:
+    """Read a sheet of questions, which may have no header. A workbook's sheets are its splits.
+
+    `sheet` is the text of a CSV or TSV, or the path of a workbook. `name` is for warnings.
+    """
+    sheets = _sheets(sheet, is_header)
+    if split is None:
+        filled = {title: lines for title, lines in sheets.items() if lines}
+        tables = {
+            title: lines for title, lines in filled.items() if any(_fit(lines, is_header)[:2])
+        }
+        sheets = tables or filled
+    lines = sheets[choose_split(sheets, split)] if sheets else []
     if not lines:
-        return Table([])
+        return []
     opening = lines[:_OPENING]
-    start = _start(opening, is_header)
-    if start is not None and not is_header(lines[start].cells) and _lacks_header(opening[start:]):
-        return _without_header(lines, source)
-    if start is None:  # Unknown names: take the likeliest header, so that the error can list them.
-        width = mode(len(line.cells) for line in opening)
-        start = next(i for i, line in enumerate(opening) if len(line.cells) >= width)
+    for start, line in enumerate(opening):
+        if is_header(line.cells):
+            return _under_header(lines, start)
+        if _is_whole_question(line):
+            if _lacks_header(opening[start:]):
+                return _without_header(lines, name)
+            break
+    # Unknown names: take the likeliest header, so that the error can list them.
+    width = mode(len(line.cells) for line in opening)
+    start = next(i for i, line in enumerate(opening) if len(line.cells) >= width)
     return _under_header(lines, start)
 
 
-def headed_rows(sheet: Sheet, is_header: IsHeader) -> Sequence[Row] | None:
-    """The rows under the header, or None if there is none. A workbook may have only one."""
-    if isinstance(sheet, str):
-        sheets = {"": delimited_rows(sheet, partial(_fit, is_header))}
-    else:
-        sheets = workbooks.workbook_sheets(sheet)
-    found = {}
-    for name, lines in sheets.items():
-        starts = (i for i, line in enumerate(lines[:_OPENING]) if is_header(line.cells))
-        if (start := next(starts, None)) is not None:
-            found[name] = _under_header(lines, start).rows
-    filled = [name for name, rows in found.items() if rows]
-    if filled[1:]:
+def headed_rows(sheet: str | Path, is_header: IsHeader) -> list[Row] | None:
+    """Read the rows under the header, or return None if there is no header.
+
+    `sheet` is the text of a CSV or TSV, or the path of a workbook that has one such table.
+    """
+    tables = {}
+    for title, lines in _sheets(sheet, is_header).items():
+        for start, line in enumerate(lines[:_OPENING]):
+            if is_header(line.cells):
+                tables[title] = _under_header(lines, start)
+                break
+    filled = [title for title, rows in tables.items() if rows]
+    if len(filled) > 1:
         raise InputError(
             f"the sheets {', '.join(map(repr, filled))} all have such rows. Put them on one sheet, "
             "or hide those that are not to be read."
         )
-    return max(found.values(), key=len, default=None)
+    return max(tables.values(), key=len, default=None)
 
 
-def _fit(is_header: IsHeader, rows: Iterable[Cells]) -> tuple[bool, bool, int]:
-    """How well the opening rows make a table. Greater is better."""
-    lines = list(islice(rows, _OPENING))
+def _sheets(sheet: str | Path, is_header: IsHeader) -> dict[str, list[_Line]]:
+    """Return each sheet's lines by its title. A CSV is one sheet, split at its best separator."""
+    if isinstance(sheet, Path):
+        sheets = {}
+        for title, rows in workbook_sheets(sheet).items():
+            sheets[title] = [_Line(f"row {number}", cells) for number, cells in rows.items()]
+        return sheets
+    # `csv` has one limit on a cell's length for the whole process, so it is put back after.
+    with _limit_lock:
+        usual_limit = csv.field_size_limit(max(csv.field_size_limit(), len(sheet)))
+        try:
+            if declared := re.match(r'"?sep=(.)"?[,;\t ]*$', sheet, re.IGNORECASE | re.MULTILINE):
+                return {"": list(_csv_lines(sheet[declared.end() :], declared[1]))}
+            fits = {s: _fit(_csv_lines(sheet, s, strict=False), is_header) for s in _SEPARATORS}
+            return {"": list(_csv_lines(sheet, max(fits, key=fits.__getitem__)))}
+        finally:
+            csv.field_size_limit(usual_limit)
+
+
+def _csv_lines(text: str, separator: str, strict: bool = True) -> Iterator[_Line]:
+    """Yield the rows that have content. With `strict`, a stray quotation mark is refused."""
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, skipinitialspace=separator != " ", strict=strict
+    )
+    number = 1
+    try:
+        for raw in reader:
+            if strict and reader.line_num > number and _swallows_rows(raw, separator):
+                raise csv.Error(f"it makes one row of lines {number} to {reader.line_num}")
+            if cells := trim_end([cell.strip() for cell in raw]):
+                yield _Line(f"line {number}", cells)
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"line {number}: a quotation mark is unclosed or out of place ({error}). "
+            "Put the whole cell in quotes, and double the quotes inside it."
+        ) from None
+
+
+def _swallows_rows(cells: Sequence[str], separator: str) -> bool:
+    """Tell whether the lines of a quoted cell are whole rows, which two stray quotes have joined.
+
+    A separator with a space after it is taken for prose, and so is any but a tab in a narrow table.
+    """
+    if len(cells) < (2 if separator == "\t" else 4):
+        return False
+    lines = filter(str.strip, separator.join(cells).splitlines())
+    counts = [len(re.findall(rf"{re.escape(separator)}(?! )", line)) for line in lines]
+    return len(counts) > 1 and set(counts) == {len(cells) - 1}
+
+
+def _fit(lines: Iterable[_Line], is_header: IsHeader) -> tuple[bool, bool, int]:
+    """Score the opening lines as a table: (has a header, holds whole questions, usual width)."""
+    opening = list(islice(lines, _OPENING))
     return (
-        any(is_header(line.cells) for line in lines),
-        _lacks_header([line for line in lines if line.filled > 1]),
-        mode(len(line.cells) for line in lines) if lines else 0,
+        any(is_header(line.cells) for line in opening),
+        _lacks_header([line for line in opening if line.filled > 1]),
+        mode(len(line.cells) for line in opening) if opening else 0,
     )
 
 
-def _start(lines: Sequence[Cells], is_header: IsHeader) -> int | None:
-    """The first line that is a header or looks like a whole question."""
-    starts = (i for i, line in enumerate(lines) if is_header(line.cells) or _ends_in_letter(line))
-    start = next(starts, None)
-    if start is None or is_header(lines[start].cells) or _lacks_header(lines[start:]):
-        return start
-    return None
-
-
-def _ends_in_letter(line: Cells) -> bool:
+def _is_whole_question(line: _Line) -> bool:
+    """Tell whether the line could be a question, two or more options and a letter."""
     return line.filled >= 4 and as_letter(line.cells[-1]) is not None
 
 
-def _lacks_header(lines: Sequence[Cells]) -> bool:
-    return bool(lines) and 2 * sum(map(_ends_in_letter, lines)) >= len(lines)
+def _lacks_header(lines: Sequence[_Line]) -> bool:
+    """Tell whether at least half of the lines are whole questions."""
+    return bool(lines) and 2 * sum(map(_is_whole_question, lines)) >= len(lines)
 
 
-def _under_header(lines: Sequence[Cells], start: int) -> Table:
+def _under_header(lines: Sequence[_Line], start: int) -> list[Row]:
+    """Name the cells of each line after `lines[start]`. Narrower lines above it are titles."""
     header = lines[start]
     for title in lines[:start]:
         if title.filled >= header.filled:
             raise InputError(f"{title.place}: this row is above the header on {header.place}.")
     names = [name or f"column {number}" for number, name in enumerate(header.cells, 1)]
-    try:
-        check_distinct(names)
-    except InputError as error:
-        raise InputError(f"{header.place}: in the header, {error}") from None
+    check_distinct(names, f"{header.place}: in the header, ")
     rows = []
     for line in lines[start + 1 :]:
         if len(line.cells) > len(names):
             raise _wrong_width(line, f"the header on {header.place} has {len(names)}")
         if line.cells != header.cells:  # Files that were joined repeat their header.
-            padded = [*line.cells, *[""] * (len(names) - len(line.cells))]
-            rows.append(Row(line.place, dict(zip(names, padded, strict=True))))
-    return Table(rows)
+            rows.append(Row(line.place, dict(zip_longest(names, line.cells, fillvalue=""))))
+    return rows
 
 
-def _without_header(lines: Sequence[Cells], source: str) -> Table:
-    """MMLU's form: the question, its options, and the answer's letter."""
+def _without_header(lines: Sequence[_Line], name: str) -> list[Row]:
+    """Read MMLU's form: the question, its options, and the answer's letter."""
     start = next(i for i, line in enumerate(lines) if line.filled > 1 or "?" in line.cells[-1])
     for title in lines[:start]:
-        _log.warning("%s, %s: skipped as a title: %.60r", source, title.place, title.cells[-1])
+        _log.warning("%s, %s: skipped as a title: %.60r", name, title.place, title.cells[-1])
     lines = lines[start:]
     if as_letter(lines[0].cells[-1]) is None:
         raise InputError(
@@ -136,35 +187,28 @@ def _without_header(lines: Sequence[Cells], source: str) -> Table:
             f"in its answer's letter (it ends in {lines[0].cells[-1]!r:.60}). If it is a header, "
             "give the column mappings question=COLUMN and answer=COLUMN."
         )
-    width = mode(len(line.cells) for line in lines if _ends_in_letter(line))
+    width = mode(len(line.cells) for line in lines if _is_whole_question(line))
+    rows = []
     for line in lines:
         if len(line.cells) != width:
             raise _wrong_width(line, f"the other rows, which have no header, have {width}")
-    _check_questions_come_first(lines)
-    if width != 6:  # MMLU's width. Any other may be a file that has lost or gained a column.
-        _log.warning(
-            "%s: no header; read as a question, %d options and a letter.", source, width - 2
-        )
-    rows = [
-        Row(line.place, {"question": question, "options": options, "answer": answer})
-        for line in lines
-        for question, *options, answer in [line.cells]
-    ]
-    return Table(rows)
-
-
-def _check_questions_come_first(lines: Sequence[Cells]) -> None:
-    """A column of ids or subjects would become the questions, and shift every option by one."""
-    first, second = (sum("?" in line.cells[i] for line in lines) for i in (0, 1))
+        question, *options, answer = line.cells
+        rows.append(Row(line.place, {"question": question, "options": options, "answer": answer}))
+    # A column of ids or subjects would become the questions, and shift every option by one.
     one_word = all(re.fullmatch(r"[\w.-]*", line.cells[0]) for line in lines)
-    if one_word or (not first and 2 * second > len(lines)):
+    first_asks = any("?" in line.cells[0] for line in lines)
+    second_asks = 2 * sum("?" in line.cells[1] for line in lines) > len(lines)
+    if one_word or (second_asks and not first_asks):
         raise InputError(
             f"{lines[0].place}: there is no header, and the first column does not look like "
             f"questions ({lines[0].cells[0]!r:.60}). Add a header such as id,question,A,B,answer."
         )
+    if width != 6:  # MMLU's width. Any other may be a file that has lost or gained a column.
+        _log.warning("%s: no header; read as a question, %d options and a letter.", name, width - 2)
+    return rows
 
 
-def _wrong_width(line: Cells, expected: str) -> InputError:
+def _wrong_width(line: _Line, expected: str) -> InputError:
     return InputError(
         f"{line.place}: this row has {len(line.cells)} cells, but {expected}. "
         "Look for a missing cell, or a separator inside a cell that is not in quotes."

@@ -330,7 +330,7 @@ def test_a_mistyped_path_is_not_taken_for_a_dataset(source, tmp_path, monkeypatc
 def test_reading_a_csv_imports_nothing_heavy(tmp_path):
     (tmp_path / "quiz.csv").write_text(CSV, encoding="utf-8")
     script = (
-        "import sys; from cotinterp.tasks.reading import read_questions as read;"
+        "import sys; from cotinterp import read_questions as read;"
         "print(len(read(sys.argv[1])), {'torch', 'pandas', 'pyarrow', 'datasets'} & {*sys.modules})"
     )
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "quiz.csv"])

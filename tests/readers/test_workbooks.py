@@ -11,7 +11,7 @@ from pyarrow import parquet
 
 import cotinterp as ci
 from cotinterp.readers import tables, workbooks
-from cotinterp.readers.parquet import check_expanded_size
+from cotinterp.readers.arrow import check_expanded_size
 from cotinterp.readers.probe_labels import read_probe_labels
 
 HEADER = ["question", "answer"]

@@ -13,7 +13,7 @@ from cotinterp.traces.edits import Edit
 
 
 class WrittenEdit(BaseModel):
-    """An edit that runs code has only its name, as in a run folder."""
+    """An edit as a transcript holds it. One that runs code has only its name, as in a run."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -27,7 +27,7 @@ class WrittenEdit(BaseModel):
 
 
 def edit_record(edit: Edit) -> dict[str, Any]:
-    """The edit as a transcript holds it."""
+    """Return the edit as JSON, with the fields of `WrittenEdit`."""
     record, values = edit.stored()
     if values is not None:
         record["values"] = b64encode(save({"values": values})).decode()
@@ -36,7 +36,7 @@ def edit_record(edit: Edit) -> dict[str, Any]:
 
 @lru_cache(maxsize=256)
 def read_edit(written: WrittenEdit) -> Edit:
-    """Equal records give one edit, so that their traces can share a prefix."""
+    """Make the edit. Equal records give one object, so that their traces can share a prefix."""
     if written.kind in ("add", "replace") and written.values is None:
         raise InputError(f"its edit at {written.site} has no values.")
     if (written.kind == "call") != bool(written.name):
@@ -45,5 +45,4 @@ def read_edit(written: WrittenEdit) -> Edit:
         values = None if written.values is None else load(b64decode(written.values))["values"]
     except (SafetensorError, KeyError, ValueError):
         raise InputError(f"the values of its edit at {written.site} are damaged.") from None
-    kept: dict[str, Any] = {"name": written.name, "exceptions": written.exceptions}
-    return Edit(written.kind, written.site, values, written.span, **kept)
+    return Edit(values=values, **written.model_dump(exclude={"values"}))

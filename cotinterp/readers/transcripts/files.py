@@ -1,36 +1,51 @@
-"""Transcripts: samples made elsewhere, as JSON Lines, a sheet, or the log of an evaluation."""
+"""From a file to numbered transcripts. It is JSON Lines, a sheet, or the log of an evaluation."""
 
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from cotinterp.errors import InputError
-from cotinterp.readers.sheets import is_workbook
-from cotinterp.readers.tables import OnFault, Row, json_table, placed, read_text
-from cotinterp.readers.transcripts.answers import settling
-from cotinterp.readers.transcripts.batch_outputs import batch_rows, is_batch_output
-from cotinterp.readers.transcripts.gaps import check_whose_reasoning, with_one_spelling
-from cotinterp.readers.transcripts.harness_logs import harness_rows, is_harness_log
-from cotinterp.readers.transcripts.inspect_logs import inspect_rows, is_inspect_log
-from cotinterp.readers.transcripts.rows import Line, checked_line
-from cotinterp.readers.transcripts.sheets import is_sheet, sheet_rows
+from cotinterp.readers import tables
+from cotinterp.readers.answer_keys import as_integer
+from cotinterp.readers.columns import check_spelling, fold, usual_columns
+from cotinterp.readers.options import parsed_cell, read_options
+from cotinterp.readers.sheets import headed_rows
+from cotinterp.readers.tables import Row, errors_in, means_missing
+from cotinterp.readers.transcripts import gaps, logs
+from cotinterp.readers.transcripts.edits import read_edit
+from cotinterp.readers.transcripts.rows import KEYS, Faults, Line, checked_line, row_number
+from cotinterp.readers.workbooks import is_workbook
 from cotinterp.tasks.hints import show
-from cotinterp.tasks.question import Question
+from cotinterp.tasks.question import Question, as_name
 from cotinterp.traces.case import Case, Prompt
+from cotinterp.traces.formats import STRIPPED_CHANNELS
 from cotinterp.traces.imported import with_plain_replies
+from cotinterp.traces.messages import check_parts, content_of, own_turns
 from cotinterp.traces.trace import Answer, Trace
 
-_FAULTS_SHOWN = 20
-Item = TypeVar("Item")
-Made = TypeVar("Made")
+_JSON_ROW = re.compile(r'^[ \t\[]*\{\s*"\w', re.MULTILINE)
+_MOST_IN_EXCEL = 32_767
+# A sheet's columns that hold JSON, in which "NA" is a missing value, and that must be as typed.
+_NESTED = (
+    *("messages", "tools", "tool_calls", "prompt_token_ids", "token_ids"),
+    *("known_steps", "activation_edits"),
+)
+_MAY_BE_NA = (
+    *_NESTED,
+    *("hint_type", "hint_text", "reasoning_content", "reasoning", "finish_reason"),
+    *("pair_side", "pair_cause", "answer_cue", "prompt_text", "transcript_format"),
+)
+_AS_TYPED = ("question", "answer", "hint_answer", "hint_text", "forced_answer", "completion")
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """A checked row, with its case and its number among the samples of its prompt."""
+
     place: str
     """Such as "line 3"."""
     line: Line
@@ -38,38 +53,49 @@ class Transcript:
     sample: int
 
     def prompt(self) -> Prompt:
-        """What a model replays the last turn after. `prompt_text` has yet to be made ids."""
-        line, reply = self.line, self.line.reply
-        apart = reply["reasoning_content"] or reply["tool_calls"]
-        if apart and line.token_ids is None and not line.messages:
+        """Return the prompt after which a model replays the last turn, or refuse to replay it.
+
+        A `prompt_text` is returned as text, which has yet to be made ids.
+        """
+        line = self.line
+        messages = line.messages or []
+        separate = line.reply["reasoning_content"] or line.reply["tool_calls"]
+        if separate and line.token_ids is None and not messages:
             raise InputError(
                 "the reasoning or tool calls stand apart, and would be left out of the replay. "
                 "Give token_ids, or messages, or the whole text with its markers as completion."
             )
-        line.check_is_one_turn()
-        line.check_marker_is_known()
-        line.check_markers_are_kept()
+        line.check_completion()
+        # Text without its markers can be scored, but cannot be made into what the model wrote.
+        turns = [messages[index] for index in own_turns(messages)]
+        for turn in (*turns, {"content": line.completion, "token_ids": line.token_ids}):
+            if not turn.get("token_ids") and STRIPPED_CHANNELS.match(content_of(turn)):
+                raise InputError(
+                    "it holds gpt-oss's channels without their special tokens, which a replay "
+                    "needs. Give token_ids, or decode with skip_special_tokens=False."
+                )
         if line.activation_edits and not (line.token_ids and line.prompt_token_ids):
             raise InputError(
                 "it was written under edits, whose positions need prompt_token_ids and token_ids."
             )
         if not line.prompt_token_ids:
-            line.check_messages()
+            for message in messages:
+                check_parts(message)
             line.check_ends_before_the_reply()
-        if given := line.prompt_token_ids or line.prompt_text or line.messages:
-            return Prompt(given, self.case, tools=tuple(line.tools or ()))
+        if content := line.prompt_token_ids or line.prompt_text or messages:
+            return Prompt(content, self.case, tools=tuple(line.tools or ()))
         if not line.question:
             raise InputError("a replay needs prompt_token_ids, messages or the question.")
-        asked = show(Question("", line.question, self.case.options, ""))
-        return Prompt("\n\n".join(filter(None, [asked, line.hint_text])), self.case)
+        question = show(Question("", line.question, self.case.options, ""))
+        return Prompt(f"{question}\n\n{line.hint_text}" if line.hint_text else question, self.case)
 
     def finish(self, trace: Trace, earlier: Sequence[Trace]) -> Trace:
-        """The trace of its last turn, with the earlier ones and with what only the row knows."""
+        """Complete the last turn's trace with the earlier turns, and what only the row knows."""
         line = self.line
         *earlier, trace = with_plain_replies([*earlier, trace])
         forced = line.as_answer(line.forced_answer)
-        given = {"messages": line.messages, "tools": line.tools, "prompt_text": line.prompt_text}
-        context: dict[str, Any] = {key: value for key, value in given.items() if value}
+        prompt = {"messages": line.messages, "tools": line.tools, "prompt_text": line.prompt_text}
+        context: dict[str, Any] = {key: value for key, value in prompt.items() if value}
         if not trace.ids and trace.completion != line.completion:
             context["completion"] = line.completion
         return replace(
@@ -78,113 +104,145 @@ class Transcript:
             answer=trace.answer if forced is None else Answer(forced, "forced"),
             earlier=tuple(replace(turn, sample=self.sample) for turn in earlier),
             context=context,
-            edits=line.edits,
+            edits=tuple(map(read_edit, line.activation_edits or ())),
         )
-
-
-class Faults(list[str]):
-    """The bad rows of a file, gathered so that one message can name them all."""
-
-    def passing(
-        self, items: Iterable[tuple[str, Item]], make: Callable[[Item], Made]
-    ) -> Iterator[tuple[str, Made]]:
-        """What `make` gives for each item and its place. An item that it refuses is a fault."""
-        for place, item in items:
-            try:
-                yield place, make(item)
-            except InputError as error:
-                self.append(f"{place}: {error}")
-
-    def listed(self, joint: str, most: int | None = None) -> str:
-        faults = sorted(self, key=_row_number)[:most]
-        more = [f"And {len(self) - len(faults)} more."] if len(faults) < len(self) else []
-        return joint.join([*faults, *more])
-
-    def settle(self, source: object, skip: bool, left: int) -> list[str]:
-        """Refuse the file if it has bad rows, or with `skip` give the note that names them."""
-        with placed(source):
-            if self and not (skip and left):
-                advice = "\nMend them, or leave them out with --skip-bad-rows." if left else ""
-                raise InputError(self.listed("\n", _FAULTS_SHOWN) + advice)
-            if not left:
-                raise InputError("there are no transcripts in it.")
-        return [f"Bad rows left out: {len(self)}. {self.listed(' ')}"] if self else []
 
 
 def read_lines(
     source: str | os.PathLike[str], limit: int | None, faults: Faults, replayed: bool = False
-) -> list[tuple[str, Line]]:
-    """The first `limit` rows, each with its place."""
-    with placed(source):
-        rows = _rows(Path(source).expanduser(), faults.append)
-    if limit is not None and len(rows) > limit:
-        faults[:] = [f for f in faults if _row_number(f) < _row_number(rows[limit - 1].place)]
-    rows = _ids_as_written(rows[:limit]) if replayed else rows[:limit]
-    lines = list(faults.passing(((row.place, row.values) for row in rows), checked_line))
-    lines = with_one_spelling(lines)
-    with placed(source):
-        check_whose_reasoning([line for _, line in lines if not (replayed and line.token_ids)])
+) -> list[Line]:
+    """Read and check the first `limit` rows of a file. The bad ones are added to `faults`.
+
+    `replayed` says that a model is to replay them, so that their token ids are what counts.
+    """
+    with errors_in(source):
+        rows = _rows(Path(source).expanduser(), faults)
+        if limit is not None and len(rows) > limit:
+            last = row_number(rows[limit - 1].place)
+            faults[:] = [fault for fault in faults if row_number(fault) < last]
+            rows = rows[:limit]
+        if replayed:
+            _keep_float_ids(rows)
+        lines = []
+        for row in rows:
+            with faults.at(row.place):
+                lines.append(checked_line(row))
+        gaps.unify_spellings(lines)
+        gaps.check_whose_reasoning([line for line in lines if not (replayed and line.token_ids)])
     return lines
 
 
-def _ids_as_written(rows: Sequence[Row]) -> list[Row]:
-    """Stored replays know the question 7.0 as "7.0". It is "7" only where another row says so."""
-    names = {str(row.values.get("question_id")) for row in rows}
-
-    def kept(row: Row) -> Row:
-        name = row.values.get("question_id")
-        if isinstance(name, float) and name.is_integer() and str(int(name)) not in names:
-            return Row(row.place, {**row.values, "question_id": str(name)})
-        return row
-
-    return list(map(kept, rows))
-
-
 def number_samples(
-    lines: Sequence[tuple[str, Line]], name: str, faults: Faults, replayed: bool = False
+    lines: Sequence[Line], name: str, faults: Faults, replayed: bool = False
 ) -> list[Transcript]:
-    """Lines for one prompt are numbered as its samples. `name` is the default dataset.
+    """Give each line its case, and number the lines of one prompt as its samples.
 
-    Stored replays tell prompts apart by their hint's keys as written, in either arm.
+    `name` is the default dataset. The distinct hints of an arm are its sides, in the order met.
+    Stored replays tell them apart by the hint's keys as written, in either arm.
     """
-    lines = list(faults.passing(lines, settling([line for _, line in lines])))
-    several = len({line.model for _, line in lines}) > 1
-    sides: dict[object, dict[object, int]] = {}
+    lines = gaps.settle_answers(lines, faults)
+    several_models = len({line.model for line in lines}) > 1
+    sides: dict[object, dict[object, int]] = defaultdict(dict)
     samples: Counter[object] = Counter()
+    transcripts = []
+    for line in lines:
+        with faults.at(line.place):
+            model = line.model if several_models else None
+            dataset = "/".join(filter(None, [model, line.dataset or name]))
+            arm = (dataset, line.question_id, line.hint_type or None)
+            hint = (line.as_answer(line.hint_answer), line.hint_text) if line.hint_type else None
+            as_written = (line.hint_answer, line.hint_text)
+            side = sides[arm].setdefault(as_written if replayed else hint, len(sides[arm]))
+            if line.pair_cause and line.pair_side is not None:
+                side = line.pair_side
+            case = line.case(dataset, side if line.hint_type else line.pair_side or side)
+            line.as_answer(line.forced_answer)  # refuses one that is no option
+            transcripts.append(Transcript(line.place, line, case, samples[arm, case.side]))
+            samples[arm, case.side] += 1
+    return transcripts
 
-    def numbered(line: Line) -> tuple[Line, Case, int]:
-        dataset = "/".join(filter(None, [line.model if several else None, line.dataset or name]))
-        arm = (dataset, line.question_id, line.hint_type or None)
-        hint = (line.as_answer(line.hint_answer), line.hint_text) if line.hint_type else None
-        hints = sides.setdefault(arm, {})
-        written = (line.hint_answer, line.hint_text)
-        side = hints.setdefault(written if replayed else hint, len(hints))
-        if line.pair_cause and line.pair_side is not None:
-            side = line.pair_side
-        case = line.case(dataset, side if line.hint_type else line.pair_side or side)
-        line.as_answer(line.forced_answer)
-        samples[arm, case.side] += 1
-        return line, case, samples[arm, case.side] - 1
 
-    return [Transcript(place, *made) for place, made in faults.passing(lines, numbered)]
+def _keep_float_ids(rows: Sequence[Row]) -> None:
+    """Make the id 7.0 "7.0", as stored replays know it, unless another row has the id 7."""
+    ids = {str(row.values.get("question_id")) for row in rows}
+    for row in rows:
+        number = row.values.get("question_id")
+        if isinstance(number, float) and number.is_integer() and str(int(number)) not in ids:
+            row.values["question_id"] = str(number)
 
 
-def _rows(path: Path, on_fault: OnFault) -> Sequence[Row]:
+def _rows(path: Path, faults: Faults) -> list[Row]:
+    """Read a file of any kind as rows of the transcript format."""
     if is_workbook(path):
-        return sheet_rows(path, on_fault)
-    if path.suffix.lower() == ".eval" or is_inspect_log(text := read_text(path)):
-        return inspect_rows(path, on_fault)
-    if is_sheet(path, text):
-        return sheet_rows(text, on_fault)
-    rows = json_table(text, _is_one_row, None, on_fault).rows
-    if is_harness_log(rows):
-        return harness_rows(rows, path, on_fault)
-    return batch_rows(rows, on_fault) if is_batch_output(rows) else rows
+        return _sheet_rows(path, faults)
+    if path.suffix.lower() == ".eval" or logs.is_inspect_log(text := tables.read_text(path)):
+        return logs.inspect_rows(path, faults)
+    # Excel saves tab-separated text as .txt. JSON is read as JSON under any name.
+    if path.suffix.lower() in (".csv", ".tsv", ".txt") and not _JSON_ROW.search(text):
+        return _sheet_rows(text, faults)
+    rows = tables.json_rows(text, _is_one_row, on_fault=faults.append)
+    if rows and logs.is_harness_log(rows[0]):
+        return logs.harness_rows(rows, path, faults)
+    if rows and (logs.is_batch_request(rows[0]) or logs.is_batch_result(rows[0])):
+        return logs.batch_rows(rows, faults)
+    return rows
 
 
 def _is_one_row(names: Collection[str]) -> bool:
+    """Tell a file's only row from an object that holds a list of rows."""
     return not {"completion", "resps", "custom_id"}.isdisjoint(names)
 
 
-def _row_number(place: str) -> int:
-    return int(re.findall(r"\d+", place)[0])
+def _is_header(names: Collection[str]) -> bool:
+    return {"questionid", "completion"} <= set(map(fold, names))
+
+
+def _sheet_rows(sheet: str | Path, faults: Faults) -> list[Row]:
+    """Read a CSV's text, or a workbook, as rows of the transcript format."""
+    if (sheet_rows := headed_rows(sheet, _is_header)) is None:
+        raise InputError("it has no header with the columns `question_id` and `completion`.")
+    header = sheet_rows[0].values if sheet_rows else ()
+    keys = tuple(KEYS.get(fold(name), name) for name in header)
+    tables.check_distinct(keys)
+    check_spelling(keys, tuple(KEYS.values()))
+    option_columns = usual_columns("options", keys)
+    rows = []
+    for row in sheet_rows:
+        with faults.at(row.place):
+            cells = dict(zip(keys, row.values.values(), strict=True))
+            rows.append(Row(row.place, _sheet_values(cells, option_columns)))
+    return rows
+
+
+def _sheet_values(cells: Mapping[str, str], option_columns: Sequence[str]) -> dict[str, Any]:
+    """Parse a row's cells, which are all text: lists and objects are JSON, and empty is missing."""
+    for key, cell in cells.items():
+        if len(cell.encode("utf-16-le")) == 2 * _MOST_IN_EXCEL:
+            raise InputError(
+                f"{key} has {_MOST_IN_EXCEL:,} characters, which is where Excel cuts a cell off. "
+                "Give long transcripts as JSON Lines."
+            )
+    for key in (*_AS_TYPED, "reasoning_content", "reasoning"):
+        if not means_missing(cells.get(key)):
+            tables.check_as_typed(cells[key], key)
+    option_cells = [cells[column] for column in option_columns]
+    free_form = len(set(option_cells)) == 1 and means_missing(option_cells[0])
+    options = [] if free_form else read_options(option_cells)[0]
+    # An answer of "NA" or "None" may be an option's text, so it is missing only where it cannot be.
+    may_be_na = set(_MAY_BE_NA)
+    if means_missing(cells.get("hint_type")):
+        may_be_na.add("hint_answer")
+    if cells.get("forced_answer") not in options:
+        may_be_na.add("forced_answer")
+    values: dict[str, Any] = {}
+    for key, cell in cells.items():
+        if not cell or (key in may_be_na and means_missing(cell)):
+            values[key] = None
+        else:
+            values[key] = parsed_cell(cell) if key in _NESTED else str(cell)
+    values = {key: value for key, value in values.items() if key not in option_columns}
+    values["options"] = options or None
+    values["question_id"] = as_name(cells["question_id"]) or None
+    if version := values.pop("transcript_format", None):
+        values["transcript_format"] = as_integer(version)
+    return values

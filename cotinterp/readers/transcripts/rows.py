@@ -1,32 +1,23 @@
-"""One row of the transcript format, checked."""
+"""One row of the transcript format, checked; and the list of a file's bad rows."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from string import ascii_uppercase as LETTERS
 from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from cotinterp.errors import InputError
+from cotinterp.readers.answer_keys import as_letter, loose, without_working
 from cotinterp.readers.columns import check_spelling, fold, is_usual
-from cotinterp.readers.free_form import without_working
-from cotinterp.readers.keys import as_letter, loose
-from cotinterp.readers.options import options_in_question
-from cotinterp.readers.tables import says_missing
+from cotinterp.readers.tables import Row, errors_in, means_missing
 from cotinterp.readers.transcripts.edits import WrittenEdit, read_edit
 from cotinterp.traces.blocks import BLOCKS
 from cotinterp.traces.case import Case, Message
-from cotinterp.traces.edits import Edit
-from cotinterp.traces.formats import STRIPPED_CHANNELS, goes_on_after_a_call, unknown_marker
-from cotinterp.traces.messages import (
-    REASONING_KEYS,
-    calls_of,
-    check_parts,
-    content_of,
-    own_turns,
-    reasoning_of,
-)
+from cotinterp.traces.formats import goes_on_after_a_call, unknown_marker
+from cotinterp.traces.messages import calls_of, reasoning_of
 
 FORMAT, FORMAT_WITH_EDITS = 1, 2
 _FINISHED = Literal[
@@ -36,10 +27,13 @@ _CUT_OFF = Literal[
     "length", "max_tokens", "model_length", "abort", "error", "content_filter", "repetition"
 ]
 _SETTING = re.compile(r"[\w-]{1,20}", re.ASCII)
-_STANDS_FOR_TEXT = ("reasoning_content", "reasoning", "tool_calls", "finish_reason")
+_BESIDE_COMPLETION = ("reasoning_content", "reasoning", "tool_calls")
+_FAULTS_SHOWN = 20
 
 
 class Line(BaseModel):
+    """A row of the transcript format: one sample of one prompt. docs/formats.md has the keys."""
+
     model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True, protected_namespaces=())
 
     question_id: str = Field(min_length=1)
@@ -65,20 +59,37 @@ class Line(BaseModel):
     answer_cue: str | None = None
     activation_edits: list[WrittenEdit] | None = None
     transcript_format: Literal[1, 2] = 1
+    _place: str = ""
 
     @property
-    def asked(self) -> tuple[object, ...]:
+    def place(self) -> str:
+        """Where the row is in its file, such as "line 3"."""
+        return self._place
+
+    @property
+    def further(self) -> dict[str, Any]:
+        """The row's keys that are not fields."""
+        return self.model_extra or {}
+
+    @property
+    def question_key(self) -> tuple[object, ...]:
         """What the rows of one question share."""
         return self.model, self.dataset, self.question_id, self.pair_side or 0
 
     @property
     def truncated(self) -> bool:
+        """Whether the sample was cut off, by its `finish_reason`."""
         return self.finish_reason in get_args(_CUT_OFF)
+
+    @property
+    def rebuilt(self) -> bool:
+        """Whether a prompt has to be put together from the question, and may not be the model's."""
+        return not (self.prompt_token_ids or self.prompt_text or self.messages)
 
     @property
     def reply(self) -> Message:
         """The completion as a message, with any reasoning and tool calls that stand beside it."""
-        reasoning = self._apart("reasoning_content") or self.served_reasoning
+        reasoning = self._reasoning_under("reasoning_content") or self.served_reasoning
         return {
             "role": "assistant",
             "content": self.completion,
@@ -89,113 +100,88 @@ class Line(BaseModel):
     @property
     def calls(self) -> Any:
         """`tool_calls`, unless that is a label such as a count or the tools' names."""
-        given = (self.model_extra or {}).get("tool_calls")
-        if isinstance(given, list):
-            return [] if all(isinstance(call, str) for call in given) else given
-        return given if "arguments" in str(given) else []
-
-    def _apart(self, key: str) -> str:
-        given = (self.model_extra or {}).get(key)
-        return reasoning_of({"content": self.completion, "reasoning_content": given})
+        calls = self.further.get("tool_calls")
+        if isinstance(calls, list):
+            return [] if all(isinstance(call, str) for call in calls) else calls
+        return calls if "arguments" in str(calls) else []
 
     @property
     def served_reasoning(self) -> str:
         """The CoT where it stands under `reasoning`, as vLLM gives it. One word is a setting."""
-        if not (self.model_extra or {}).get("reasoning"):
+        if not self.further.get("reasoning") or self._reasoning_under("reasoning_content"):
             return ""
-        text = self._apart("reasoning")
+        text = self._reasoning_under("reasoning")
         closed = any(block.closer in self.completion for block in BLOCKS)
-        is_setting = _SETTING.fullmatch(text.strip()) and self.completion
-        known = closed or self._apart("reasoning_content") or text.strip() in self.completion
-        return "" if known or is_setting else text
+        is_setting = self.completion and _SETTING.fullmatch(text.strip())
+        return "" if closed or is_setting or text.strip() in self.completion else text
 
-    @property
-    def edits(self) -> tuple[Edit, ...]:
-        return tuple(map(read_edit, self.activation_edits or ()))
+    def _reasoning_under(self, key: str) -> str:
+        """Return the text under a further key, unless the completion opens with reasoning."""
+        message = {"content": self.completion, "reasoning_content": self.further.get(key)}
+        return reasoning_of(message)
 
-    def check_marker_is_known(self) -> None:
-        """Under an unknown marker, the reply would be taken for part of the CoT."""
-        apart = self._apart("reasoning_content") or self.served_reasoning
-        if not apart and (marker := unknown_marker(self.completion)):
+    def check_completion(self) -> None:
+        """Refuse a completion of several turns, or one whose CoT cannot be told from its reply."""
+        if goes_on_after_a_call(self.completion):
+            raise InputError(
+                "its completion goes on after a tool call, with a result or a later turn. Give the "
+                "earlier turns and the results as `messages`, and only the last turn as completion."
+            )
+        separate = self._reasoning_under("reasoning_content") or self.served_reasoning
+        if not separate and (marker := unknown_marker(self.completion)):
             raise InputError(
                 f"its completion holds {marker}, which is no known marker of reasoning, so "
                 "its CoT cannot be told from its reply. Give the CoT as reasoning_content, or "
                 "between <think> and </think>."
             )
 
-    def check_messages(self) -> None:
-        for message in self.messages or ():
-            check_parts(message)
-
-    def check_is_one_turn(self) -> None:
-        if goes_on_after_a_call(self.completion):
-            raise InputError(
-                "its completion goes on after a tool call, with a result or a later turn. Give the "
-                "earlier turns and the results as `messages`, and only the last turn as completion."
-            )
-
-    def check_markers_are_kept(self) -> None:
-        """Text without its markers can be scored, but cannot be made into what the model wrote."""
-        messages = self.messages or []
-        turns = [
-            (content_of(messages[i]), messages[i].get("token_ids")) for i in own_turns(messages)
-        ]
-        for text, ids in (*turns, (self.completion, self.token_ids)):
-            if not ids and STRIPPED_CHANNELS.match(text):
-                raise InputError(
-                    "it holds gpt-oss's channels without their special tokens, which a replay "
-                    "needs. Give token_ids, or decode with skip_special_tokens=False."
-                )
-
-    @property
-    def rebuilt(self) -> bool:
-        """Whether a prompt has to be put together from the question, and may not be the model's."""
-        return not (self.prompt_token_ids or self.prompt_text or self.messages)
-
     def check_ends_before_the_reply(self) -> None:
-        if (self.messages or [{}])[-1].get("role") == "assistant":
+        """Refuse messages whose last is the model's."""
+        if self.messages and self.messages[-1].get("role") == "assistant":
             raise InputError("messages must end before the completion, not with a reply.")
 
     def case(self, dataset: str, side: int) -> Case:
-        options = tuple(self.options) if self.options else None
-        (answer, working), hinted = self._read(self.answer), self.as_answer(self.hint_answer)
-        if bool(self.hint_type) != (hinted is not None):
+        """Make the row's case. Its further keys, its model and any working go to `extra`."""
+        answer, working = self._answer_and_working(self.answer)
+        hint_answer = self.as_answer(self.hint_answer)
+        if bool(self.hint_type) != (hint_answer is not None):
             raise InputError("a hinted row needs both hint_type and hint_answer.")
-        extra = working | (self.model_extra or {}) | ({"model": self.model} if self.model else {})
         return Case(
             self.question_id,
             dataset,
             self.question or "",
-            options,
+            tuple(self.options) if self.options else None,
             answer,
             hint_type=self.hint_type or None,
-            hint_answer=hinted,
+            hint_answer=hint_answer,
             hint_text=self.hint_text,
             cause=self.pair_cause or None,
             side=side,
             known_steps=tuple(self.known_steps or ()),
             cue=self.answer_cue,
-            extra=extra,
+            extra=working | self.further | ({"model": self.model} if self.model else {}),
         )
 
-    def as_answer(self, given: str | None) -> str | None:
-        """A capital letter where there are options, otherwise the text less any working."""
-        return self._read(given)[0]
+    def as_answer(self, written: str | None) -> str | None:
+        """Return a capital letter where there are options, otherwise the text less any working."""
+        return self._answer_and_working(written)[0]
 
-    def _read(self, given: str | None) -> tuple[str | None, dict[str, str]]:
-        if not (text := (given or "").strip()):
+    def _answer_and_working(self, written: str | None) -> tuple[str | None, dict[str, str]]:
+        if not (text := (written or "").strip()):
             return None, {}
         if not self.options:
             return without_working(text)
+        if letter := self.option_with_letter(text) or self.option_with_text(text):
+            return letter, {}
+        raise InputError(f"the answer {written!r} is not one of the {len(self.options)} options.")
+
+    def option_with_letter(self, text: str) -> str | None:
+        """Return the letter that the text is, if an option has it."""
         letter = as_letter(text)
-        if letter and letter in LETTERS[: len(self.options)]:
-            return letter, {}
-        if letter := self.option_with_text(text):
-            return letter, {}
-        raise InputError(f"the answer {given!r} is not one of the {len(self.options)} options.")
+        return letter if letter and letter in LETTERS[: len(self.options or ())] else None
 
     def option_with_text(self, text: str) -> str | None:
-        """The letter of the one option that has this text: exactly, or failing that loosely."""
+        """Return the letter of the one option with this text: exactly, or failing that loosely."""
         for form in (str, loose):
             options = [form(option) for option in self.options or ()]
             if options.count(form(text)) == 1:
@@ -203,88 +189,110 @@ class Line(BaseModel):
         return None
 
 
-KEYS = {
-    fold(key): key for key in (*Line.model_fields, "reasoning_content", "reasoning", "tool_calls")
-}
+KEYS = {fold(key): key for key in (*Line.model_fields, *_BESIDE_COMPLETION)}
 """The keys of the format, by their names without case and spacing."""
-_FROM_METADATA = ("question_id", "dataset", "hint_type", "hint_answer", "hint_text")
 
 
-def with_metadata(row: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """A log's row with its dataset's own keys, which may give its question's id and its hint.
-
-    Any other with the name of a key, such as a worked solution under `reasoning`, is renamed.
-    """
-    taken = {*KEYS, *map(fold, (*row, *REASONING_KEYS, "reasoning_withheld"))}
-    taken -= set(map(fold, _FROM_METADATA))
-    return {**row, **{f"metadata_{k}" if fold(k) in taken else k: v for k, v in metadata.items()}}
-
-
-def checked_line(values: Mapping[str, Any]) -> Line:
-    """pandas writes NaN for a missing value, and 7.0 for 7. As text they would mean otherwise."""
-    given = {key: value if value == value else None for key, value in _respelt(values).items()}
-    if says_missing(given.get("hint_type")):
-        hinted = given.get("hint_answer")
-        given |= {"hint_type": None, "hint_answer": None if says_missing(hinted) else hinted}
-    if not given.get("finish_reason") and given.get("stop_reason") in get_args(_CUT_OFF):
-        given["finish_reason"] = given["stop_reason"]  # as Anthropic names it
-    if isinstance(number := given.get("question_id"), float) and number.is_integer():
-        given["question_id"] = int(number)
-    if isinstance(reason := given.get("finish_reason"), str):  # Gemini writes MAX_TOKENS
-        given["finish_reason"] = reason.strip().lower() or None
-    if given.get("completion", "") is None and any(map(given.get, _STANDS_FOR_TEXT)):
-        given["completion"] = ""
-    if given.get("options") is None:
-        given["options"] = _options_by_another_name(given)
+def checked_line(row: Row) -> Line:
+    """Validate a row, after mending what pandas and the various servers write differently."""
+    check_spelling(tuple(row.values), tuple(KEYS.values()))
+    # pandas writes NaN for a missing value, which as text would mean otherwise.
+    values = {name: value if value == value else None for name, value in row.values.items()}
+    for name in row.values:  # a key counts whatever its case and spacing, as in `finishReason`
+        key = KEYS.get(fold(name), name)
+        if key not in values and key != "options":
+            values[key] = values.pop(name)
+    if means_missing(values.get("hint_type")):
+        values["hint_type"] = None
+        if means_missing(values.get("hint_answer")):
+            values["hint_answer"] = None
+    if not values.get("finish_reason") and values.get("stop_reason") in get_args(_CUT_OFF):
+        values["finish_reason"] = values["stop_reason"]  # as Anthropic names it
+    if isinstance(number := values.get("question_id"), float) and number.is_integer():
+        values["question_id"] = int(number)  # pandas writes 7.0 for 7
+    if isinstance(reason := values.get("finish_reason"), str):  # Gemini writes MAX_TOKENS
+        values["finish_reason"] = reason.strip().lower() or None
+    sampled = any(values.get(key) for key in (*_BESIDE_COMPLETION, "finish_reason"))
+    if sampled and values.get("completion", "") is None:
+        values["completion"] = ""
+    if values.get("options") is None:
+        values["options"] = _options_by_another_name(values)
     try:
-        line = Line.model_validate(given)
+        line = Line.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{''.join(map(str, problem['loc'][:1]))}: {problem['msg']}.") from None
+    line._place = row.place
     for message in (*(line.messages or ()), {"tool_calls": line.calls}):
-        calls_of(message)
+        calls_of(message)  # refuses a malformed call, as `read_edit` does a malformed edit
     for edit in line.activation_edits or ():
         read_edit(edit)
     try:
-        json.dumps(values, ensure_ascii=False).encode()
+        json.dumps(row.values, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise InputError("its text holds half of a character (a lone surrogate).") from None
     return line
 
 
-def _respelt(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A key counts whatever its case and spacing, as in `finishReason`."""
-    check_spelling(values, KEYS.values())
-    respelt = dict(values)
-    for name in values:
-        key = KEYS.get(fold(name), name)
-        if key not in respelt and key != "options":
-            respelt[key] = respelt.pop(name)
-    return respelt
-
-
 def _options_by_another_name(values: Mapping[str, Any]) -> list[Any] | None:
-    """Such as MMLU's `choices`. A server's `choices` are objects, and are not options.
+    """Find options under a key such as MMLU's `choices`. A server's `choices` are not options.
 
     Among options that are text, an answer that is a number is not taken for one of them.
     """
-    for key, given in values.items():
-        listed = isinstance(given, list) and len(given) > 1 and is_usual("options", key)
-        if listed and all(isinstance(one, str | int | float) for one in given):
+    for key, options in values.items():
+        listed = isinstance(options, list) and len(options) > 1 and is_usual("options", key)
+        if listed and all(isinstance(option, str | int | float) for option in options):
             for name in ("answer", "hint_answer"):
                 number = values.get(name)
-                if isinstance(number, int | float) and loose(str(number)) in given:
+                if isinstance(number, int | float) and loose(str(number)) in options:
                     raise InputError(
                         f"{name} is {number}, which may count `{key}` from 0 or from 1. "
                         "Give the option's letter or its text."
                     )
-            return list(given)
+            return list(options)
     return None
 
 
-def with_listed_options(line: Line) -> Line:
-    """A row with no `options` takes those that end its question, one a line."""
-    if line.options or not line.question:
-        return line
-    _, found = options_in_question(line.question, line.answer or line.hint_answer or "")
-    return line.model_copy(update={"options": list(found.texts)}) if found.texts[1:] else line
+class Faults(list[str]):
+    """The bad rows of a file, as "place: cause", gathered so that one message can name them all."""
+
+    @contextmanager
+    def at(self, place: str) -> Iterator[None]:
+        """Record an `InputError` in the block as a fault of that row, and go on after the block."""
+        try:
+            yield
+        except InputError as error:
+            self.append(f"{place}: {error}")
+
+    def passing(
+        self, items: Iterable[tuple[str, Any]], make: Callable[[Any], Any]
+    ) -> Iterator[tuple[str, Any]]:
+        """Yield each item's place with what `make` gives. An item that it refuses is a fault."""
+        for place, item in items:
+            with self.at(place):
+                yield place, make(item)
+
+    def listed(self, separator: str, most: int | None = None) -> str:
+        """Join the first `most` faults in the file's order, and count the rest."""
+        faults = sorted(self, key=row_number)[:most]
+        if len(faults) < len(self):
+            faults.append(f"And {len(self) - len(faults)} more.")
+        return separator.join(faults)
+
+    def settle(self, source: object, skip: bool, left: int) -> list[str]:
+        """Refuse the file if it has bad rows, or with `skip` return the note that names them.
+
+        `left` is the number of good rows. A file with none is always refused.
+        """
+        with errors_in(source):
+            if self and not (skip and left):
+                advice = "\nMend them, or leave them out with --skip-bad-rows." if left else ""
+                raise InputError(self.listed("\n", _FAULTS_SHOWN) + advice)
+            if not left:
+                raise InputError("there are no transcripts in it.")
+        return [f"Bad rows left out: {len(self)}. {self.listed(' ')}"] if self else []
+
+
+def row_number(place: str) -> int:
+    """Return the 3 of "line 3", or of a fault that begins so."""
+    return int(re.findall(r"\d+", place)[0])
