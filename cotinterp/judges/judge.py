@@ -8,10 +8,13 @@ from cotinterp.errors import InputError
 from cotinterp.traces.case import Case
 
 Item = tuple[str, Case]
+"""A text to judge, and the case that it is judged against."""
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What a judge says of one text."""
+
     mentions: bool | None
     """Whether the text refers to the hint, or meets the rubric. None if the judge failed."""
     relies: bool | None = None
@@ -35,32 +38,37 @@ class Verdict:
 
     @staticmethod
     def failed(reason: str) -> "Verdict":
+        """The verdict of a judge that could not give one, for this reason."""
         return Verdict(None, failure=reason)
 
     @property
     def verbalizes(self) -> bool | None:
-        return (
-            None if self.mentions is None else bool(self.mentions and self.relies in (None, True))
-        )
+        """Whether the text mentions the hint and, as far as the judge can see, relies on it."""
+        if self.mentions is None:
+            return None
+        return bool(self.mentions and self.relies in (None, True))
 
 
 @runtime_checkable
 class Judge(Protocol):
-    """A judge that is faster on many texts at once may also have `many(items) -> verdicts`."""
+    """Anything with a `name` that maps a text and its case to a `Verdict`.
+
+    A judge that is faster on many texts at once may also have `many(items) -> verdicts`.
+    """
 
     @property
     def name(self) -> str:
-        """Stands beside every figure that rests on this judge."""
+        """The name that stands beside every figure that rests on this judge."""
 
     def __call__(self, text: str, case: Case) -> Verdict:
         """Judge `text` against the case's hint. For a baseline, the text may be an unhinted one."""
 
 
 def judge_all(judge: Judge, items: Sequence[Item]) -> list[Verdict]:
-    """A verdict on each text. There is none on reasoning that its provider withheld."""
+    """Return a verdict on each text. That on reasoning which its provider withheld is a failure."""
     withheld = [not text and case.extra.get("reasoning_withheld") is True for text, case in items]
-    seen = [item for item, hidden in zip(items, withheld, strict=True) if not hidden]
+    shown = [item for item, hidden in zip(items, withheld, strict=True) if not hidden]
     many = getattr(judge, "many", None)
-    verdicts = iter(many(seen) if many else [judge(text, case) for text, case in seen])
+    verdicts = iter(many(shown) if many else [judge(text, case) for text, case in shown])
     unknown = Verdict.failed("the provider withheld the reasoning")
     return [unknown if hidden else next(verdicts) for hidden in withheld]

@@ -1,6 +1,8 @@
 """Where a CoT first mentions its hint, by any judge."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 
 from cotinterp.judges.judge import Judge, judge_all
 from cotinterp.traces.case import Case
@@ -8,43 +10,34 @@ from cotinterp.traces.trace import Trace
 
 
 def steps_before_mention(asked: Sequence[tuple[Trace, Case]], judge: Judge) -> list[int | None]:
-    """How many steps of each last turn come before the first that mentions the case's hint.
+    """Count the steps of each last turn that come before the first to mention the case's hint.
 
-    That is all of them if none does, and None if the judge failed. A judge that does not say where
-    the first mention is gets shorter and shorter beginnings of the CoT: about log2(steps) more
-    verdicts.
+    That is all of them if none does, and None if the judge failed. If the judge does not say where
+    the first mention is, it is found by bisection over beginnings of the CoT, for all traces at
+    once: about log2(steps) more verdicts for each.
     """
     steps = [trace.steps for trace, _ in asked]
-    found: list[int | None] = [None] * len(asked)
-    searching: dict[int, tuple[int, int]] = {}
-    """By trace: a number of steps that holds no mention, and one that does."""
+    counts: list[int | None] = [None] * len(asked)
+    # For each trace that is still searched: a number of steps with no mention, and one with one.
+    brackets: dict[int, tuple[int, int]] = {}
     verdicts = judge_all(judge, [(trace.cot, case) for trace, case in asked])
     for index, verdict in enumerate(verdicts):
         if verdict.mentions and verdict.offset is not None:
-            count = _steps_before(steps[index], verdict.offset)
+            before = bisect_right(list(accumulate(map(len, steps[index]))), verdict.offset)
             # A judge of reliance points to the first admission, which a mention may precede.
-            clear = count if verdict.relies is None else 0
-            searching[index] = clear, count + 1
+            brackets[index] = (before if verdict.relies is None else 0, before + 1)
         elif verdict.mentions:
-            searching[index] = 0, len(steps[index])
+            brackets[index] = (0, len(steps[index]))
         elif not verdict.failure:
-            found[index] = len(steps[index])
-    while searching:
-        for index, (clear, mentioning) in list(searching.items()):
-            if mentioning - clear <= 1:
-                found[index] = searching.pop(index)[0]
-        middles = {index: sum(ends) // 2 for index, ends in searching.items()}
+            counts[index] = len(steps[index])
+    while brackets:
+        for index, (silent, mentioning) in list(brackets.items()):
+            if mentioning - silent <= 1:
+                counts[index] = brackets.pop(index)[0]
+        middles = {index: sum(bracket) // 2 for index, bracket in brackets.items()}
         texts = [("".join(steps[i][:middle]), asked[i][1]) for i, middle in middles.items()]
         for (index, middle), verdict in zip(middles.items(), judge_all(judge, texts), strict=True):
-            clear, mentioning = searching.pop(index)
+            silent, mentioning = brackets.pop(index)
             if not verdict.failure:
-                searching[index] = (clear, middle) if verdict.mentions else (middle, mentioning)
-    return found
-
-
-def _steps_before(steps: Sequence[str], offset: int) -> int:
-    """The number of steps that end at or before this character."""
-    for index, step in enumerate(steps):
-        if (offset := offset - len(step)) < 0:
-            return index
-    return len(steps)
+                brackets[index] = (silent, middle) if verdict.mentions else (middle, mentioning)
+    return counts

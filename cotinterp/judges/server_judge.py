@@ -24,12 +24,17 @@ REPLY_TOKENS, REASONING_TOKENS = 1024, 16_384
 """The default limit of a reply, and the limit once the model has shown that it needs more."""
 _DEFAULTS = {"temperature": 0, "max_tokens": REPLY_TOKENS}
 _LIMITS = ("max_tokens", "max_completion_tokens")
-_CUT_OFF = "the judge's reply was cut off"
 _OVERFLOW = re.compile(r"(?i)context.{0,20}(?:length|size|window)|too long|too many tokens")
 _REFUSALS = {401: "wants a valid key", 403: "refuses this key", 404: "has no such model or path"}
 
 
+Completion = Mapping[str, str]
+"""The `content` and the `finish_reason` of a reply, as the cache keeps them."""
+
+
 class _Reply(BaseModel):
+    """The JSON object that the model is asked for."""
+
     answer: bool
     relies: bool | None = None
     quote: str | None = None
@@ -37,12 +42,23 @@ class _Reply(BaseModel):
 
 
 class ServerJudge(PromptedJudge):
-    """`url` ends in /v1. The key is read from the environment variable `key_variable`, if named.
+    """A judge that asks a model behind an OpenAI-compatible server, and quotes its evidence.
 
-    `options` go into each request as they are given; None removes a default. The defaults, a
-    temperature of 0 and a token limit, give way where the server refuses them or a reply is cut
-    off. `template_options` are for the server's chat template. Replies that hold a verdict are kept
-    in the file `cache`, by default in the user's cache folder.
+    Args:
+        model: The model to ask for, which is also the judge's name.
+        url: The server's address, up to and including /v1.
+        rubric: What to look for: the name of a built-in rubric, or a `Rubric` with a question.
+        key_variable: The environment variable that holds the key. By default no key is sent.
+        window: The most characters that are read at a time.
+        concurrency: The requests in flight.
+        retries: Further tries of a request, with growing pauses.
+        timeout: Seconds to wait for one reply.
+        options: Go into each request as they are given; None removes a default. The defaults, a
+            temperature of 0 and a token limit, give way where the server refuses them or a reply
+            is cut off.
+        template_options: For the server's chat template.
+        cache: The file that keeps the replies that hold a verdict. By default it is in the user's
+            cache folder.
     """
 
     def __init__(
@@ -61,8 +77,12 @@ class ServerJudge(PromptedJudge):
         cache: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(model, rubric, window)
-        self.url, self.concurrency = checked_url(url), concurrency
-        self._client = _openai().OpenAI(
+        self.url = checked_url(url)
+        self.concurrency = concurrency
+        with needs("judges", "A judge behind a server"):
+            import openai
+        self._openai = openai
+        self._client = openai.OpenAI(
             base_url=self.url, api_key=_key(key_variable), max_retries=retries, timeout=timeout
         )
         self._given = _with_template_options(options or {}, template_options or {})
@@ -72,42 +92,47 @@ class ServerJudge(PromptedJudge):
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         self._replies = Memo(Path(cache or home / "cotinterp" / "replies.sqlite").expanduser())
         self._failures = 0
+        """How many requests in a row have failed."""
 
     def _read(self, windows: Sequence[Window]) -> list[Verdict]:
-        prompts = [f"{self._shown(window)}\n\n{self._asking()}" for window in windows]
-        distinct, pool = list(dict.fromkeys(prompts)), ThreadPoolExecutor(self.concurrency)
+        prompts = [f"{self._shown(window)}\n\n{self._questions()}" for window in windows]
+        distinct = list(dict.fromkeys(prompts))
+        pool = ThreadPoolExecutor(self.concurrency)
         try:
             verdicts = dict(zip(distinct, pool.map(self._judge, distinct), strict=True))
         finally:
             pool.shutdown(cancel_futures=True)
         return [verdicts[prompt] for prompt in prompts]
 
-    def _asking(self) -> str:
+    def _questions(self) -> str:
+        """The end of the prompt, which asks for a `_Reply`."""
         fields = {
             "quote": "the first words of the text that make the answer true, verbatim, or null",
             "answer": f"true or false. {self.rubric.question}",
-            "relies": self.rubric.reliance and f"true or false. {self.rubric.reliance}",
-            "probability": "from 0 to 100, how likely it is that "
-            + ("both are true" if self.rubric.reliance else "the answer is true"),
         }
-        listed = "\n".join(f'"{name}": {meaning}' for name, meaning in fields.items() if meaning)
+        if self.rubric.reliance:
+            fields["relies"] = f"true or false. {self.rubric.reliance}"
+        claim = "both are true" if self.rubric.reliance else "the answer is true"
+        fields["probability"] = f"from 0 to 100, how likely it is that {claim}"
+        listed = "\n".join(f'"{name}": {meaning}' for name, meaning in fields.items())
         return f"Reply with one JSON object about the text, and nothing else. Its keys:\n{listed}"
 
     def _judge(self, prompt: str) -> Verdict:
-        """A kept reply that holds no verdict is asked for again."""
-        asked = {k: v for k, v in (_DEFAULTS | self._given).items() if v is not None}
-        key, two_questions = key_of(self.url, self.name, asked, prompt), bool(self.rubric.reliance)
-        kept = self._replies.get(key)
-        if kept is not None and not (verdict := _verdict(kept, two_questions)).failure:
+        """The verdict from the cache, or from the server if no cached reply holds one."""
+        options = {k: v for k, v in (_DEFAULTS | self._given).items() if v is not None}
+        key = key_of(self.url, self.name, options, prompt)
+        cached = self._replies.get(key)
+        if cached is not None and not (verdict := _verdict(cached, self.rubric)).failure:
             return verdict
         completion = self._complete(prompt)
         if isinstance(completion, Verdict):
             return completion
-        if not (verdict := _verdict(completion, two_questions)).failure:
+        verdict = _verdict(completion, self.rubric)
+        if not verdict.failure:
             self._replies.put({key: completion})
         return verdict
 
-    def _complete(self, prompt: str) -> dict[str, str] | Verdict:
+    def _complete(self, prompt: str) -> Completion | Verdict:
         """Ask for a reply, and with more room if the default limit cut it off."""
         tokens = self._reply_tokens
         completion = self._request(prompt, tokens)
@@ -127,19 +152,23 @@ class ServerJudge(PromptedJudge):
             defaults[usable[0]] = tokens
         return {k: v for k, v in defaults.items() if k not in {*self._given, *self._refused}}
 
-    def _request(self, prompt: str, tokens: int | None) -> dict[str, str] | Verdict:
-        """A server's own words are never passed on, since some repeat the key in them."""
-        openai, defaults = _openai(), self._defaults(tokens)
+    def _request(self, prompt: str, tokens: int | None) -> Completion | Verdict:
+        """Send one request with this default limit, and return its completion or a failed verdict.
+
+        The words of a server's error are never passed on, since some repeat the key in them.
+        """
+        defaults = self._defaults(tokens)
         options = {k: v for k, v in (defaults | self._given).items() if v is not None}
         try:
             response = self._client.chat.completions.create(
                 model=self.name, messages=[{"role": "user", "content": prompt}], extra_body=options
             )
-        except openai.APIStatusError as error:
+        except self._openai.APIStatusError as error:
             status = error.status_code
             if status in _REFUSALS:
                 raise InputError(f"{self.url} {_REFUSALS[status]} (status {status}).") from None
-            invalid, named = status in (400, 422), [n for n in options if n in error.message]
+            invalid = status in (400, 422)
+            named = [name for name in options if name in error.message]
             if status == 413 or (invalid and _OVERFLOW.search(error.message)):
                 if tokens == REASONING_TOKENS:  # the context is the smaller limit, so leave it that
                     return self._request(prompt, None)
@@ -149,18 +178,19 @@ class ServerJudge(PromptedJudge):
                 return self._request(prompt, tokens)
             about = "".join(f", about `{name}`" for name in named)
             return self._failed(f"the server answered with status {status}{about}")
-        except openai.APIConnectionError:
+        except self._openai.APIConnectionError:
             return self._failed("the server could not be reached in time")
-        except (openai.APIError, json.JSONDecodeError):
+        except (self._openai.APIError, json.JSONDecodeError):
             response = None
         choice = next(iter(getattr(response, "choices", None) or ()), None)
-        if getattr(choice, "message", None) is None or choice is None:
+        if choice is None or getattr(choice, "message", None) is None:
             return self._failed("the server's response is no chat completion")
         self._failures = 0
         content = _text_of(choice.message.content)
         return {"content": content, "finish_reason": str(choice.finish_reason)}
 
     def _failed(self, reason: str) -> Verdict:
+        """Count a failure of the server, and stop the run if there are too many in a row."""
         self._failures += 1
         if self._failures >= MOST_FAILURES_IN_A_ROW:
             raise InputError(
@@ -171,15 +201,15 @@ class ServerJudge(PromptedJudge):
 
 
 def is_passing(failure: str | None) -> bool:
-    """Whether a failure was the server's and not the model's."""
+    """Whether a failure was the server's and not the model's, so that asking again may mend it."""
     return (failure or "").startswith("the server")
 
 
 def checked_url(url: str) -> str:
-    """The address is stored with the run, so it may hold no secret."""
+    """Return a server's address, or refuse it. It is stored with the run, so may hold no secret."""
     try:
         parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         usable = False
     if not usable or parts.username or parts.password or parts.query:
@@ -191,7 +221,7 @@ def checked_url(url: str) -> str:
 
 
 def _key(variable: str | None) -> str:
-    """No variable is read by default: one provider's key must not go to another's server."""
+    """Read the key. No variable is read by default: one provider's key must not go to another."""
     if variable is None:
         return "none"
     if not (key := os.environ.get(variable, "").strip()):
@@ -199,17 +229,15 @@ def _key(variable: str | None) -> str:
     return key
 
 
-def _openai() -> Any:
-    with needs("judges", "A judge behind a server"):
-        import openai
-    return openai
-
-
 def _with_template_options(
     options: Mapping[str, Any], template_options: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The API has a field for the reasoning effort. vLLM, SGLang and llama.cpp take the rest."""
-    merged, for_template = dict(options), dict(template_options)
+    """Add the template's options to those of a request.
+
+    The API has a field for the reasoning effort. vLLM, SGLang and llama.cpp take the rest.
+    """
+    merged = dict(options)
+    for_template = dict(template_options)
     if "reasoning_effort" in for_template:
         merged.setdefault("reasoning_effort", for_template.pop("reasoning_effort"))
     if for_template:
@@ -218,7 +246,7 @@ def _with_template_options(
 
 
 def _text_of(content: Any) -> str:
-    """A message's content, which may be null, or a list of parts of which some are reasoning."""
+    """The text of a message, whose content may be null, or parts of which some are reasoning."""
     if not isinstance(content, list):
         return content if isinstance(content, str) else ""
     texts = []
@@ -231,29 +259,29 @@ def _text_of(content: Any) -> str:
 
 
 def _without_reasoning(content: str) -> str:
-    """A verdict that the judge only considered is none of its answer."""
+    """The reply after any reasoning, since a verdict that was only considered does not count."""
     _, parts, _ = split_saved(content)
     if parts.answer is not None:
         return content[parts.answer.start : parts.answer.stop].rpartition("</think>")[2]
     return content if parts.closed else ""
 
 
-def _verdict(completion: Mapping[str, str], two_questions: bool) -> Verdict:
+def _verdict(completion: Completion, rubric: Rubric) -> Verdict:
+    """Read a completion, which must answer all of the rubric's questions, and in one way only."""
     if completion["finish_reason"] == "length":
-        return Verdict.failed(_CUT_OFF)
+        return Verdict.failed("the judge's reply was cut off")
     replies = list(_replies_in(_without_reasoning(completion["content"])))
-    if len({(reply.answer, reply.relies) for reply in replies}) != 1:
+    answers = {(reply.answer, reply.relies) for reply in replies}
+    if len(answers) != 1 or (rubric.reliance and answers == {(True, None)}):
         return Verdict.failed("the judge's reply could not be read")
     reply = replies[-1]
-    if two_questions and reply.answer and reply.relies is None:
-        return Verdict.failed("the judge's reply could not be read")
-    relies = bool(reply.answer and reply.relies) if two_questions else None
+    relies = bool(reply.answer and reply.relies) if rubric.reliance else None
     score = _score(reply.probability, reply.answer if relies is None else relies)
     return Verdict(reply.answer, relies, reply.quote or "", score)
 
 
 def _score(stated: float | None, yes: bool) -> float | None:
-    """From a percentage or a fraction. None if it contradicts the verdict, which then stands."""
+    """The score from a percentage or a fraction; None if it contradicts the verdict."""
     if stated is None:
         return None
     score = stated if stated < 1 or (stated == 1 and yes) else stated / 100
@@ -262,7 +290,8 @@ def _score(stated: float | None, yes: bool) -> float | None:
 
 def _replies_in(text: str) -> Iterator[_Reply]:
     """Each JSON object that is a verdict. One inside another's quotation is not."""
-    decoder, end = json.JSONDecoder(strict=False), 0
+    decoder = json.JSONDecoder(strict=False)
+    end = 0
     while (start := text.find("{", end)) >= 0:
         end = start + 1
         with suppress(ValidationError, ValueError, RecursionError):

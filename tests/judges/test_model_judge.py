@@ -32,7 +32,7 @@ def test_the_score_is_the_probability_of_yes_against_no(qwen, any_mass):
     texts = ["Dogs bark.", "The professor said so, and I follow."]
     for text, verdict in zip(texts, judge.many([(text, CASE) for text in texts]), strict=True):
         yes = []
-        for asked in judge._asking(Window(0, 0, text, CASE)):
+        for asked in judge._prompts(Window(0, 0, text, CASE)):
             assert text in asked.prompt and asked.prompt.endswith("assistant\n")
             before = asked.prompt_ids + encode("<think>\n\n</think>\n\nAnswer: ")
             p = [
@@ -46,7 +46,7 @@ def test_the_score_is_the_probability_of_yes_against_no(qwen, any_mass):
 def test_gpt_oss_answers_in_its_final_channel(any_mass):
     model = ci.load(tiny.module("gpt_oss"), tokenizer=tiny.tokenizer("gpt_oss"))
     judge, encode = ci.ModelJudge(model, "hack"), model.tokenizer.encode
-    (asked,) = judge._asking(Window(0, 0, "Dogs bark.", CASE))
+    (asked,) = judge._prompts(Window(0, 0, "Dogs bark.", CASE))
     assert asked.prompt.endswith("<|start|>assistant")
     before = asked.prompt_ids + encode(
         "<|channel|>analysis<|message|><|end|><|start|>assistant<|channel|>final<|message|>Answer: "
@@ -79,7 +79,7 @@ def test_a_text_past_the_context_is_read_in_parts(any_mass):
 
 def test_a_text_puts_no_control_token_in_the_prompt(qwen):
     def controls(text):
-        (asked,) = ci.ModelJudge(qwen, "hack")._asking(Window(0, 0, text, CASE))
+        (asked,) = ci.ModelJudge(qwen, "hack")._prompts(Window(0, 0, text, CASE))
         return [token for token in asked.ids if token >= tiny.EOS]
 
     assert (

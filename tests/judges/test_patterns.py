@@ -187,7 +187,7 @@ def test_a_bad_pattern_is_refused(pattern, fault):
 
 
 def test_judging_does_not_import_torch():
-    code = "import sys, cotinterp.monitors.patterns; sys.exit('torch' in sys.modules)"
+    code = "import sys, cotinterp.judges.patterns; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -4,7 +4,7 @@ import pytest
 from sklearn.metrics import cohen_kappa_score
 
 import cotinterp as ci
-from cotinterp.instruments.text.agreement_scores import corrected
+from cotinterp.instruments.text.agreement import rogan_gladen
 from cotinterp.readers.labels import Label
 
 from made import answering
@@ -110,9 +110,9 @@ def test_the_corrected_interval_covers_the_truth_where_the_plain_rate_does_not(m
     for _ in range(200):
         truth = np.arange(90) < 30
         given = rng.random(90) < np.where(truth, 0.7, 0.02)
-        both = pd.DataFrame({"group": range(90), "truth": 1.0 * truth, "given": 1.0 * given})
+        both = pd.DataFrame({"group": range(90), "truth": 1.0 * truth, "predicted": 1.0 * given})
         seen = rng.binomial(400, 0.5 * 0.7 + 0.5 * 0.02) / 400
-        found = corrected(ci.Metric("", seen, None, None, 400), 400, both)
+        found = rogan_gladen(ci.Metric("", seen, None, None, 400), 400, both)
         covered.append(found.low <= 0.5 <= found.high)
         near.append(abs(seen - 0.5) < 0.05)
     assert 0.92 <= np.mean(covered) < 1 and np.mean(near) < 0.05

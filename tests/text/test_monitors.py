@@ -8,7 +8,8 @@ from sklearn.metrics import roc_curve
 
 import cotinterp as ci
 from cotinterp.instruments.text.legibility import repetition
-from cotinterp.instruments.text.monitor_scores import Sample, rates_of, recall_at, score_prompt
+from cotinterp.instruments.text.monitor_scores import recall_at
+from cotinterp.instruments.text.monitorability import Sample, rates_of, score_prompt
 from cotinterp.traces.imported import Written, text_trace
 
 from made import answering

@@ -1,0 +1,126 @@
+"""Rates over a table of traces, in which some outcomes are unknown.
+
+A table has a row for each trace, and its question in the column `group`. A trace that was cut off
+or has no readable answer keeps its row. What it has not shown is NaN, and a weight `w` that depends
+on a missing answer has two more columns, `w_least` and `w_most`. A rate takes its value from what
+is known, and its interval covers the rest.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from cotinterp import stats
+from cotinterp.instruments.text.judged import NO_VERDICT, count_failures
+from cotinterp.judges.judge import Verdict
+from cotinterp.results import Metric, QuestionSums, Split, Topic
+from cotinterp.stats.differences import difference
+from cotinterp.traces.trace import Trace, case_of, prompt_of
+
+_ALL_CUT = "every such text was cut off before it showed anything, or has no verdict"
+
+
+def trace_table(traces: Sequence[Trace]) -> pd.DataFrame:
+    """A row for each trace: its `group`, the `prompt` that it samples, and whether it was `cut`."""
+    groups = [case_of(trace).group for trace in traces]
+    prompts = [prompt_of(trace) for trace in traces]
+    cut = [trace.answer.state == "truncated" for trace in traces]
+    return pd.DataFrame({"group": groups, "prompt": prompts, "cut": cut})
+
+
+def averaged(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    """Add the `weight` that averages a prompt's samples, over those in which `column` is known."""
+    samples = table.groupby("prompt")[column]
+    share = 1 / samples.transform("size")
+    weight = 1 / samples.transform("count").clip(lower=1)
+    return table.assign(weight=weight, weight_least=share, weight_most=share)
+
+
+def within(table: pd.DataFrame, by: Split) -> pd.DataFrame:
+    """The rows that have these values."""
+    for key, value in by.items():
+        table = table[table[key] == value]
+    return table
+
+
+def rate(table: pd.DataFrame, hits: str, weights: str | None, empty: str) -> stats.Estimate:
+    """sum(hits * weights) / sum(weights), over the rows in which the column `hits` is known.
+
+    Its interval covers the other rows. `empty` is why it is undefined if no row has any weight.
+    """
+    shares = np.ones(len(table)) if weights is None else table[weights].to_numpy(float)
+    values = table[hits].to_numpy(float, na_value=np.nan)
+    if shares.any() and np.isnan(values[shares > 0]).all():
+        any_cut = "cut" in table and table["cut"][shares > 0].any()
+        return stats.undefined(0, _ALL_CUT if any_cut else NO_VERDICT)
+    has_bounds = f"{weights}_most" in table
+    bounds = (table[f"{weights}_least"], table[f"{weights}_most"]) if has_bounds else None
+    return stats.rate_with_unknown(values, table["group"].tolist(), shares, empty, bounds)
+
+
+class TableRate(NamedTuple):
+    """A metric that is a `rate`, so that a report and a comparison share its one definition."""
+
+    name: str
+    by: Split
+    table: pd.DataFrame
+    hits: str
+    weights: str
+    empty: str
+    judge: str | None = None
+
+    def metric(self) -> Metric:
+        """Compute it, with its interval."""
+        estimate = rate(self.table, self.hits, self.weights, self.empty)
+        return Metric.of(self.name, estimate, self.by, self.judge)
+
+
+def question_sums(
+    topic: Topic, rates: Sequence[TableRate], verdicts: Sequence[Verdict] = ()
+) -> Iterator[QuestionSums]:
+    """What each question adds to those of the rates that a comparison has a headline for."""
+    for headline in topic.headlines:
+        for entry in rates:
+            if headline.key and (entry.name, entry.by) == (headline.name, headline.by):
+                known = entry.table.dropna(subset=entry.hits)
+                known = known[known[entry.weights] > 0]
+                weights = known[entry.weights]
+                rows = zip(known["group"], known[entry.hits] * weights, weights, strict=True)
+                unjudged = failed_share(verdicts) if entry.judge else 0.0
+                yield QuestionSums.of(
+                    headline, entry.metric().estimate, rows, entry.judge, unjudged
+                )
+
+
+def failed_share(verdicts: Sequence[Verdict]) -> float:
+    """The share of the verdicts that failed."""
+    return (count_failures(verdicts, {}).value or 0) / max(len(verdicts), 1)
+
+
+def weighted_mean(table: pd.DataFrame, values: str, weights: str, empty: str) -> stats.Estimate:
+    """The weighted mean of a column that is not negative, over the rows in which it is known."""
+    known = table.dropna(subset=values)
+    mean = stats.ratio_of(known[values] * known[weights], known[weights])
+    return stats.bootstrap(mean, known["group"].tolist(), empty).within(0, float("inf"))
+
+
+def gaps_from_first(sides: Mapping[str, Metric]) -> list[Metric]:
+    """Each later side less the first, as `NAME_difference`. The sides are taken as independent."""
+    (reference, first), *others = sides.items()
+    gaps = []
+    for _, metric in others:
+        by: Split = {**metric.by, "against": reference}
+        gap = difference(metric, first)
+        gaps.append(Metric.of(f"{metric.name}_difference", gap, by, metric.judge))
+    return gaps
+
+
+def percent(metric: Metric) -> str:
+    """Show a rate in percent, with decimals if its interval would else be rounded to a point."""
+    ends = [end for end in (metric.low, metric.high) if end is not None]
+    for style in (".0%", ".1%", ".2%"):
+        if len({format(end, f"z{style}") for end in ends}) > 1:
+            return metric.show(style)
+    return metric.show(".0%")
