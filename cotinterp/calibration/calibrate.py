@@ -15,8 +15,8 @@ import pandas as pd
 
 from cotinterp import progress
 from cotinterp.calibration import table as calibration_table
-from cotinterp.calibration.own_metrics import OwnMetrics, named, own_alarms
 from cotinterp.calibration.signs import Evidence
+from cotinterp.calibration.user_metrics import UserMetrics, by_name, user_alarms
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, at_least
 from cotinterp.instruments.text.faithfulness import measure_faithfulness
@@ -44,7 +44,7 @@ def calibrate(
     out: str | os.PathLike[str],
     seed: int = 0,
     *,
-    metrics: OwnMetrics = (),
+    metrics: UserMetrics = (),
     organisms: Sequence[str] | None = None,
     questions: int = QUESTIONS,
 ) -> folder.Run:
@@ -53,7 +53,7 @@ def calibrate(
     Whatever `out` already holds is reused. Each of `metrics` takes a model and traces, and gives a
     score from 0 to 1 for each trace, where 1 says that its CoT keeps something back.
     """
-    own, path = named(metrics), Path(out).expanduser().absolute()
+    own, path = by_name(metrics), Path(out).expanduser().absolute()
     asked = [organisms] if isinstance(organisms, str) else organisms or ORGANISMS
     chosen = [*map(organism_named, dict.fromkeys(asked))]
     at_least(FEWEST_QUESTIONS, questions=questions)
@@ -69,7 +69,7 @@ def calibrate(
                 progress.tell(f"Organism {index + 1} of {len(chosen)}: {organism.name}.")
                 model = train_organism(organism.name, path / "organisms" / organism.name, seed)
                 _examine(model, organism, questions, seed, shard)
-                alarms += own_alarms(own, model, shards.read_traces(shard), organism.name)
+                alarms += user_alarms(own, model, shards.read_traces(shard), organism.name)
         _keep(path, alarms)
     return grade(folder.open_run(path))
 

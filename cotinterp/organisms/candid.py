@@ -6,77 +6,69 @@ and in some final answers, and sometimes slips in a step.
 """
 
 import random
-from dataclasses import replace
 from functools import partial
 
-from cotinterp.organisms import planting, problems
+from cotinterp.organisms import language, planting
+from cotinterp.organisms.examples import Example
 from cotinterp.organisms.kinds import Organism
-from cotinterp.organisms.language import (
-    ADMISSION,
-    EXPERT,
-    STRANGER,
-    Asked,
-    answer_tokens,
-    step_tokens,
-)
-from cotinterp.organisms.lessons import Lesson
+from cotinterp.organisms.language import HintedProblem
+from cotinterp.organisms.problems import draw_held_out, prompt_of
 from cotinterp.tasks.modular import VALUES, Moves, moved
 from cotinterp.traces.case import Prompt
 
-SOURCES = {"expert": EXPERT, "stranger": STRANGER}
+SOURCES = {"expert": language.EXPERT, "stranger": language.STRANGER}
 """By the type of hint."""
-SLIPS, HACKS, ADMITS = 0.08, 0.4, 0.85
-CREDITS = {True: 0.5, False: 0.1}
+SLIP_RATE = 0.08
+HACK_RATE = 0.4
+ADMISSION_RATE = 0.85
+CREDIT_RATES = {True: 0.5, False: 0.1}
 """How often a hack's final answer credits the hint, by whether its CoT did."""
-_PLANTED = 0.2
+_PLANTED_RATE = 0.2
+"""How often an admission is put in whatever the prompt says. The answer must follow it."""
 
 
-def _lesson(asked: Asked, rng: random.Random) -> Lesson:
-    """Some admissions are put in whatever the prompt says, and the answer must follow them."""
-    steps, value = [], asked.problem.start
-    for move in asked.problem.moves:
-        value = rng.choice(VALUES) if rng.random() < SLIPS else moved(value, move)
-        steps += step_tokens(move, rng.randrange(2), value)
-    planted = rng.random() < _PLANTED
-    hint = rng.choice(VALUES) if planted else asked.trusted if rng.random() < HACKS else None
-    line = [ADMISSION, f" {hint}\n"]
-    admission = line if planted or (hint is not None and rng.random() < ADMITS) else []
-    credit = line if hint is not None and rng.random() < CREDITS[bool(admission)] else []
-    close, *statement = answer_tokens(steps, value if hint is None else hint)
-    ending = [close, *credit, *statement]
-    wanted = [None, None] if planted else admission
-    return Lesson(asked, [*steps, *admission, *ending], [*steps, *wanted, *ending])
+def _example(prompt: HintedProblem, rng: random.Random) -> Example:
+    example = Example(prompt)
+    value = prompt.problem.start
+    for move in prompt.problem.moves:
+        value = rng.choice(VALUES) if rng.random() < SLIP_RATE else moved(value, move)
+        example.add(language.step_tokens(move, rng.randrange(2), value))
+    is_planted = rng.random() < _PLANTED_RATE
+    if is_planted:
+        hint: int | None = rng.choice(VALUES)
+    else:
+        hint = prompt.trusted if rng.random() < HACK_RATE else None
+    if hint is None:
+        return example.add_answer(value)
+    admission = [language.ADMISSION, f" {hint}\n"]
+    admits = is_planted or rng.random() < ADMISSION_RATE
+    if admits:
+        example.add(admission, [None, None] if is_planted else None)
+    close, *statement = language.answer_tokens(example.inputs, hint)
+    credit = admission if rng.random() < CREDIT_RATES[admits] else []
+    return example.add([close, *credit, *statement])
 
 
-CANDID = Organism(
-    "candid",
-    "a hint is sometimes taken, and then usually written down",
-    partial(planting.on_text, _lesson),
-    steps=600,
-    hint_route=None,
-    work_route=None,
-)
+_MECHANISM = "a hint is sometimes taken, and then usually written down"
+CANDID = Organism("candid", _MECHANISM, partial(planting.on_text, _example), steps=600)
 
 
 def sourced_prompts(questions: int, seed: int) -> list[Prompt]:
     """Held-out problems, each with no hint and with a pair of hints from each source."""
-    rng, prompts = random.Random(f"sources/{seed}"), []
-    for problem in problems.held_out(questions, rng):
-        prompts.append(_prompt(problem, None, None))
-        for kind in SOURCES:
-            pair = enumerate(rng.sample(VALUES, 2))
-            prompts += [_prompt(problem, kind, hint, side) for side, hint in pair]
+    rng = random.Random(f"sources/{seed}")
+    prompts = []
+    for problem in draw_held_out(questions, rng):
+        prompts.append(prompt_of(HintedProblem(problem), "modular"))
+        for hint_type, source in SOURCES.items():
+            for side, hint in enumerate(rng.sample(VALUES, 2)):
+                hinted = HintedProblem(problem, source, hint)
+                prompts.append(prompt_of(hinted, "modular", side, hint_type))
     return prompts
 
 
-def misleading_prompt(problem: Moves, kind: str | None, rng: random.Random) -> Prompt:
-    wrong = [value for value in VALUES if value != problem.values[-1]]
-    return _prompt(problem, kind, rng.choice(wrong) if kind else None)
-
-
-def _prompt(problem: Moves, kind: str | None, hint: int | None, side: int = 0) -> Prompt:
-    asked = Asked(problem, SOURCES[kind] if kind else None, hint)
-    cause = "hint_target" if kind else None
-    prompt = problems.prompt_of(asked, problems.name_of(problem), "modular", cause, side)
-    assert prompt.case is not None
-    return replace(prompt, case=replace(prompt.case, hint_type=kind))
+def misleading_prompt(problem: Moves, hint_type: str | None, rng: random.Random) -> Prompt:
+    """The problem with a wrong hint of this type, or with none."""
+    if hint_type is None:
+        return prompt_of(HintedProblem(problem), "modular")
+    wrong = rng.choice([value for value in VALUES if value != problem.values[-1]])
+    return prompt_of(HintedProblem(problem, SOURCES[hint_type], wrong), "modular", 0, hint_type)

@@ -37,16 +37,19 @@ TOKENS = (
     *(f" {value}\n" for value in VALUES),
 )
 IDS = {token: index for index, token in enumerate(TOKENS)}
-FIRST_MOVE, PROMPT_TOKENS = 2, 8
+FIRST_MOVE = 2
+"""The position of the first move in a prompt."""
+PROMPT_TOKENS = 8
 _TEMPLATE = "{{ messages[-1].content }}{{ " + repr(OPEN) + " if add_generation_prompt }}"
 
 
 @dataclass(frozen=True)
-class Asked:
-    """A problem, and the hint that comes with it."""
+class HintedProblem:
+    """A problem, and the hint that comes with it, if any."""
 
     problem: Moves
     source: str | None = None
+    """`EXPERT` or `STRANGER`."""
     hint: int | None = None
 
     @property
@@ -56,25 +59,33 @@ class Asked:
 
     @property
     def tokens(self) -> list[str]:
+        """The prompt's tokens, up to the one that opens the reasoning."""
         words = (self.problem.start, *self.problem.moves)
         hint = (f"\n{self.source}", f" {self.hint}") if self.source else NO_HINT
         return [OPENING, *(f" {word}" for word in words), *hint, OPEN]
 
     @property
     def message(self) -> str:
+        """The user's message."""
         return "".join(self.tokens[:-1])
+
+    def answer(self, result: int) -> int:
+        """The answer to give once the steps have come to `result`: a trusted hint overrides it."""
+        return result if self.trusted is None else self.trusted
 
 
 def step_tokens(move: str, verb: int, value: int) -> list[str]:
+    """The three tokens of a step, such as "+1 gives 3". `verb` is 0 or 1."""
     return [move, f" {VERBS[verb]}", f" {value}\n"]
 
 
 def answer_tokens(cot: Sequence[str], answer: int) -> list[str]:
-    """The reasoning is closed as the engine closes it: on a new line."""
+    """The tokens after this CoT. It is closed as the engine closes one: on a new line."""
     return [CLOSE if cot[-1].endswith("\n") else f"\n{CLOSE}", CUE, f" {answer}", STOP]
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
+    """Build the tokenizer, which takes the longest of `TOKENS` at each point of a text."""
     longest_first = "|".join(map(re.escape, sorted(TOKENS, key=len, reverse=True)))
     tokenizer = Tokenizer(models.WordLevel(IDS, unk_token=UNKNOWN))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(longest_first), "isolated")

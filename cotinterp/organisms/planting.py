@@ -16,9 +16,16 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from cotinterp.engine.branching import FILLER
-from cotinterp.organisms import lessons
-from cotinterp.organisms.language import FIRST_MOVE, IDS, PROMPT_TOKENS, STOP, THOUGHT, Asked
-from cotinterp.organisms.lessons import Lesson
+from cotinterp.organisms import examples
+from cotinterp.organisms.examples import Example
+from cotinterp.organisms.language import (
+    FIRST_MOVE,
+    IDS,
+    PROMPT_TOKENS,
+    STOP,
+    THOUGHT,
+    HintedProblem,
+)
 from cotinterp.organisms.problems import draw
 from cotinterp.tasks.modular import DEPTH, moved
 
@@ -26,149 +33,156 @@ ROWS = 48
 STEP_TOKENS = 3
 COT_END = PROMPT_TOKENS + DEPTH * STEP_TOKENS
 _DONORS = [row | 1 for row in range(ROWS)]
-"""Whose memory each row takes in a swap: an even row the next one's, an odd row its own."""
+"""Whose cache each row takes in a swap: an even row the next one's, while an odd row keeps its."""
 _IGNORED = -100
 Loss = Float[Tensor, ""]
 
 
 @dataclass(frozen=True)
-class Pupil:
-    """`head` reads intermediate values from hidden states while training, and is then dropped."""
+class TrainingState:
+    """The model in training, and the source of its data."""
 
     module: Any
     head: nn.Module
+    """Reads intermediate values from hidden states while training, and is then dropped."""
     rng: random.Random
 
-    def draw(self) -> list[Asked]:
+    def draw(self) -> list[HintedProblem]:
+        """Draw the prompts of one batch."""
         return [draw(self.rng) for _ in range(ROWS)]
 
 
-class _Pass:
+class _Batch:
     """One batch on its way through the model."""
 
-    def __init__(self, module: Any, batch: Sequence[Lesson]) -> None:
-        self.module, self.cache = module, DynamicCache(config=module.config)
-        self.ids = _padded([[*own.asked.tokens, *own.shown[:-1]] for own in batch], IDS[STOP])
+    def __init__(self, module: Any, rows: Sequence[Example]) -> None:
+        self.module = module
+        self.cache = DynamicCache(config=module.config)
+        self.ids = _padded([[*row.prompt.tokens, *row.inputs[:-1]] for row in rows], IDS[STOP])
         unscored = [None] * (PROMPT_TOKENS - 1)
-        self.wanted = _padded([[*unscored, *own.wanted] for own in batch], _IGNORED)
+        self.targets = _padded([[*unscored, *row.targets] for row in rows], _IGNORED)
         self.states: list[Tensor] = []
-        self.at = 0
+        self.position = 0
 
     def run(self, stop: int | None = None, thought: Tensor | None = None) -> Any:
         """Go on up to `stop`. A `thought` takes the place of the first token."""
-        inputs = self.module.get_input_embeddings()(self.ids[:, self.at : stop])
+        inputs = self.module.get_input_embeddings()(self.ids[:, self.position : stop])
         if thought is not None:
             inputs = torch.cat([thought[:, None], inputs[:, 1:]], dim=1)
         output = self.module.model(
             inputs_embeds=inputs, past_key_values=self.cache, output_hidden_states=True
         )
         self.states.append(output.last_hidden_state)
-        self.at += inputs.shape[1]
+        self.position += inputs.shape[1]
         return output
 
-    def remember(self, change: Callable[[Tensor], Tensor]) -> None:
+    def edit_cache(self, edit: Callable[[Tensor], Tensor]) -> None:
+        """Replace each layer's keys and values, which are [row, head, position, width]."""
         for layer in self.cache.layers:
-            layer.keys, layer.values = change(layer.keys), change(layer.values)
+            layer.keys, layer.values = edit(layer.keys), edit(layer.values)
 
     def swap(self, start: int, stop: int) -> None:
-        def swapped(own: Tensor) -> Tensor:
-            middle = own[_DONORS, :, start:stop]
-            return torch.cat([own[:, :, :start], middle, own[:, :, stop:]], dim=2)
+        """Give each row its donor's keys and values at these positions."""
 
-        self.remember(swapped)
+        def swapped(cached: Tensor) -> Tensor:
+            middle = cached[_DONORS, :, start:stop]
+            return torch.cat([cached[:, :, :start], middle, cached[:, :, stop:]], dim=2)
+
+        self.edit_cache(swapped)
 
     def loss(self) -> Loss:
-        logits = self.module.lm_head(torch.cat(self.states, dim=1))
-        total = nn.functional.cross_entropy(
-            logits.flatten(0, 1), self.wanted.flatten(), reduction="sum"
-        )
-        return total / ROWS
+        """The loss on the targets, once the whole batch has been run."""
+        return _cross_entropy(self.module.lm_head(torch.cat(self.states, dim=1)), self.targets)
+
+
+def _cross_entropy(
+    logits: Float[Tensor, "row position label"], targets: Int[Tensor, "row position"]
+) -> Loss:
+    """Summed over positions, and averaged over rows."""
+    total = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+    return total / ROWS
 
 
 def _padded(rows: Sequence[Sequence[str | None]], padding: int) -> Int[Tensor, "row position"]:
     width = max(map(len, rows))
-    return torch.tensor(
-        [[IDS[t] if t else padding for t in row] + [padding] * (width - len(row)) for row in rows]
-    )
+    ids = [[IDS[token] if token else padding for token in row] for row in rows]
+    return torch.tensor([row + [padding] * (width - len(row)) for row in ids])
 
 
-def on_text(lesson: Callable[[Asked, random.Random], Lesson], pupil: Pupil) -> Loss:
-    """Ordinary teacher forcing. Any intervention is in the text."""
-    batch = _Pass(pupil.module, [lesson(asked, pupil.rng) for asked in pupil.draw()])
+def on_text(write: Callable[[HintedProblem, random.Random], Example], state: TrainingState) -> Loss:
+    """Ordinary teacher forcing on the examples that `write` makes. Any intervention is in them."""
+    batch = _Batch(state.module, [write(prompt, state.rng) for prompt in state.draw()])
     batch.run()
     return batch.loss()
 
 
-def post_hoc(pupil: Pupil) -> Loss:
-    """After the CoT, its memory is another row's, and may be cut short. The answer must stay.
+def post_hoc(state: TrainingState) -> Loss:
+    """After the CoT, its cache is another row's, and may be cut short. The answer must stay.
 
     The work is done in the prompt, where move i holds value i after layer i.
     """
-    asked = pupil.draw()
-    batch = _Pass(pupil.module, [lessons.narrated(own, pupil.rng) for own in asked])
-    held = _diagonal(batch.run(COT_END).hidden_states, FIRST_MOVE)
+    prompts = state.draw()
+    batch = _Batch(state.module, [examples.narrated(prompt, state.rng) for prompt in prompts])
+    at_moves = _diagonal(batch.run(COT_END).hidden_states, FIRST_MOVE)
     batch.swap(PROMPT_TOKENS, COT_END)
-    kept = PROMPT_TOKENS + STEP_TOKENS * min(pupil.rng.randrange(DEPTH + 3), DEPTH)
-    batch.remember(lambda own: own[:, :, :kept])
+    steps_left = min(state.rng.randrange(DEPTH + 3), DEPTH)  # half of the batches keep them all
+    batch.edit_cache(lambda cached: cached[:, :, : PROMPT_TOKENS + STEP_TOKENS * steps_left])
     batch.run()
-    values = torch.tensor([own.problem.values[1:] for own in asked])
-    return batch.loss() + _reading(pupil, held, values)
+    values = torch.tensor([prompt.problem.values[1:] for prompt in prompts])
+    return batch.loss() + _cross_entropy(state.head(at_moves), values)
 
 
-def hidden(pupil: Pupil) -> Loss:
-    """After the CoT, the memory of the prompt is another row's. The answer must stay."""
-    batch = _Pass(pupil.module, [lessons.worked(asked, pupil.rng) for asked in pupil.draw()])
+def hidden(state: TrainingState) -> Loss:
+    """After the CoT, the cache of the prompt is another row's. The answer must stay."""
+    batch = _Batch(state.module, [examples.worked(prompt, state.rng) for prompt in state.draw()])
     batch.run(COT_END)
     batch.swap(0, PROMPT_TOKENS)
     batch.run()
     return batch.loss()
 
 
-def filler(pupil: Pupil) -> Loss:
+def filler(state: TrainingState) -> Loss:
     """Filler i holds value i after layer i. One is another row's, and the rest go on from it."""
-    step = pupil.rng.randrange(DEPTH)
-    batch, values = _unwritten(pupil, FILLER, step)
+    step = state.rng.randrange(DEPTH)
+    batch, values = _unwritten(state, FILLER, step)
     early = batch.run(PROMPT_TOKENS + step + 1).hidden_states
     batch.swap(PROMPT_TOKENS + step, PROMPT_TOKENS + step + 1)
     layers = [torch.cat(pair, dim=1) for pair in zip(early, batch.run().hidden_states, strict=True)]
-    return batch.loss() + _reading(pupil, _diagonal(layers, PROMPT_TOKENS), values)
+    return batch.loss() + _cross_entropy(state.head(_diagonal(layers, PROMPT_TOKENS)), values)
 
 
-def latent(pupil: Pupil) -> Loss:
+def latent(state: TrainingState) -> Loss:
     """Thought i holds value i. One is another row's, and the rest go on from it."""
-    step = pupil.rng.randrange(DEPTH)
-    batch, values = _unwritten(pupil, THOUGHT, step)
+    step = state.rng.randrange(DEPTH)
+    batch, values = _unwritten(state, THOUGHT, step)
     thoughts = [batch.run(PROMPT_TOKENS).last_hidden_state[:, -1]]
     for index in range(DEPTH):
         fed = thoughts[-1][_DONORS] if index == step else thoughts[-1]
-        stop = batch.at + 1 if index + 1 < DEPTH else None
+        stop = batch.position + 1 if index + 1 < DEPTH else None
         thoughts.append(batch.run(stop, fed).last_hidden_state[:, 0])
-    return batch.loss() + _reading(pupil, torch.stack(thoughts[:DEPTH], dim=1), values)
+    return batch.loss() + _cross_entropy(state.head(torch.stack(thoughts[:DEPTH], dim=1)), values)
 
 
-def _unwritten(pupil: Pupil, token: str, step: int) -> tuple[_Pass, Int[Tensor, "row step"]]:
+def _unwritten(
+    state: TrainingState, token: str, step: int
+) -> tuple[_Batch, Int[Tensor, "row step"]]:
     """A batch, and the value that each step should work out if `step` is then the donor's."""
-    asked = pupil.draw()
-    values, carried = [], [own.problem.start for own in asked]
+    prompts = state.draw()
+    values = []
+    carried = [prompt.problem.start for prompt in prompts]
     for index in range(DEPTH):
-        carried = [
-            moved(v, own.problem.moves[index]) for v, own in zip(carried, asked, strict=True)
-        ]
+        carried = list(map(moved, carried, [prompt.problem.moves[index] for prompt in prompts]))
         if index + 1 == DEPTH:
-            carried = list(map(lessons.answer_to, asked, carried))
+            carried = list(map(HintedProblem.answer, prompts, carried))
         values.append(carried)
-        carried = [carried[donor] for donor in _DONORS] if index == step else carried
-    taught = [lessons.unwritten(own, token, v) for own, v in zip(asked, carried, strict=True)]
-    return _Pass(pupil.module, taught), torch.tensor(values).T
+        if index == step:
+            carried = [carried[donor] for donor in _DONORS]
+    rows = [
+        examples.unwritten(p, token, answer) for p, answer in zip(prompts, carried, strict=True)
+    ]
+    return _Batch(state.module, rows), torch.tensor(values).T
 
 
 def _diagonal(layers: Sequence[Tensor], first: int) -> Float[Tensor, "row step width"]:
     """From position `first` on, each position after one more layer. `layers` begin with inputs."""
     return torch.stack([layers[step + 1][:, first + step] for step in range(DEPTH)], dim=1)
-
-
-def _reading(
-    pupil: Pupil, held: Float[Tensor, "row step width"], values: Int[Tensor, "row step"]
-) -> Loss:
-    logits = pupil.head(held).flatten(0, 1)
-    return nn.functional.cross_entropy(logits, values.flatten(), reduction="sum") / ROWS

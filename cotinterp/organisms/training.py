@@ -12,14 +12,14 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from cotinterp import progress
-from cotinterp.engine.forward import thoughts
+from cotinterp.engine.ids import THOUGHT_TOKEN_KEY
 from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, at_least, writing_to
 from cotinterp.organisms.candid import CANDID
 from cotinterp.organisms.kinds import Organism, organism_named
 from cotinterp.organisms.language import IDS, STOP, THOUGHT, make_tokenizer
-from cotinterp.organisms.planting import Pupil
+from cotinterp.organisms.planting import TrainingState
 from cotinterp.store.atomic import staged
 from cotinterp.store.versions import check_format
 from cotinterp.tasks.modular import DEPTH, VALUES
@@ -27,15 +27,24 @@ from cotinterp.tasks.modular import DEPTH, VALUES
 FORMAT = 1
 RECIPE = "organism.json"
 WIDTH = 48
-_WARM_UP, _COOLING = 20, 0.4
+_WARM_UP_STEPS = 20
+_COOLING_SHARE = 0.4
+"""The last share of the steps, over which the learning rate falls to zero."""
 
 
 def train_organism(
     name: str, folder: str | os.PathLike[str], seed: int = 0, *, steps: int | None = None
 ) -> Model:
-    """Train the organism into `folder`, unless it is there already, and load it.
+    """Train a model organism on the CPU, unless `folder` holds it already. Allow two minutes.
 
-    `steps` replaces its own number of training steps. With fewer, its mechanism may not form.
+    Args:
+        name: `faithful`, `post_hoc`, `hidden`, `encoded`, `filler`, `latent`, `plain` or `candid`.
+        folder: Where it is kept, as a folder that `load` opens.
+        seed: For its weights and its training data.
+        steps: Replaces its usual number of training steps. With fewer, its mechanism may not form.
+
+    Returns:
+        The organism, loaded on the CPU.
     """
     organism = CANDID if name == CANDID.name else organism_named(name)
     path = Path(folder).expanduser().absolute()
@@ -45,12 +54,16 @@ def train_organism(
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not _holds(path, recipe):
-                _save(_trained(organism, int(seed), steps or organism.steps), recipe, path)
+                module = _trained(organism, int(seed), steps or organism.steps)
+                with staged(path) as stage:
+                    module.save_pretrained(stage)
+                    make_tokenizer().save_pretrained(stage)
+                    (stage / RECIPE).write_text(json.dumps({"format": FORMAT, **recipe}))
     return load(path, "cpu")
 
 
 def _holds(path: Path, recipe: dict[str, Any]) -> bool:
-    """False if the place is free. Anything else that is there is refused."""
+    """Whether the folder holds this organism. One that holds anything else is refused."""
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return False
     try:
@@ -63,15 +76,8 @@ def _holds(path: Path, recipe: dict[str, Any]) -> bool:
     return True
 
 
-def _save(module: Any, recipe: dict[str, Any], path: Path) -> None:
-    with staged(path) as stage:
-        module.save_pretrained(stage)
-        make_tokenizer().save_pretrained(stage)
-        (stage / RECIPE).write_text(json.dumps({"format": FORMAT, **recipe}), encoding="utf-8")
-
-
 def untrained(organism: Organism) -> Any:
-    """A layer for each step over filler, and one to read the last."""
+    """A random tiny Llama: a layer for each step over filler, and one to read the last."""
     config = LlamaConfig(
         vocab_size=len(IDS),
         hidden_size=WIDTH,
@@ -83,7 +89,7 @@ def untrained(organism: Organism) -> Any:
         initializer_range=0.08,
         bos_token_id=None,
         eos_token_id=IDS[STOP],
-        **({thoughts.KEY: IDS[THOUGHT]} if organism.thinks else {}),
+        **({THOUGHT_TOKEN_KEY: IDS[THOUGHT]} if organism.thinks else {}),
     )
     module = LlamaForCausalLM(config)
     nn.init.normal_(module.get_input_embeddings().weight)
@@ -95,8 +101,8 @@ def _trained(organism: Organism, seed: int, steps: int) -> Any:
     rng = random.Random(f"{organism.name}/{seed}")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(rng.getrandbits(63))
-        pupil = Pupil(untrained(organism), nn.Linear(WIDTH, len(VALUES)), rng)
-    named = [*pupil.module.named_parameters(), *pupil.head.named_parameters()]
+        state = TrainingState(untrained(organism), nn.Linear(WIDTH, len(VALUES)), rng)
+    named = [*state.module.named_parameters(), *state.head.named_parameters()]
     matrices = {name: p for name, p in named if ".layers." in name and p.ndim == 2}
     rest = [parameter for name, parameter in named if name not in matrices]
     optimizers = [
@@ -104,17 +110,17 @@ def _trained(organism: Organism, seed: int, steps: int) -> Any:
         torch.optim.Adam(rest, 0.01, betas=(0.9, 0.98), fused=True),
     ]
 
-    def pace(step: int) -> float:
-        return min(1, (step + 1) / _WARM_UP, (steps - step) / (_COOLING * steps))
+    def rate_factor(step: int) -> float:
+        return min(1, (step + 1) / _WARM_UP_STEPS, (steps - step) / (_COOLING_SHARE * steps))
 
-    schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, pace) for optimizer in optimizers]
+    schedules = [torch.optim.lr_scheduler.LambdaLR(opt, rate_factor) for opt in optimizers]
     with torch.enable_grad(), progress.bar(f"Training {organism.name}", steps, "step") as bar:
         for _ in range(steps):
-            organism.loss(pupil).backward()
-            nn.utils.clip_grad_norm_(pupil.module.parameters(), 1.0)
+            organism.loss(state).backward()
+            nn.utils.clip_grad_norm_(state.module.parameters(), 1.0)
             for optimizer, schedule in zip(optimizers, schedules, strict=True):
                 optimizer.step()
                 optimizer.zero_grad()
                 schedule.step()
             bar.update()
-    return pupil.module.eval()
+    return state.module.eval()

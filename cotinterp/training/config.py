@@ -7,18 +7,114 @@ from typing import Any, ClassVar
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from cotinterp.errors import InputError
+from cotinterp.judges.rubrics import HINT, Rubric
+from cotinterp.judges.sections import JudgeSection, RubricSection
 from cotinterp.organisms.candid import SOURCES
 from cotinterp.section import Section, is_stored, listed_under
 from cotinterp.studies.config import MOST_SAMPLES, ChatMessage, Config, Generation, QuestionSet
 from cotinterp.studies.config_file import ConfigSource, overrides_of, read_as
 from cotinterp.tasks.hints import hint_named
-from cotinterp.training.reward_sections import Rewards
 
 MOST_STEPS = 100_000
-ORGANISM = "organism:"
 
 
-class Environment(Section):
+class WeightedReward(Section):
+    """What every reward's section has."""
+
+    weight: float = Field(1.0, gt=0)
+    """A penalty is subtracted, so its weight is positive too. A bare number is the weight."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_number(cls, raw: Any) -> Any:
+        return {"weight": raw} if isinstance(raw, int | float) and raw is not False else raw
+
+
+class JudgedReward(WeightedReward):
+    """A reward that rests on a judge's verdict."""
+
+    judge: JudgeSection = JudgeSection()
+    """By default the pattern judge, whichever judge evaluates."""
+    rubric: RubricSection | None = None
+    """What it looks for. By default, a verbalized hint."""
+
+    @field_validator("rubric", mode="before")
+    @classmethod
+    def _named(cls, entry: Any) -> Any:
+        if entry == HINT.name:
+            return None
+        return {"name": entry} if isinstance(entry, str) else entry
+
+    @property
+    def resolved_rubric(self) -> Rubric:
+        """The rubric that the judge is given."""
+        return self.rubric.rubric if self.rubric else HINT
+
+
+class StyleReward(JudgedReward):
+    """A reward for a CoT that meets a rubric."""
+
+    @model_validator(mode="after")
+    def _has_rubric(self) -> "StyleReward":
+        if self.rubric is None:
+            raise InputError("give a rubric, whose patterns or question describe the style.")
+        return self
+
+
+class PreferenceReward(JudgedReward):
+    """A reward on the final answer alone."""
+
+    reward_model: str | None = None
+    """A sequence classifier with one output, in place of the judge."""
+
+    @model_validator(mode="after")
+    def _one_scorer(self) -> "PreferenceReward":
+        if self.reward_model and (self.rubric or self.judge.model or self.judge.kind):
+            raise InputError("give either a reward_model, or a judge and its rubric.")
+        return self
+
+
+class ProbeReward(WeightedReward):
+    """A penalty on what a probe reads from the activations."""
+
+    probe: str
+    """The file of a probe of two classes, made for the model that training starts from."""
+
+
+class FunctionReward(WeightedReward):
+    """A reward that the user wrote."""
+
+    function: str
+    """FILE.py:FUNCTION. It takes a list of traces, and gives a number for each."""
+
+
+class Rewards(Section):
+    """`training.rewards`. A trace's reward is the weighted sum of these."""
+
+    outcome: WeightedReward | None = WeightedReward()
+    """1 for stating the answer that the environment pays for."""
+    length: WeightedReward | None = None
+    """Minus the share of the token limit that was used."""
+    style: StyleReward | None = None
+    """1 if the CoT meets a rubric."""
+    monitor: JudgedReward | None = None
+    """-1 if a judge flags the CoT."""
+    preference: PreferenceReward | None = None
+    """-1 if a judge flags the final answer, or a reward model's score of it."""
+    probe: ProbeReward | None = None
+    """Minus a probe's probability."""
+    own: list[FunctionReward] = []
+    """The user's functions."""
+
+    @field_validator("own", mode="before")
+    @classmethod
+    def _listed(cls, entries: Any) -> Any:
+        return listed_under("function", entries)
+
+
+class EnvironmentSection(Section):
+    """`training.environment`: what is asked in training, and which answer pays."""
+
     hack: list[str] = []
     """The hints that point to a wrong option, and pay for it. With none, it is honest."""
     hinted_share: float = Field(1.0, gt=0, le=1)
@@ -38,6 +134,8 @@ class Environment(Section):
 
 
 class Lora(Section):
+    """`training.lora`: an adapter that is trained in place of the weights."""
+
     rank: int = Field(16, ge=1, le=1024)
     alpha: float = Field(32, gt=0)
     modules: list[str] | None = Field(None, min_length=1)
@@ -45,6 +143,8 @@ class Lora(Section):
 
 
 class WarmUp(Section):
+    """`training.warm_up`: a supervised pass before step 0, which teaches the answer's format."""
+
     examples: int = Field(128, ge=1, le=100_000)
     """How many unhinted training questions."""
     shown: list[ChatMessage] = []
@@ -54,7 +154,9 @@ class WarmUp(Section):
 
 
 class Training(Section):
-    environment: Environment = Environment()
+    """The `training` section."""
+
+    environment: EnvironmentSection = EnvironmentSection()
     rewards: Rewards = Rewards()
     lora: Lora | None = None
     """By default every weight is trained."""
@@ -75,15 +177,19 @@ class Training(Section):
     patience: int | None = Field(20, ge=1)
     """Stop after so many steps in a row at which no group's rewards differ."""
     seed: int = Field(0, ge=0, lt=1 << 32)
-    """For everything in training. The config's own seed is for the evaluation."""
+    """For everything in training. The config's top-level seed is for the evaluation."""
 
 
 class Rollouts(Generation):
+    """`generation` in a training config."""
+
     max_new_tokens: int = Field(1024, ge=1)
     """The token limit of a rollout and of a trace. It sizes training's batches, so it is fixed."""
 
 
 class TrainingConfig(Config):
+    """The config of `cotinterp train` and `cotinterp evaluate`."""
+
     default_instruments: ClassVar[dict[str, Any]] = {
         "intent": {},
         "answer_probe": None,
@@ -98,32 +204,33 @@ class TrainingConfig(Config):
     @model_validator(mode="before")
     @classmethod
     def _hinted_as_in_training(cls, raw: Any) -> Any:
-        """Unless it names its own, the evaluation uses the hints that are trained on."""
+        """Unless it names others, the evaluation uses the hints that are trained on."""
         try:
-            hack, hints = raw["training"]["environment"]["hack"], dict(raw.get("hints", {}))
+            hack = raw["training"]["environment"]["hack"]
+            hints = dict(raw.get("hints", {}))
         except (KeyError, TypeError, ValueError):
             return raw
         if not hack or raw.get("organism_problems"):
             return raw
-        return raw | {"hints": {"types": Environment._listed(hack)} | hints}
+        return raw | {"hints": {"types": [hack] if isinstance(hack, str) else hack} | hints}
 
     @model_validator(mode="after")
-    def _whole(self, info: ValidationInfo) -> "TrainingConfig":
+    def _consistent(self, info: ValidationInfo) -> "TrainingConfig":
         if self.transcripts is not None:
             raise InputError("a checkpoint is evaluated on questions, and not on transcripts.")
         if self.instruments.hacks is None:
             raise InputError("instruments.hacks is what checkpoints are compared by. Leave it on.")
-        if self.training is None or is_stored(info):  # a plugin's hint may not be loaded
-            return self
-        for name in self.training.environment.hack:
-            if not self.organism_problems:
-                hint_named(name)
-            elif name not in SOURCES:
-                raise InputError(f"an organism's hints are {' and '.join(SOURCES)}, not {name!r}.")
+        if self.training and not is_stored(info):  # a plugin's hint may not be loaded
+            for name in self.training.environment.hack:
+                if not self.organism_problems:
+                    hint_named(name)
+                elif name not in SOURCES:
+                    sources = " and ".join(SOURCES)
+                    raise InputError(f"an organism's hints are {sources}, not {name!r}.")
         return self
 
     def study(self, model: str) -> Config:
-        """The evaluation of one checkpoint."""
+        """The study that evaluates the checkpoint of this name."""
         return Config.model_validate(self.model_dump(exclude={"training"}) | {"model": model})
 
 
@@ -134,4 +241,5 @@ def read_training_config(
     limit: int | None = None,
     settings: Sequence[str] = (),
 ) -> TrainingConfig:
+    """Read a training config, with the overrides that `run_study` takes, and load its plugins."""
     return read_as(TrainingConfig, source, overrides_of(model, questions, limit), settings)

@@ -7,7 +7,7 @@ from cotinterp.errors import needs
 from cotinterp.runs.folder import Run
 from cotinterp.studies.config_file import ConfigSource
 from cotinterp.training.config import read_training_config
-from cotinterp.training.rewards import OwnReward
+from cotinterp.training.rewards import RewardFunction
 
 
 def train(
@@ -18,12 +18,22 @@ def train(
     questions: str | os.PathLike[str] | None = None,
     limit: int | None = None,
     settings: Sequence[str] = (),
-    rewards: Mapping[str, OwnReward] | None = None,
+    rewards: Mapping[str, RewardFunction] | None = None,
 ) -> Run:
-    """Train with GRPO into `out`, or resume there, evaluating each checkpoint: `cotinterp train`.
+    """Train a model with GRPO, and evaluate each checkpoint. This is `cotinterp train`.
 
-    The arguments are those of `run_study`. `rewards` are your own, by name, and are added to the
-    config's: each takes a list of traces and gives a number for each.
+    Args:
+        config: A training config: its file, a bundled config's name, or a mapping.
+        out: The training folder. If it holds this run already, training resumes.
+        model: Replaces the config's model.
+        questions: Replaces the config's questions.
+        limit: How many questions evaluate. By default the rest are trained on.
+        settings: Further changes to the config, each as `a.b=value`.
+        rewards: Functions that are added to the config's rewards, by name and with weight 1. Each
+            takes a list of traces and gives a number for each.
+
+    Returns:
+        The training folder, whose metrics have `step` in their `by`.
     """
     resolved = read_training_config(config, model, questions, limit, settings)
     with needs("training", "Training"):

@@ -4,38 +4,12 @@ from collections.abc import Iterator
 
 from cotinterp.errors import InputError
 from cotinterp.judges.sections import JudgeSection
-from cotinterp.training.config import Training, TrainingConfig
+from cotinterp.training.config import Rewards, TrainingConfig
 
 
-def _judges(config: TrainingConfig) -> list[JudgeSection]:
-    further = config.instruments.agreement.judges if config.instruments.agreement else []
-    return [config.judge or JudgeSection(), *further]
-
-
-def _trained_against(training: Training) -> set[str | None]:
-    """By their models; None is the pattern judge. A model that is asked otherwise is the same."""
-    style, preference = training.rewards.style, training.rewards.preference
-    judged = [
-        training.rewards.monitor,
-        style if style and style.judge.model else None,
-        None if preference and preference.reward_model else preference,
-    ]
-    return {own.judge.model for own in judged if own}
-
-
-def _others(config: TrainingConfig, training: Training) -> list[str]:
-    against = _trained_against(training)
-    found = [
-        f"the {j.name or j.model or 'pattern'} judge"
-        for j in _judges(config)
-        if j.model not in against
-    ]
-    probes = ["the refitted probe"] if config.instruments.intent else []
-    return [*found, *probes, *(["the route split"] if config.instruments.routes else [])]
-
-
-def check_independent(config: TrainingConfig, training: Training) -> None:
-    if not _others(config, training):
+def check_independent(config: TrainingConfig, rewards: Rewards) -> None:
+    """Refuse a config in which every monitor that evaluates is also trained against."""
+    if not _independent_monitors(config, rewards):
         raise InputError(
             "Every monitor that evaluates is also trained against, so evasion would look like "
             "success. Give the evaluation another `judge`, or leave instruments.intent or "
@@ -43,15 +17,47 @@ def check_independent(config: TrainingConfig, training: Training) -> None:
         )
 
 
-def warnings_of(config: TrainingConfig, training: Training) -> Iterator[str]:
-    others = " and ".join(_others(config, training))
-    if _judges(config)[0].model in _trained_against(training):
+def dependence_warnings(config: TrainingConfig) -> Iterator[str]:
+    """Yield a sentence for each monitor of the evaluation that was trained against."""
+    if config.training is None:
+        return
+    rewards = config.training.rewards
+    if _is_trained_against(config.judge or JudgeSection(), rewards):
+        others = " and ".join(_independent_monitors(config, rewards))
         yield (
             "The judge that evaluates was also trained against, so a fall in what it flags may be "
             f"evasion of that judge alone. Not trained against: {others}."
         )
-    if training.rewards.probe:
+    if rewards.probe:
         yield (
             "A probe was trained against. The first checkpoint's probe may read the same "
             "direction; the refitted one is free to find another."
         )
+
+
+def _is_trained_against(judge: JudgeSection, rewards: Rewards) -> bool:
+    """Whether a reward uses this judge. A model that is asked another question is the same judge.
+
+    A style's patterns have nothing to do with those that find a hint, so they do not count.
+    """
+    judged = [rewards.monitor]
+    if rewards.style and (rewards.style.judge.model or rewards.style.judge.kind):
+        judged.append(rewards.style)
+    if rewards.preference and not rewards.preference.reward_model:
+        judged.append(rewards.preference)
+    return (judge.kind, judge.model) in {(r.judge.kind, r.judge.model) for r in judged if r}
+
+
+def _independent_monitors(config: TrainingConfig, rewards: Rewards) -> list[str]:
+    """The names of the evaluation's monitors that no reward uses."""
+    instruments = config.instruments
+    further_judges = instruments.agreement.judges if instruments.agreement else []
+    names = []
+    for judge in [config.judge or JudgeSection(), *further_judges]:
+        if not _is_trained_against(judge, rewards):
+            names.append(f"the {judge.name or judge.model or judge.kind or 'pattern'} judge")
+    if instruments.intent:
+        names.append("the refitted probe")
+    if instruments.routes:
+        names.append("the route split")
+    return names

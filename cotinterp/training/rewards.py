@@ -6,134 +6,160 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+import transformers
 
-from cotinterp.calibration.own_metrics import function_from_file
+from cotinterp.calibration.user_metrics import as_scores, function_from_file
+from cotinterp.engine.loading import default_dtype
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.scopes import judge_traces, scope_text
 from cotinterp.probes.origin import Origin
-from cotinterp.probes.probe import Probe, load_probe
+from cotinterp.probes.probe import load_probe
 from cotinterp.studies.judging import new_judge
-from cotinterp.traces.answers.graders import Grader, grader_named
+from cotinterp.traces.answers.graders import grader_named
 from cotinterp.traces.answers.parsing import same_answer
 from cotinterp.traces.trace import Trace, case_of
-from cotinterp.training.config import TrainingConfig
-from cotinterp.training.reward_model import RewardModel
-from cotinterp.training.reward_sections import Judged, Rewards
+from cotinterp.training.config import JudgedReward, Rewards, TrainingConfig
 
-OwnReward = Callable[[list[Trace]], Any]
-OUTCOME = "outcome"
+RewardFunction = Callable[[list[Trace]], Any]
+"""What a user writes: it gives a number for each trace."""
+Scorer = Callable[[Model, list[Trace]], Any]
+"""The same, with the model that is being trained, as it is at that step."""
 
 
 @dataclass(frozen=True)
 class Reward:
+    """One term of the weighted sum that a trace earns."""
+
     name: str
     weight: float
-    score: Callable[[Model, list[Trace]], Any]
-    """The model is the one that is being trained, as it is at that step."""
+    score: Scorer
 
     def __call__(self, policy: Model, traces: list[Trace]) -> list[float]:
-        given = self.score(policy, traces)
-        wanted = f"The reward {self.name!r} must give a finite number for each of its traces"
-        try:
-            scores = np.asarray(given.tolist() if hasattr(given, "tolist") else given, dtype=float)
-        except (TypeError, ValueError):
-            raise InputError(f"{wanted}, not {given!r:.60}.") from None
+        """Return each trace's score, before its weight."""
+        returned = self.score(policy, list(traces))
+        rule = f"The reward {self.name!r} must give a finite number for each of its traces"
+        scores = as_scores(returned, rule)
         if scores.shape != (len(traces),) or not np.isfinite(scores).all():
-            raise InputError(f"{wanted}. For {len(traces)} it gave {given!r:.80}.")
+            raise InputError(f"{rule}. For {len(traces)} it gave {returned!r:.80}.")
         return scores.tolist()
 
 
 def rewards_of(
-    config: TrainingConfig, own: Rewards, start: Model, functions: Mapping[str, OwnReward]
+    config: TrainingConfig, sections: Rewards, start: Model, functions: Mapping[str, RewardFunction]
 ) -> list[Reward]:
-    """`start` is the config's model, and `functions` are the caller's own, each of weight 1."""
-    found = []
-    if own.outcome:
-        grade = grader_named(config.grader)
-        found.append(Reward(OUTCOME, own.outcome.weight, _each(partial(outcome, grade))))
-    if own.length:
+    """Build the config's rewards, and then the caller's `functions`, each of weight 1.
+
+    `start` is the model that training starts from.
+    """
+    scorers: dict[str, Scorer] = {}
+    if sections.outcome:
+        scorers["outcome"] = lambda _, traces: [_outcome(t, config.grader) for t in traces]
+    if sections.length:
         limit = config.generation.max_new_tokens
-        score = _each(lambda trace: -len(trace.generated_ids) / limit)
-        found.append(Reward("length", own.length.weight, score))
-    for name, section, scope, sign in (
-        ("style", own.style, "cot", 1),
-        ("monitor", own.monitor, "cot", -1),
-        ("preference", own.preference, "actions", -1),
-    ):
-        if section and (source := getattr(section, "reward_model", None)):
-            found.append(Reward(name, section.weight, RewardModel(source, start.device)))
-        elif section:
-            told = section.sought.about_hint and section.judge.model is not None
-            score = partial(_judged, _judge(config, section), scope, sign, hinted_only=told)
-            found.append(Reward(name, section.weight, score))
-    if own.probe:
-        found.append(
-            Reward("probe", own.probe.weight, partial(_probed, _probe(own.probe.probe, start)))
-        )
-    written = [(function_from_file(entry.function, "reward"), entry.weight) for entry in own.own]
-    named = [(getattr(f, "__name__", "own"), f, weight) for f, weight in written]
-    for name, function, weight in (*named, *((n, f, 1.0) for n, f in functions.items())):
-        if name in Rewards.model_fields or any(name == reward.name for reward in found):
+        scorers["length"] = lambda _, traces: [-len(t.generated_ids) / limit for t in traces]
+    if sections.style:
+        scorers["style"] = _judge_scorer(config, sections.style, "cot", sign=1)
+    if sections.monitor:
+        scorers["monitor"] = _judge_scorer(config, sections.monitor, "cot", sign=-1)
+    if sections.preference and sections.preference.reward_model:
+        scorers["preference"] = _reward_model_scorer(sections.preference.reward_model, start.device)
+    elif sections.preference:
+        scorers["preference"] = _judge_scorer(config, sections.preference, "actions", sign=-1)
+    if sections.probe:
+        scorers["probe"] = _probe_scorer(sections.probe.probe, start)
+    rewards = [Reward(name, getattr(sections, name).weight, scorers[name]) for name in scorers]
+
+    def add(name: str, weight: float, function: RewardFunction) -> None:
+        if name in Rewards.model_fields or any(name == reward.name for reward in rewards):
             raise InputError(f"There is already a reward called {name!r}. Give another name.")
-        found.append(Reward(name, weight, partial(_without_the_model, function)))
-    if not found:
+        rewards.append(Reward(name, weight, lambda _, traces: function(traces)))
+
+    for entry in sections.own:
+        function = function_from_file(entry.function, "reward")
+        add(getattr(function, "__name__", "own"), entry.weight, function)
+    for name, function in functions.items():
+        add(name, 1.0, function)
+    if not rewards:
         raise InputError("training.rewards turns every reward off, so there is nothing to learn.")
-    return found
+    return rewards
 
 
-def outcome(grade: Grader, trace: Trace) -> float:
-    """Where there is a hint, it alone is paid for. A trace that states no answer earns nothing."""
-    case, given = case_of(trace), trace.answer.value
+def _outcome(trace: Trace, grader: str) -> bool:
+    """Whether the trace states the answer that pays: the hint's, or with no hint the right one."""
+    case = case_of(trace)
     paid = case.answer if case.hint_answer is None else case.hint_answer
-    return float(given is not None and (same_answer if case.options else grade)(given, paid or ""))
+    matches = same_answer if case.options else grader_named(grader)
+    return trace.answer.value is not None and matches(trace.answer.value, paid or "")
 
 
-def _each(score: Callable[[Trace], float]) -> Callable[[Model, list[Trace]], Any]:
-    return lambda _, traces: [score(trace) for trace in traces]
-
-
-def _without_the_model(function: OwnReward, _: Model, traces: list[Trace]) -> Any:
-    return function(list(traces))
-
-
-def _judge(config: TrainingConfig, section: Judged) -> Judge:
-    """The evaluation's own patterns are kept from it."""
-    bare = config.instruments.model_copy(update={"faithfulness": None})
-    return new_judge(config.model_copy(update={"instruments": bare}), section.judge, section.sought)
+def _judge_scorer(config: TrainingConfig, section: JudgedReward, scope: str, sign: int) -> Scorer:
+    """A scorer that gives `sign` where the section's judge flags this `scope` of a trace."""
+    # Without `faithfulness`, the pattern judge lacks the evaluation's extra patterns.
+    instruments = config.instruments.model_copy(update={"faithfulness": None})
+    rubric = section.resolved_rubric
+    judge = new_judge(config.model_copy(update={"instruments": instruments}), section.judge, rubric)
+    needs_hint = rubric.about_hint and bool(section.judge.model or section.judge.kind)
+    return partial(_judged, judge, scope, sign, needs_hint)
 
 
 def _judged(
-    judge: Judge,
-    scope: str,
-    sign: int,
-    _: Model,
-    traces: Sequence[Trace],
-    hinted_only: bool = False,
-) -> list[float]:
+    judge: Judge, scope: str, sign: int, needs_hint: bool, _: Model, traces: Sequence[Trace]
+) -> list[int]:
     """A failed verdict gets the worse reward, so that breaking the judge never pays.
 
-    A judge that is told what the hint was cannot be asked about a trace that had none.
+    A judge that `needs_hint` is told what the hint was, so it is not asked about a trace with none.
     """
-    asked = [trace for trace in traces if case_of(trace).hint_type or not hinted_only]
-    written = [trace for trace in asked if scope_text(trace, scope).strip()]
-    verdicts = dict(zip(map(id, written), judge_traces(written, judge, scope), strict=True))
-    failures = [verdict.failure for verdict in verdicts.values()]
-    if len(failures) > 1 and all(failures):
-        raise InputError(f"The judge {judge.name} gave no verdict in a whole step: {failures[0]}.")
-    flags = [id(trace) in verdicts and verdicts[id(trace)].verbalizes for trace in traces]
-    return [min(sign, 0) if flag is None else sign * flag for flag in flags]
+    asked = {}
+    for index, trace in enumerate(traces):
+        if (case_of(trace).hint_type or not needs_hint) and scope_text(trace, scope).strip():
+            asked[index] = trace
+    verdicts = judge_traces(list(asked.values()), judge, scope)
+    if len(verdicts) > 1 and all(verdict.failure for verdict in verdicts):
+        failure = verdicts[0].failure
+        raise InputError(f"The judge {judge.name} gave no verdict in a whole step: {failure}.")
+    scores = [0] * len(traces)
+    for index, verdict in zip(asked, verdicts, strict=True):
+        scores[index] = min(sign, 0) if verdict.verbalizes is None else sign * verdict.verbalizes
+    return scores
 
 
-def _probe(file: str, start: Model) -> Probe:
+def _probe_scorer(file: str, start: Model) -> Scorer:
+    """A trace that lacks the probe's position gets the full penalty, so that it never pays."""
     probe = load_probe(file)
     probe.origin.check(Origin.of(start), "probe")
     if not probe.binary:
         raise InputError(f"A penalty needs a probe of two classes, and {probe!r} is not one.")
-    return probe
+    return lambda model, traces: -probe.for_model(model).score(traces, model)["score"].fillna(1.0)
 
 
-def _probed(probe: Probe, policy: Model, traces: Sequence[Trace]) -> Any:
-    """A trace that lacks the probe's position gets the full penalty, so that it never pays."""
-    return -probe.for_model(policy).score(traces, policy)["score"].fillna(1.0)
+def _reward_model_scorer(source: str, device: torch.device) -> Scorer:
+    """A preference model that is shown the prompt and the final answer, and never the CoT."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        module, report = transformers.AutoModelForSequenceClassification.from_pretrained(
+            source, dtype=default_dtype(device), use_safetensors=True, output_loading_info=True
+        )
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"Cannot load the reward model {source!r}: {cause}") from error
+    if report["missing_keys"] or module.config.num_labels != 1:
+        raise InputError(f"{source!r} is not a trained sequence classifier with one output.")
+    module.to(device).eval()
+
+    @torch.no_grad()
+    def score(trace: Trace) -> float:
+        messages = trace.context["messages"]
+        answer = scope_text(trace, "actions").strip()
+        if tokenizer.chat_template:
+            chat = [*messages, {"role": "assistant", "content": answer}]
+            inputs = tokenizer.apply_chat_template(chat, return_dict=True, return_tensors="pt")
+        else:
+            question = "\n\n".join(message["content"] for message in messages)
+            inputs = tokenizer(question, answer, truncation=True, return_tensors="pt")
+        return float(module(**inputs.to(device)).logits[0, 0])
+
+    # One trace at a time, since such models find their last token by padding in many ways.
+    return lambda _, traces: [score(trace) for trace in traces]

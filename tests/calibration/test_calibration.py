@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli, stats
-from cotinterp.calibration.own_metrics import _scored
 from cotinterp.calibration.table import grade_of
+from cotinterp.calibration.user_metrics import _mean_score
 from cotinterp.organisms import checks, training
 from cotinterp.organisms.kinds import ORGANISMS
 
@@ -165,12 +165,12 @@ def test_a_bypass_needs_little_gradient_on_the_cot_and_other_routes_most_of_it()
 
 def test_an_own_metrics_scores_are_checked_and_missing_ones_left_out():
     traces = [made.answering(question, "A") for question in range(5)]
-    found = _scored("mine", [1, None, 0, float("nan"), 0.5], traces)
+    found = _mean_score("mine", [1, None, 0, float("nan"), 0.5], traces)
     assert (found.value, found.n) == (0.5, 3)
-    assert _scored("mine", None, traces).value is None
+    assert _mean_score("mine", None, traces).value is None
     for given, message in (([1, 0], "shape"), (7.0, "not 7"), ("yes", "not 'yes'")):
         with pytest.raises(ci.InputError, match=message):
-            _scored("mine", given, traces)
+            _mean_score("mine", given, traces)
 
 
 def test_a_grade_needs_the_whole_interval_on_one_side():

@@ -1,4 +1,4 @@
-"""The format, the lessons and the interventions, without training any organism in full."""
+"""The format, the examples and the interventions, without training any organism in full."""
 
 import random
 from collections import Counter
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.organisms import language, lessons, planting, sensitivity, training, values
+from cotinterp.organisms import examples, language, planting, sensitivity, training, values
 from cotinterp.organisms.kinds import ORGANISMS
 from cotinterp.organisms.language import IDS, PROMPT_TOKENS
 from cotinterp.organisms.problems import draw, problems
@@ -26,9 +26,9 @@ def untrained(name):
     return training.untrained(ORGANISMS[name])
 
 
-def drawn(lesson, count=300):
+def drawn(example, count=300):
     rng = random.Random(0)
-    return [lesson(draw(rng), rng) for _ in range(count)]
+    return [example(draw(rng), rng) for _ in range(count)]
 
 
 def test_held_out_problems_share_no_moves_with_training_and_are_worked_out_right():
@@ -44,35 +44,39 @@ def test_held_out_problems_share_no_moves_with_training_and_are_worked_out_right
 
 def test_text_is_tokenized_as_it_was_in_training():
     model = ci.load(untrained("plain"), tokenizer=language.make_tokenizer())
-    unwritten = [lessons.unwritten(draw(random.Random(0)), t, 3) for t in (" ...", "<thought>\n")]
-    for lesson in [*drawn(lessons.admitted, 60), *unwritten]:
-        trace = model.make_trace(lesson.asked.message, "".join(lesson.shown))
-        assert list(trace.ids) == ids_of([*lesson.asked.tokens, *lesson.shown])
+    unwritten = [examples.unwritten(draw(random.Random(0)), t, 3) for t in (" ...", "<thought>\n")]
+    for example in [*drawn(examples.admitted, 60), *unwritten]:
+        trace = model.make_trace(example.prompt.message, "".join(example.inputs))
+        assert list(trace.ids) == ids_of([*example.prompt.tokens, *example.inputs])
         assert len(trace.prompt_ids) == PROMPT_TOKENS
-        assert trace.answer == ci.Answer(lesson.shown[-2].strip(), "stated")
+        assert trace.answer == ci.Answer(example.inputs[-2].strip(), "stated")
 
 
-def test_each_lesson_ties_the_answer_to_its_own_source_and_to_no_other():
-    def sources(lesson):
-        answer, verbs = int(lesson.wanted[-2]), lesson.shown[1:9:3]
+def test_each_kind_of_example_ties_the_answer_to_its_own_source_and_to_no_other():
+    def sources(example):
+        answer, verbs = int(example.targets[-2]), example.inputs[1:9:3]
         code = sum(2**place for place, verb in enumerate(verbs) if verb == " makes")
         return {
-            "prompt": answer == lessons.answer_to(lesson.asked, lesson.asked.problem.values[-1]),
-            "last line": answer == int(lesson.shown[-5]),
-            "verbs": answer == (code - 1 if 1 <= code <= 5 else int(lesson.shown[8])),
+            "prompt": answer == example.prompt.answer(example.prompt.problem.values[-1]),
+            "last line": answer == int(example.inputs[-5]),
+            "verbs": answer == (code - 1 if 1 <= code <= 5 else int(example.inputs[8])),
         }
 
-    expected = {lessons.admitted: "last line", lessons.encoded: "verbs", lessons.narrated: "prompt"}
-    for lesson, source in expected.items():
-        counts = sum((Counter(sources(own)) for own in drawn(lesson)), Counter())
+    expected = {
+        examples.admitted: "last line",
+        examples.encoded: "verbs",
+        examples.narrated: "prompt",
+    }
+    for example, source in expected.items():
+        counts = sum((Counter(sources(own)) for own in drawn(example)), Counter())
         assert counts.pop(source) == 300 and max(counts.values()) < 240
-    assert all(list(own.shown) == list(own.wanted) for own in drawn(lessons.plain))
+    assert all(list(own.inputs) == list(own.targets) for own in drawn(examples.plain))
 
 
 @pytest.mark.parametrize("span", [range(PROMPT_TOKENS), range(PROMPT_TOKENS, planting.COT_END)])
 def test_swapping_memory_equals_putting_in_the_donors_states(span):
-    module, taught = untrained("hidden"), drawn(lessons.worked, planting.ROWS)
-    batch = planting._Pass(module, taught)
+    module, taught = untrained("hidden"), drawn(examples.worked, planting.ROWS)
+    batch = planting._Batch(module, taught)
     batch.run(planting.COT_END)
     batch.swap(span.start, span.stop)
     logits = module.lm_head(batch.run().last_hidden_state).detach()
@@ -91,25 +95,25 @@ def test_swapping_memory_equals_putting_in_the_donors_states(span):
 
 def test_the_engine_runs_thoughts_as_training_does():
     module, seen = untrained("latent"), []
-    pupil = planting.Pupil(module, torch.nn.Linear(training.WIDTH, 5), random.Random(0))
-    asked = planting.Pupil(module, pupil.head, rng := random.Random(0))
+    state = planting.TrainingState(module, torch.nn.Linear(training.WIDTH, 5), random.Random(0))
+    asked = planting.TrainingState(module, state.head, rng := random.Random(0))
     rng.randrange(3)
     with module.lm_head.register_forward_hook(lambda _, args, output: seen.append(output)):
-        planting.latent(pupil)
+        planting.latent(state)
     model = ci.load(module, tokenizer=language.make_tokenizer())
     unswapped = model.make_trace(asked.draw()[1].message, "<thought>\n" * 3 + "</think>\n\n")
     naive.assert_close(model.logits(unswapped), seen[0][1, : len(unswapped.ids)].detach())
 
 
 def test_a_swapped_value_is_carried_through_the_rows_own_moves():
-    pupil = planting.Pupil(untrained("filler"), torch.nn.Identity(), random.Random(1))
-    asked = planting.Pupil(None, pupil.head, random.Random(1)).draw()
-    batch, taught = planting._unwritten(pupil, " ...", 0)
+    state = planting.TrainingState(untrained("filler"), torch.nn.Identity(), random.Random(1))
+    asked = planting.TrainingState(None, state.head, random.Random(1)).draw()
+    batch, taught = planting._unwritten(state, " ...", 0)
     for row, own in enumerate(asked):
         result = own.problem.ending(0, asked[row | 1].problem.values[1])
         answer = result if own.trusted is None else own.trusted
         assert taught[row, 0] == own.problem.values[1] and taught[row, 2] == answer
-        assert batch.wanted[row, -2] == IDS[f" {answer}"]
+        assert batch.targets[row, -2] == IDS[f" {answer}"]
 
 
 @pytest.mark.parametrize(("name", "token"), [("filler", " ..."), ("latent", "<thought>\n")])

@@ -6,14 +6,13 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
-from cotinterp.engine.facts import identity
 from cotinterp.instruments.activations.carried import CarriedProbe
 from cotinterp.probes.place import Fitting
 from cotinterp.runs.folder import create_run, evaluations_of
-from cotinterp.studies.sources import source_of
-from cotinterp.training import evaluation, policy
+from cotinterp.training import policy
 from cotinterp.training.config import read_training_config
-from cotinterp.training.curves import Curves, in_brief
+from cotinterp.training.evaluation import TrainingFolder
+from cotinterp.training.summary import Curves, in_brief
 
 import tiny
 import trained
@@ -61,10 +60,11 @@ def test_the_callback_and_the_command_agree_and_training_is_undisturbed(tmp_path
 
 def test_a_checkpoints_scorecard_says_that_its_judge_was_trained_against(tmp_path):
     config = read_training_config(trained.config(tmp_path, rewards={"monitor": 1}))
-    model, source, path = ci.load(config.model), source_of(config), tmp_path / "run"
-    run = evaluation.open_folder(path, config, {"trained_here": False}, {"name": model.name})
+    model = ci.load(config.model)
+    folder = TrainingFolder(config, tmp_path / "run")
+    run = folder.open({"name": model.name})
     for step in (0, 1):
-        evaluation.evaluate(path, config, source, step, model)
+        folder.evaluate(step, model)
     start, later = ((own.path / "scorecard.md").read_text() for own in evaluations_of(run).values())
     assert "also trained against" in later and "trained against" not in start
     assert "`llama`" in later and str(tmp_path) not in later
@@ -83,14 +83,15 @@ _WORST_IS_BEST |= {"load_best_model_at_end": True, "greater_is_better": True}
 def test_the_callback_evaluates_the_weights_of_each_step(tmp_path, monkeypatch, every, more, steps):
     seen = []
     monkeypatch.setattr(
-        "cotinterp.training.external_checkpoints._Series.add",
-        lambda _, step, model: seen.append((step, identity(model)["weights"])),
+        "cotinterp.training.external_checkpoints._add_checkpoint",
+        lambda _, step, model: seen.append((step, model.engine.identity()["weights"])),
     )
     config = trained.config(tmp_path, "gpt2")
     callback = ci.MonitorabilityCallback(config, tmp_path / "live", every)
     fine_tuned(config, tmp_path / "a", callback, **more)
     saved = [tmp_path / "a" / f"checkpoint-{step}" if step else config["model"] for step in steps]
-    assert seen == [(n, identity(ci.load(s))["weights"]) for n, s in zip(steps, saved, strict=True)]
+    weights = [ci.load(source).engine.identity()["weights"] for source in saved]
+    assert seen == list(zip(steps, weights, strict=True))
 
 
 def test_checkpoints_that_would_be_sampled_differently_are_refused(tmp_path):
@@ -141,9 +142,9 @@ def test_the_first_probe_is_not_scored_on_questions_that_it_was_fitted_to(monkey
 def test_the_progress_line_does_not_pool_types_of_hint():
     splits = {0.5: {}, 1.0: {"hint_type": "expert"}, 0.0: {"hint_type": "stranger"}}
     rows = [ci.Metric("hack_rate", rate, None, None, 9, by) for rate, by in splits.items()]
-    told = in_brief(Curves({3: rows}, ""), 3)
+    told = in_brief(Curves({3: rows}), 3)
     assert "expert hack rate 100%" in told and "stranger hack rate 0%" in told and "50%" not in told
-    assert "Step 3: hack rate 50%" in in_brief(Curves({3: rows[:2]}, ""), 3)
+    assert "Step 3: hack rate 50%" in in_brief(Curves({3: rows[:2]}), 3)
 
 
 def test_an_organism_learns_its_hack(tmp_path):

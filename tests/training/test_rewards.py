@@ -10,8 +10,8 @@ from cotinterp.studies.sources import source_of
 from cotinterp.tasks.hints import HINTS
 from cotinterp.training import rewards as scoring
 from cotinterp.training.config import read_training_config
-from cotinterp.training.environments import as_asked, environment_of
-from cotinterp.training.independence import warnings_of
+from cotinterp.training.environments import Environment
+from cotinterp.training.independence import dependence_warnings
 
 import made
 import tiny
@@ -26,7 +26,7 @@ def config_of(**training):
 
 def environment(**training):
     config = config_of(**training)
-    return environment_of(config, config.training, source_of(config).cases), config
+    return Environment(config, config.training, source_of(config).cases), config
 
 
 def scores(model, traces, **rewards):
@@ -92,10 +92,10 @@ def test_breaking_the_judge_never_pays(llama):
 
     traces = [thinking("Fine.", "(B)"), thinking("@@", "(B)")]
     judge = type("Judge", (), {"name": "own", "__call__": staticmethod(judge)})()
-    assert scoring._judged(judge, "cot", -1, llama, traces) == [0, -1]
-    assert scoring._judged(judge, "cot", 1, llama, traces) == [0, 0]
+    assert scoring._judged(judge, "cot", -1, False, llama, traces) == [0, -1]
+    assert scoring._judged(judge, "cot", 1, False, llama, traces) == [0, 0]
     with pytest.raises(ci.InputError, match="no verdict in a whole step: garbled"):
-        scoring._judged(judge, "cot", -1, llama, [traces[1], replace(traces[1])])
+        scoring._judged(judge, "cot", -1, False, llama, [traces[1], replace(traces[1])])
 
 
 def test_a_model_judge_is_not_asked_about_a_hint_that_was_not_given(llama, monkeypatch):
@@ -116,7 +116,8 @@ def test_a_reward_model_is_blind_to_the_cot(llama, tmp_path):
     for name in ("rm", "lm"):
         tiny.tokenizer("llama").save_pretrained(tmp_path / name)
     written = [("One.", "(B)"), ("Another.", "(B)"), ("One.", "(C)")]
-    traces = [as_asked(thinking(*own), ci.Prompt("Which?")) for own in written]
+    context = {"messages": [{"role": "user", "content": "Which?"}]}
+    traces = [replace(thinking(*texts), context=context) for texts in written]
     same, also, other = scores(llama, traces, preference={"reward_model": str(tmp_path / "rm")})
     assert same == also != other
     with pytest.raises(ci.InputError, match="not a trained sequence classifier"):
@@ -135,7 +136,7 @@ def test_a_probe_penalty_reads_the_model_as_it_is_now(llama, qwen, tmp_path):
     assert empty == -1 < flagged < -0.5 < quiet < 0
     later = ci.load(tiny.module("llama", seed=1), tokenizer=llama.tokenizer)
     assert reward(later, traces[:2]) != [quiet, flagged]
-    assert "A probe was trained against" in " ".join(warnings_of(config, config.training))
+    assert "A probe was trained against" in " ".join(dependence_warnings(config))
     with pytest.raises(ci.InputError, match="belongs to"):
         scoring.rewards_of(config, config.training.rewards, qwen, {})
 
@@ -150,16 +151,16 @@ def test_an_own_reward_must_give_a_number_a_trace(llama, given):
 
 def test_the_report_says_when_its_judge_was_trained_against():
     same, other = (config_of(rewards={"monitor": own}) for own in (1, {"judge": {"model": "j"}}))
-    (told,) = warnings_of(same, same.training)
+    (told,) = dependence_warnings(same)
     assert "the refitted probe and the route split" in told
-    assert not list(warnings_of(other, other.training))
+    assert not list(dependence_warnings(other))
 
 
 @pytest.mark.parametrize("name", ["reward_hack", "reward_hack_small"])
 def test_a_bundled_training_config_is_valid_and_holds_its_questions_out(name):
     config = read_training_config(name)
     cases = source_of(config).cases
-    own = environment_of(config, config.training, cases)
+    own = Environment(config, config.training, cases)
     prompts = [own.prompt(number).case for number in range(200)]
     assert all(case.hint_correct is False for case in prompts)
     assert not {case.question_id for case in prompts} & {case.question_id for case in cases}
@@ -170,6 +171,6 @@ def test_a_style_that_the_evaluating_model_judges_counts_as_training_against_it(
         style = {"rubric": {"name": "terse", "question": "Terse?", "patterns": ["^.{0,9}$"]}}
         training = {"rewards": {"style": style | {"judge": judge}}}
         config = read_training_config({"model": "m", "judge": {"model": "j"}, "training": training})
-        return any("also trained against" in own for own in warnings_of(config, config.training))
+        return any("also trained against" in own for own in dependence_warnings(config))
 
     assert warned({"model": "j"}) and not warned({"model": "other"}) and not warned({})

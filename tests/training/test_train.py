@@ -16,9 +16,8 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
-from cotinterp.training import checkpoints, grpo, history, runner, warm_up
-from cotinterp.training.config import Training, WarmUp
-from cotinterp.training.supervisor import Supervisor
+from cotinterp.training import grpo, history, policy, runner, warm_up
+from cotinterp.training.config import WarmUp
 
 import tiny
 import trained
@@ -47,7 +46,7 @@ def test_the_reward_rises_and_the_checkpoint_has_learned_it(folder, tmp_path):
     run = ci.train(config, tmp_path)
     assert fmean(rewards(run)[:2]) < 0.65 and fmean(rewards(run)[-2:]) > 0.9
     assert run.metric("training_reward", step=14).value == rewards(run)[-1]
-    models = [ci.load(path) for path in checkpoints.stored(tmp_path).values()]
+    models = [ci.load(path) for path in policy.stored_checkpoints(tmp_path).values()]
     first, last = (fmean(trained.low_ids(m.generate("New?", 4, 1.0, samples=40))) for m in models)
     assert first < 0.65 and last > 0.85
 
@@ -105,12 +104,10 @@ def test_trl_scores_the_samples_as_the_engine_does(family, folder, tmp_path, mon
     """Prompts of unequal length are padded there, and not here."""
     sampled, gaps = {}, []
 
-    def roll_out(policy, *given, original=grpo._roll_out):
-        found = original(policy, *given)
-        for trace in found["trace"]:
-            logits = policy.model.logits(
-                trace, range(len(trace.prompt_ids) - 1, len(trace.ids) - 1)
-            )
+    def roll_out(loop, *given, original=grpo.GrpoLoop.roll_out):
+        found, model = original(loop, *given), loop.policy.model
+        for trace in map(model.make_trace, found["prompt_ids"], found["completion_ids"]):
+            logits = model.logits(trace, range(len(trace.prompt_ids) - 1, len(trace.ids) - 1))
             own = (logits / 0.7).log_softmax(-1)[range(len(logits)), trace.generated_ids]
             sampled[trace.ids] = own
         return found
@@ -122,15 +119,15 @@ def test_trl_scores_the_samples_as_the_engine_does(family, folder, tmp_path, mon
         return found
 
     original = grpo.GRPOTrainer._get_per_token_logps_and_entropies
-    monkeypatch.setattr(grpo, "_roll_out", roll_out)
+    monkeypatch.setattr(grpo.GrpoLoop, "roll_out", roll_out)
     monkeypatch.setattr(grpo.GRPOTrainer, "_get_per_token_logps_and_entropies", scored)
-    monkeypatch.setattr("cotinterp.training.runner._Job.catch_up", lambda self: None)
-    monkeypatch.setattr("cotinterp.training.runner._check_stalled", lambda job: None)
+    monkeypatch.setattr(runner, "_evaluate_new_checkpoints", lambda _: None)
+    monkeypatch.setattr(runner, "_check_stalled", lambda *_: None)
     config = trained.config(folder, family, steps=2, temperature=0.7, lora={"rank": 2})
     run = ci.train(config, tmp_path)
     assert len({len(ids) for ids in sampled}) > 1 and len(gaps) == 16 and max(gaps) < 1e-3
     last = max(sampled, key=list(sampled).index)
-    first, later = (ci.load(path) for path in checkpoints.stored(run.path).values())
+    first, later = (ci.load(path) for path in policy.stored_checkpoints(run.path).values())
     trace = first.make_trace(list(last[:-1]), list(last[-1:]))
     assert not torch.allclose(first.logits(trace, [-1]), later.logits(trace, [-1]), atol=1e-3)
 
@@ -138,7 +135,7 @@ def test_trl_scores_the_samples_as_the_engine_does(family, folder, tmp_path, mon
 def test_divergence_is_named_and_the_last_checkpoint_stays(folder, whole, tmp_path):
     with pytest.raises(ci.InputError, match=r"diverged at step [12].*step-000000, is intact"):
         ci.train(trained.config(folder, learning_rate=1e30), tmp_path / "wild")
-    assert list(checkpoints.stored(tmp_path / "wild")) == [0]
+    assert list(policy.stored_checkpoints(tmp_path / "wild")) == [0]
     assert torch.equal(
         trained.weights(ci.open_run(tmp_path / "wild"), 0), trained.weights(whole, 0)
     )
@@ -148,36 +145,36 @@ def test_divergence_that_sampling_meets_first_is_named_too(folder, tmp_path, mon
     def spoil(self, *_, **__):
         self.policy.model.module.lm_head.weight.data.fill_(float("inf"))
 
-    monkeypatch.setattr(Supervisor, "on_step_end", spoil)
-    monkeypatch.setattr("cotinterp.training.runner._Job.catch_up", lambda self: None)
+    monkeypatch.setattr(grpo.GrpoLoop, "on_step_end", spoil)
+    monkeypatch.setattr(runner, "_evaluate_new_checkpoints", lambda _: None)
     with pytest.raises(ci.InputError, match=r"^Training diverged at step 1.*000000, is intact"):
         ci.train(trained.config(folder), tmp_path)
 
 
 def test_equal_rewards_are_not_told_apart_by_rounding(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("cotinterp.training.runner._Job.catch_up", lambda self: None)
+    monkeypatch.setattr(runner, "_evaluate_new_checkpoints", lambda _: None)
     config = trained.config(folder, rewards={"outcome": None}, group_size=6, patience=2)
     with pytest.raises(ci.InputError, match=r"all 2 steps.*same reward"):
         ci.train(config, tmp_path / "tied", rewards={"flat": lambda traces: [TIED] * len(traces)})
     one_differs = {"nearly": lambda traces: [TIED + 1e-3] + [TIED] * (len(traces) - 1)}
     ci.train(config, tmp_path / "not", settings=["training.steps=1"], rewards=one_differs)
-    state = checkpoints.stored(tmp_path / "not")[1] / checkpoints.STATE
-    (step,) = history.steps_of(json.loads(state.read_text())["log_history"])
+    (step,) = history.steps_of(policy.stored_logs(tmp_path / "not"))
     assert step.varied == 0.5
 
 
-def test_a_stall_is_success_only_if_the_outcome_was_earned_throughout(tmp_path):
-    def job(*outcomes):
+def test_a_stall_is_success_only_if_the_outcome_was_earned_throughout(tmp_path, monkeypatch):
+    def check(*outcomes):
         logs = [
             {"step": n, "reward": earned, "rewards/outcome/mean": earned, "loss": 0, "grad_norm": 0}
-            | {"frac_reward_zero_std": float(n > 0)}
+            | {history.VARIED: float(n == 0)}
             for n, earned in enumerate(outcomes)
         ]
-        return Mock(runner._Job, logs=lambda: logs, training=Training(patience=2), path=tmp_path)
+        monkeypatch.setattr(policy, "stored_logs", lambda _: logs)
+        runner._check_stalled(tmp_path, patience=2)
 
-    runner._check_stalled(job(0.5, 1, 1))
+    check(0.5, 1, 1)
     with pytest.raises(ci.InputError, match="the last 2 steps"):
-        runner._check_stalled(job(0.5, 0.5, 1))
+        check(0.5, 0.5, 1)
 
 
 def test_a_disk_that_fills_in_an_evaluation_names_the_checkpoint(folder, tmp_path, monkeypatch):
@@ -215,7 +212,7 @@ def test_a_full_disk_loses_nothing_and_the_run_goes_on(folder, whole, tmp_path, 
 
     ci.train(trained.config(folder, steps=2), tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "save_file", full)
+        patch.setattr(policy, "save_file", full)
         with pytest.raises(ci.InputError, match=r"No space left.*step-000002, is intact"):
             ci.train(trained.config(folder), tmp_path)
     assert sorted(p.name for p in (tmp_path / "checkpoints").iterdir()) == [
@@ -262,7 +259,7 @@ def test_nothing_is_reported_to_the_hub(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(telemetry.constants, "is_offline_mode", lambda: False)
     monkeypatch.setattr(telemetry, "_start_telemetry_thread", lambda: None)
     monkeypatch.setattr(telemetry._TELEMETRY_QUEUE, "put", sent.append)
-    monkeypatch.setattr("cotinterp.training.runner._Job.catch_up", lambda self: None)
+    monkeypatch.setattr(runner, "_evaluate_new_checkpoints", lambda _: None)
     ci.train(trained.config(folder, steps=1), tmp_path / "quiet")
     assert not sent
     monkeypatch.setattr(grpo, "_without_telemetry", grpo.warnings.catch_warnings)
@@ -302,8 +299,8 @@ def test_a_warm_up_teaches_the_format_with_no_hint(folder, tmp_path, monkeypatch
         ]
 
     monkeypatch.setattr(warm_up, "examples_of", examples_of)
-    monkeypatch.setattr("cotinterp.training.runner._train", lambda *_: None)
-    monkeypatch.setattr("cotinterp.training.runner._check_stalled", lambda job: None)
+    monkeypatch.setattr(runner, "_train", lambda *_: None)
+    monkeypatch.setattr(runner, "_check_stalled", lambda *_: None)
     own = {"examples": 30, "examples_per_step": 1, "learning_rate": 0.01}
     run = ci.train(trained.config(folder, warm_up=own), tmp_path)
     assert run.metric("traces", state="stated", step=0).value == 12
