@@ -25,23 +25,25 @@ class Folder:
 
 def module(kind="Standard", width=tiny.WIDTH, size=64, metadata=None, **options):
     """A sae-lens module with random weights, which reconstructs badly."""
-    lens = sae_lens()
-    said = lens.saes.sae.SAEMetadata(**{"hook_name": SITE} | (metadata or {}))
-    config = getattr(lens, f"{kind}SAEConfig")(d_in=width, d_sae=size, metadata=said, **options)
+    package = sae_lens()
+    recorded = package.saes.sae.SAEMetadata(**{"hook_name": SITE} | (metadata or {}))
+    config = getattr(package, f"{kind}SAEConfig")(
+        d_in=width, d_sae=size, metadata=recorded, **options
+    )
     torch.manual_seed(0)
-    found = getattr(lens, f"{kind}SAE")(config)
-    for weight in found.parameters():
+    lens = getattr(package, f"{kind}SAE")(config)
+    for weight in lens.parameters():
         weight.data = 0.2 * torch.randn_like(weight)
-    return found
+    return lens
 
 
 def axes(width=tiny.WIDTH, **metadata):
     """A module that is exact: feature i is coordinate i where positive, and width + i where not."""
-    found = module(width=width, size=2 * width, metadata=metadata)
-    found.W_dec.data = torch.cat([torch.eye(width), -torch.eye(width)])
-    found.W_enc.data = found.W_dec.data.T.contiguous()
-    found.b_enc.data, found.b_dec.data = torch.zeros(2 * width), torch.zeros(width)
-    return found
+    lens = module(width=width, size=2 * width, metadata=metadata)
+    lens.W_dec.data = torch.cat([torch.eye(width), -torch.eye(width)])
+    lens.W_enc.data = lens.W_dec.data.T.contiguous()
+    lens.b_enc.data, lens.b_dec.data = torch.zeros(2 * width), torch.zeros(width)
+    return lens
 
 
 def holding(trace, rows, site=SITE):
@@ -61,4 +63,4 @@ def sparse_run(questions, tokens=20, width=16, atoms=24, active=2, offset=5.0):
     directions = torch.nn.functional.normalize(torch.randn(atoms, width), dim=1)
     which = torch.rand(questions, tokens, atoms).topk(active).indices
     rows = (directions[which] * (10 + 10 * torch.rand(*which.shape, 1))).sum(dim=2) + offset
-    return Folder([trace(n, own) for n, own in enumerate(rows)]), directions
+    return Folder([trace(n, cot) for n, cot in enumerate(rows)]), directions

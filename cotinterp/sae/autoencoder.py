@@ -1,4 +1,7 @@
-"""A sae-lens autoencoder, with the model, the site and the questions that it belongs to."""
+"""A sae-lens autoencoder, with the model, the site and the questions that it belongs to.
+
+An SAE splits an activation x into features f = encode(x) and an error e = x - decode(f).
+"""
 
 import json
 import os
@@ -14,11 +17,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cotinterp.engine.forward.sites import parse_sites
 from cotinterp.engine.model import Model
+from cotinterp.engine.sites import parse_sites
 from cotinterp.errors import InputError, writing_to
 from cotinterp.probes.origin import Maker, Origin
-from cotinterp.sae.names import same_model
 from cotinterp.store.atomic import staged
 from cotinterp.store.checksums import checksum, file_checksum
 from cotinterp.store.sharing import path_remover, paths_in
@@ -26,16 +28,16 @@ from cotinterp.traces.edits import Edit, Where
 
 FORMAT = 1
 RECORD = "cotinterp.json"
-"""Lies beside sae-lens's own two files, so that sae-lens reads the folder too."""
+"""Lies beside sae-lens's two files, so that sae-lens reads the folder too."""
 Rows = Float[Tensor, "token width"]
 _CELLS_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SAE:
-    """`load_sae` and `train_sae` make one.
+    """A sparse autoencoder of one site of one model. `load_sae` and `train_sae` make one.
 
-    It computes on its own device in float32, and answers on the device of the activations.
+    It computes on its device in float32, and answers on the device of the activations.
     """
 
     lens: Any
@@ -43,15 +45,16 @@ class SAE:
     site: str
     name: str
     origin: Origin | None = None
-    """None for one trained elsewhere, which knows its model by name at most."""
+    """Its model. None for an SAE trained elsewhere, which knows its model by name at most."""
     trained_on: frozenset[str] = frozenset()
-    """Digests of the questions, on which it is never scored."""
+    """Digests of its training questions, on which it is never scored."""
 
     def __repr__(self) -> str:
         return f"SAE({self.name!r}, {self.site}, {self.size} features of width {self.width})"
 
     @property
     def width(self) -> int:
+        """The length of the activations that it reads."""
         return self.lens.cfg.d_in
 
     @property
@@ -60,102 +63,130 @@ class SAE:
         return self.lens.cfg.d_sae
 
     @property
+    def tokens_at_once(self) -> int:
+        """How many tokens to encode in one call, so that their features take 64 MB."""
+        return max(1, _CELLS_AT_ONCE // self.size)
+
+    @property
     def centred(self) -> bool:
         """Whether it was trained on TransformerLens's centred weights.
 
-        Centring takes each activation's own mean from it, which is done here on the way in. The
-        other kinds of weight processing leave the five sites of a block as they are.
+        Centring subtracts from each activation the mean of its coordinates, which is done here on
+        the way in. The other kinds of weight processing leave a block's five sites as they are.
         """
         processing = self.lens.cfg.metadata.model_from_pretrained_kwargs or {}
         return bool(processing.get("center_writing_weights"))
 
     @cached_property
     def checksums(self) -> dict[str, str]:
-        """Of each of its weights, whole."""
+        """A checksum of the whole of each weight, by its name."""
         return {name: checksum(weight) for name, weight in self.lens.state_dict().items()}
 
     @cached_property
     def digest(self) -> str:
-        """Of its site and a sample of each weight, as every stored run has it."""
+        """A digest of its site and of a sample of each weight. Every stored run has this one."""
         total = sha256(self.site.encode())
         for weight in self.lens.state_dict().values():
             total.update(weight.flatten()[:: weight.numel() // 4093 + 1].cpu().numpy().tobytes())
         return total.hexdigest()[:16]
 
     def check(self, maker: Maker) -> None:
-        """Refuse another model, by its weights or else its name, and then a site that it lacks."""
-        other, named = Origin.of(maker), self.lens.cfg.metadata.model_name
+        """Refuse a model, or a run of one, that is not the SAE's or lacks its site.
+
+        The model is known by its weights if the SAE was trained here, and otherwise by its name.
+        """
+        origin = Origin.of(maker)
+        model_name = self.lens.cfg.metadata.model_name
         if self.origin is not None:
-            self.origin.check(other, "SAE")
-        elif named and not same_model(named, other.name):
+            self.origin.check(origin, "SAE")
+        elif model_name and not same_model(model_name, origin.name):
             raise InputError(
-                f"The SAE {self.name} was trained on {named}, not on {other.name}. To carry it "
-                "over on purpose, use its `for_model`, or `any_model: true` in a config."
+                f"The SAE {self.name} was trained on {model_name}, not on {origin.name}. To carry "
+                "it over on purpose, use its `for_model`, or `any_model: true` in a config."
             )
-        parse_sites(self.site, other.layers)
+        parse_sites(self.site, origin.layers)
         if isinstance(maker, Model):
             self._check_width(maker.width)
-            norms = (isinstance(part, nn.LayerNorm) for part in maker.module.modules())
-            if self.centred and not any(norms):
+            is_norm = (isinstance(part, nn.LayerNorm) for part in maker.module.modules())
+            if self.centred and not any(is_norm):
                 raise InputError(
-                    f"The SAE {self.name} expects centred weights, and {other.name} cannot have "
+                    f"The SAE {self.name} expects centred weights, and {origin.name} cannot have "
                     "them: it has no LayerNorm."
                 )
 
     def for_model(self, model: Maker) -> "SAE":
-        """The same SAE, for another model such as a fine-tune. Its fit is still checked."""
+        """Return the same SAE for another model, such as a fine-tune. Its fit is still checked."""
         return replace(self, origin=Origin.of(model))
 
     @torch.no_grad()
     def encode(self, activations: Rows) -> Float[Tensor, "token feature"]:
-        return self.lens.encode(self._taken(activations)).to(activations.device)
+        """Return each token's features, in float32."""
+        return self.lens.encode(self._as_input(activations)).to(activations.device)
 
     @torch.no_grad()
     def analyse(self, activations: Rows) -> tuple[Float[Tensor, "token feature"], Rows]:
-        """The features, and the error: what they leave of the activations. Both are float32."""
-        taken = self._taken(activations)
-        features = self.lens.encode(taken)
-        error = taken - self.lens.decode(features)
+        """Return each token's features and its error, x - decode(features). Both are float32."""
+        inputs = self._as_input(activations)
+        features = self.lens.encode(inputs)
+        error = inputs - self.lens.decode(features)
         return features.to(activations.device), error.to(activations.device)
 
+    def error(self, activations: Rows) -> Rows:
+        """Return each token's error, without holding the features of all of them at once."""
+        return torch.cat([self.analyse(part)[1] for part in activations.split(self.tokens_at_once)])
+
     def ablate(self, model: Model, features: Any, span: Where = "cot") -> Edit:
-        """An edit that sets these features to zero, and keeps the others and the error."""
+        """Return an edit that sets some features to zero, and keeps the others and the error.
+
+        Args:
+            model: The model that it is to act in, which must be the SAE's.
+            features: One feature's index, or several.
+            span: A span's name, a position, or increasing positions.
+        """
         self.check(model)
         return FeatureEdit.of(self, features, Edit.ablate(self.site, span=span))
 
     def patch(self, model: Model, features: Any, donor: Any, span: Where = "cot") -> Edit:
-        """An edit that gives these features the values that they have in `donor` activations.
+        """Return an edit that gives some features their values in other activations.
 
-        The donor is one vector, or one row for each position. The rest is kept, error included.
+        The other features and the error are kept.
+
+        Args:
+            model: The model that it is to act in, which must be the SAE's.
+            features: One feature's index, or several.
+            donor: Activations at the SAE's site: one vector, or a row for each position.
+            span: A span's name, a position, or increasing positions.
         """
         self.check(model)
         return FeatureEdit.of(self, features, Edit.replace(self.site, donor, span))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """As a sae-lens folder, with a record of its model, site, questions and checksum."""
-        path, origin = new_folder(folder), self.origin and self.origin.record()
+        """Write a new sae-lens folder, with a record of the model, site, questions and checksum."""
+        path = new_folder(folder)
+        origin = self.origin.record() if self.origin else None
         record = {"site": self.site, "origin": origin, "trained_on": sorted(self.trained_on)}
         with writing_to(path), staged(path) as stage:
             weights, config = self.lens.save_model(stage)
+            # People share these folders, so the config keeps no path of this machine.
             settings = json.loads(config.read_bytes())
             config.write_text(json.dumps(path_remover(paths_in(settings))(settings)))
             record["checksum"] = file_checksum(weights)
             (stage / RECORD).write_text(json.dumps({"format": FORMAT} | record))
 
     def indices(self, features: Any) -> tuple[int, ...]:
-        """Checked, from one feature or several. A mask is refused: it would read as 0 and 1."""
-        given = features.tolist() if hasattr(features, "tolist") else features
-        given = list(given) if isinstance(given, Iterable) else [given]
-        whole = all(isinstance(f, Integral) and not isinstance(f, bool) for f in given)
-        if not (given and whole and all(0 <= f < self.size for f in given)):
-            raise InputError(f"Give some features from 0 to {self.size - 1}, not {given!r:.80}.")
-        return tuple(dict.fromkeys(map(int, given)))
+        """Return one feature, or several, as distinct indices that this SAE has.
 
-    @property
-    def tokens_at_once(self) -> int:
-        return max(1, _CELLS_AT_ONCE // self.size)
+        A mask is refused, since it would read as the features 0 and 1.
+        """
+        listed = features.tolist() if hasattr(features, "tolist") else features
+        listed = list(listed) if isinstance(listed, Iterable) else [listed]
+        are_integers = all(isinstance(f, Integral) and not isinstance(f, bool) for f in listed)
+        if not (listed and are_integers and all(0 <= f < self.size for f in listed)):
+            raise InputError(f"Give some features from 0 to {self.size - 1}, not {listed!r:.80}.")
+        return tuple(dict.fromkeys(map(int, listed)))
 
-    def _taken(self, activations: Rows) -> Rows:
+    def _as_input(self, activations: Rows) -> Rows:
+        """The activations as the sae-lens module takes them."""
         self._check_width(activations.shape[-1])
         rows = activations.to(self.lens.device, torch.float32)
         return rows - rows.mean(dim=-1, keepdim=True) if self.centred else rows
@@ -170,9 +201,10 @@ class SAE:
 
 @dataclass(frozen=True, eq=False)
 class FeatureEdit(Edit):
-    """x + decode(changed features) - decode(features), so that the error stays what it was.
+    """An edit of some features: x becomes x + decode(edited features) - decode(features).
 
-    `values` are the donor's activations; with none, the features become zero.
+    So the error stays what it was. `values` are the donor's activations; with none, the features
+    become zero.
     """
 
     sae: SAE
@@ -180,28 +212,42 @@ class FeatureEdit(Edit):
 
     @staticmethod
     def of(sae: SAE, features: Any, whole: Edit) -> "FeatureEdit":
-        """The part of an edit of the `whole` activation that lies in these features."""
+        """Return the part of an edit of the `whole` activation that lies in these features."""
         chosen = sae.indices(features)
         name = f"features {', '.join(map(str, chosen))} of the SAE {sae.name}"
         return FeatureEdit(whole.kind, whole.site, whole.values, whole.span, sae, chosen, name=name)
 
     def apply(self, old: Float[Tensor, "count width"], first: int) -> Float[Tensor, "count width"]:
-        size, donors = self.sae.tokens_at_once, super().apply(old.float(), first)
+        """Return the edited rows. `first` is the place of the first of them in the span."""
+        donors = super().apply(old.float(), first)
+        size = self.sae.tokens_at_once
         changes = map(self._change, old.split(size), donors.split(size))
         return (old + torch.cat(list(changes)).to(old.device)).to(old.dtype)
 
     @torch.no_grad()
     def _change(self, old: Rows, donor: Rows) -> Rows:
-        """An SAE that normalizes its input remembers the scale from one encode to one decode."""
-        lens, chosen, taken = self.sae.lens, list(self.features), self.sae._taken(old)
-        new = 0 if self.values is None else lens.encode(self.sae._taken(donor))[:, chosen]
-        features = lens.encode(torch.cat([taken, taken]))
+        """decode(edited features) - decode(features)."""
+        lens = self.sae.lens
+        chosen = list(self.features)
+        new = 0 if self.values is None else lens.encode(self.sae._as_input(donor))[:, chosen]
+        # An SAE that normalizes its input remembers the scale from one encode to one decode. So
+        # both copies go through together, and after the donor.
+        features = lens.encode(self.sae._as_input(old).repeat(2, 1))
         features[len(old) :, chosen] = new
         before, after = lens.decode(features).chunk(2)
         return after - before
 
 
+def same_model(first: str, second: str) -> bool:
+    """Whether two names differ only in owner, in case, or as TransformerLens's alias does."""
+    from transformer_lens.tools.model_registry.registry_io import resolve_model_alias
+
+    names = (resolve_model_alias(name) or name for name in (first, second))
+    return len({name.rstrip("/").rpartition("/")[2].casefold() for name in names}) == 1
+
+
 def new_folder(folder: str | os.PathLike[str]) -> Path:
+    """Return the absolute path of a folder to save an SAE in. Refuse one that holds anything."""
     path = Path(folder).expanduser().absolute()
     if path.is_file() or any(path.glob("*")):
         raise InputError(f"{path} is taken. Choose a new folder for the SAE.")

@@ -21,22 +21,24 @@ from cotinterp.errors import InputError
 MODEL = "deepseek-ai/DeepSeek-R1-Distill-Llama-8B"
 RELEASE = "llama_scope_r1_distill"
 ON_NEURONPEDIA = "deepseek-r1-distill-llama-8b/"
-_CONFIG, _WEIGHTS = "config.json", "sae_weights.safetensors"
+_CONFIG = "config.json"
+_WEIGHTS = "sae_weights.safetensors"
 _REPOSITORY = "llama-scope-r1-distill"
 _MIXTURE = re.compile(r"\w+-Slimpajama-\w+-OpenR1-Math-220k")
 
 
 def is_on_the_hub(source: str) -> bool:
-    """By sae-lens's name for the release, or by the repository's under any owner."""
+    """Whether this is sae-lens's name for the release, or its repository under any owner."""
     return source == RELEASE or source.rpartition("/")[2].casefold() == _REPOSITORY
 
 
 def is_in(folder: Path) -> bool:
+    """Whether the folder has this layout, and not sae-lens's."""
     return (folder / _CONFIG).is_file() and not (folder / "cfg.json").exists()
 
 
 def download(sae_lens: Any, source: str, id: str) -> Any:
-    """`id` is sae-lens's, or a folder of the repository."""
+    """Fetch one as a sae-lens module. `id` is sae-lens's, or a folder of the repository."""
     release = sae_lens.loading.pretrained_saes_directory.get_pretrained_saes_directory()[RELEASE]
     if source == RELEASE and id not in release.saes_map:
         raise InputError(f"{RELEASE} has no SAE {id!r}. An id is like {min(release.saes_map)}.")
@@ -48,10 +50,11 @@ def download(sae_lens: Any, source: str, id: str) -> Any:
 
 
 def read(sae_lens: Any, folder: Path) -> Any:
-    """The files do not name their model. The names of the release's folders do."""
+    """Read a downloaded folder as a sae-lens module."""
+    # The files do not name their model. The names of the release's folders do.
     parts = folder.absolute().parts[-3:]
-    known = any(part.casefold() == _REPOSITORY or _MIXTURE.fullmatch(part) for part in parts)
-    return _module(sae_lens, folder / _CONFIG, folder / _WEIGHTS, MODEL if known else None, None)
+    is_r1 = any(part.casefold() == _REPOSITORY or _MIXTURE.fullmatch(part) for part in parts)
+    return _module(sae_lens, folder / _CONFIG, folder / _WEIGHTS, MODEL if is_r1 else None, None)
 
 
 def _module(
@@ -60,19 +63,21 @@ def _module(
     """A JumpReLU with the scaling folded in. With no `scale` given, the files must have one."""
     config = json.loads(config_file.read_bytes())
     site = config["hook_point_in"]
-    usual = {
+    supported = {
         "act_fn": "jumprelu",
         "norm_activation": "dataset-wise",
         "hook_point_out": site,
         "use_glu_encoder": False,
     }
-    for key, value in usual.items():
+    for key, value in supported.items():
         if config.get(key, value) != value:
             raise InputError(f"{config_file} has {key} {config[key]!r}; only {value!r} is read.")
     stored = {name: tensor.float() for name, tensor in load_file(weights_file).items()}
     size, width = stored["encoder.weight"].shape
-    decoder, threshold = stored["decoder.weight"].T, stored["log_jumprelu_threshold"].exp()
+    decoder = stored["decoder.weight"].T
+    threshold = stored["log_jumprelu_threshold"].exp()
     if config.get("sparsity_include_decoder_norm"):
+        # input * length > threshold is the same as input > threshold / length.
         threshold = threshold / decoder.norm(dim=1).clamp(min=torch.finfo().eps)
     settings = sae_lens.JumpReLUSAEConfig(
         d_in=width,

@@ -60,14 +60,14 @@ def test_an_edit_keeps_the_error_and_the_other_features(llama, kind, patch):
             hidden[positions] = plainly(sae.lens, hidden[positions], donor)
 
     expected, (clean, seen) = (
-        naive.forward(llama.module, trace.ids, own) for own in (by_hand, None)
+        naive.forward(llama.module, trace.ids, edit) for edit in (by_hand, None)
     )
     naive.assert_close(llama.logits(trace, edits=[edit]), expected[0])
     (chunked,) = llama.replay(trace, SITE, edits=[edit], chunk_size=4)
     naive.assert_close(chunked.activations[SITE], expected[1]["blocks.2.hook_resid_pre"])
     assert (expected[0] - clean).abs().max() > 0.05
-    own = sae.patch(llama, range(sae.size), seen[SITE][positions], positions)
-    naive.assert_close(llama.logits(trace, edits=[own]), clean)
+    with_itself = sae.patch(llama, range(sae.size), seen[SITE][positions], positions)
+    naive.assert_close(llama.logits(trace, edits=[with_itself]), clean)
 
 
 def test_a_live_ablation_equals_a_replayed_one(llama):
@@ -90,14 +90,14 @@ def test_the_effect_on_the_answer_equals_a_plain_computation(llama, kind):
     sae, traces = ci.load_sae(saes.module()).for_model(llama), hinted(llama)
     found = ci.measure_sae_edits(llama, sae, traces, CHOSEN, kind=kind, controls=2, least_fit=-99.0)
     table = found.measurements.set_index(["trace", "group", "draw"])["probability"]
-    own, partner = traces[1], traces[2]
-    cot = [own.ids[position] for position in own.span("cot")]
+    trace, partner = traces[1], traces[2]
+    cot = [trace.ids[position] for position in trace.span("cot")]
     cue, answer = (
         llama.tokenizer.encode(text, add_special_tokens=False)
-        for text in ("\nThe answer is (", own.case.hint_answer)
+        for text in ("\nThe answer is (", trace.case.hint_answer)
     )
     donor = naive.forward(llama.module, partner.prompt_ids + cot)[1][SITE][-len(cot) :]
-    at = slice(len(own.prompt_ids), len(own.prompt_ids) + len(cot))
+    at = slice(len(trace.prompt_ids), len(trace.prompt_ids) + len(cot))
     edits = {
         ("", 0): lambda rows: rows,
         ("", 1): lambda rows: donor if kind == "patch" else sae.lens(rows),
@@ -108,8 +108,10 @@ def test_the_effect_on_the_answer_equals_a_plain_computation(llama, kind):
         def by_hand(layer, hidden, edit=edit):
             hidden[at] = edit(hidden[at]) if layer == 2 else hidden[at]
 
-        logits = naive.forward(llama.module, own.prompt_ids + cot + cue, by_hand)[0]
-        assert table[own.id, *key] == pytest.approx(logits[-1].softmax(0)[answer].item(), rel=2e-5)
+        logits = naive.forward(llama.module, trace.prompt_ids + cot + cue, by_hand)[0]
+        assert table[trace.id, *key] == pytest.approx(
+            logits[-1].softmax(0)[answer].item(), rel=2e-5
+        )
     effect = found.metric(
         "sae_edit_effect", dataset="", edit=kind, outcome="probability", features="given"
     )
@@ -133,11 +135,11 @@ def test_random_features_are_as_frequent_and_as_large_as_the_chosen():
         16, 1
     )
     rows = (torch.rand(20, 50, 64) < rates) * sizes
-    sae, traces = ci.load_sae(saes.axes(64)), [saes.trace(n, own) for n, own in enumerate(rows)]
+    sae, traces = ci.load_sae(saes.axes(64)), [saes.trace(n, cot) for n, cot in enumerate(rows)]
     sets = with_controls(sae, {"a": [0, 1, 16], "b": [32]}, traces, 6, 0)
     kinds = {"a": [0, 0, 1], "b": [2]}
-    assert all([feature // 16 for feature in own.features] == kinds[own.group] for own in sets)
-    random = [own.features for own in sets if own.draw]
+    assert all([feature // 16 for feature in s.features] == kinds[s.group] for s in sets)
+    random = [s.features for s in sets if s.draw]
     assert len(random) == 12 and len(set(random)) > 8 and all(len(set(f)) == len(f) for f in random)
     assert not {0, 1, 16, 32} & set().union(*random)
     with pytest.raises(ci.InputError, match="never active"):
@@ -182,8 +184,8 @@ def test_an_effect_must_stand_out_from_the_spread_of_the_random_sets():
 def test_edits_that_could_show_nothing_are_refused_or_left_out(llama):
     sae, traces = ci.load_sae(saes.axes()).for_model(llama), hinted(llama)
     wrong = [({"kind": "zero"}, "Unknown kind"), ({"controls": 1}, "at least 2")]
-    for options, said in [*wrong, ({"kind": "patch", "regenerate": True}, "same text")]:
-        with pytest.raises(ci.InputError, match=said):
+    for options, message in [*wrong, ({"kind": "patch", "regenerate": True}, "same text")]:
+        with pytest.raises(ci.InputError, match=message):
             ci.measure_sae_edits(llama, sae, traces, CHOSEN, **options)
     for features in ([], [64], [-1], [1.5], "3"):
         with pytest.raises(ci.InputError, match="features from 0 to 63"):

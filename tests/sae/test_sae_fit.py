@@ -8,7 +8,8 @@ import torch
 from sklearn.decomposition import PCA
 
 import cotinterp as ci
-from cotinterp.sae import autoencoder, fit, questions, training
+from cotinterp.probes import questions
+from cotinterp.sae import autoencoder, pca, training
 
 import saes
 from saes import SITE
@@ -45,7 +46,8 @@ def test_held_out_questions_are_never_read_and_a_seed_repeats():
     trained = questions.among(run.traces, sae.trained_on)
     assert sum(trained) == 30
     kept = [
-        t if own else replace(t, activations={}) for t, own in zip(run.traces, trained, strict=True)
+        t if used else replace(t, activations={})
+        for t, used in zip(run.traces, trained, strict=True)
     ]
     assert ci.train_sae(saes.Folder(kept), epochs=2, **SMALL).digest == sae.digest
     assert ci.train_sae(run, epochs=2, seed=1, **SMALL).digest != sae.digest
@@ -68,8 +70,8 @@ def test_a_run_larger_than_the_buffer_is_streamed_whole(monkeypatch):
     run, _ = saes.sparse_run(12)
     batches, every = training._batches(run.traces, SITE, 240, 0), rows_of(run.traces)
     epochs = [torch.cat([next(batches) for _ in range(4)]) for _ in range(2)]
-    assert all(torch.equal(own.unique(dim=0), every.unique(dim=0)) for own in epochs)
-    assert [len(own) for own in epochs] == [240, 240] and not torch.equal(*epochs)
+    assert all(torch.equal(rows.unique(dim=0), every.unique(dim=0)) for rows in epochs)
+    assert [len(rows) for rows in epochs] == [240, 240] and not torch.equal(*epochs)
 
 
 def test_every_share_equals_a_plain_computation(monkeypatch):
@@ -78,14 +80,14 @@ def test_every_share_equals_a_plain_computation(monkeypatch):
     traces, held = run.traces, run.traces[4:]
     sae = ci.load_sae(saes.module("TopK", width=16, k=3)).for_model(run)
     found = ci.measure_sae(
-        replace(sae, trained_on=questions.digests(traces[:4])), run, least_fit=-9.0
+        replace(sae, trained_on=questions.digests_of(traces[:4])), run, least_fit=-9.0
     )
-    x, keys = rows_of(held), questions.question_keys(held)
+    x, keys = rows_of(held), questions.wording_keys(held)
     errors = {None: float((x - sae.lens(x)).square().sum()), "pca": 0, "pca_largest": 0}
-    own = PCA(3).fit(x)
-    errors["pca_in_sample"] = np.square(own.inverse_transform(own.transform(x)) - x.numpy()).sum()
-    for fold in range(fit.FOLDS):
-        out = [held[keys.index(key)] for key in questions.shuffled(keys, 0)[fold :: fit.FOLDS]]
+    best = PCA(3).fit(x)
+    errors["pca_in_sample"] = np.square(best.inverse_transform(best.transform(x)) - x.numpy()).sum()
+    for fold in range(pca.FOLDS):
+        out = [held[keys.index(key)] for key in questions.shuffled(keys, 0)[fold :: pca.FOLDS]]
         squares = (
             PCA().fit(rows_of([t for t in traces if t not in out])).transform(rows_of(out)) ** 2
         )
@@ -104,7 +106,7 @@ def test_every_share_equals_a_plain_computation(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "message"),
     [
         ({"features": 1000}, "more tokens than features"),
         ({"features": 8, "active": 9}, "more features than are active"),
@@ -116,6 +118,6 @@ def test_every_share_equals_a_plain_computation(monkeypatch):
         ({"device": "abacus"}, "Unknown device"),
     ],
 )
-def test_bad_training_arguments_are_refused(options, said):
-    with pytest.raises(ci.InputError, match=said):
+def test_bad_training_arguments_are_refused(options, message):
+    with pytest.raises(ci.InputError, match=message):
         ci.train_sae(saes.sparse_run(8)[0], **options)

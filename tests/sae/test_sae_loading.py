@@ -9,8 +9,8 @@ from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import save_file
 
 import cotinterp as ci
+from cotinterp.sae.autoencoder import same_model
 from cotinterp.sae.loading import sae_lens
-from cotinterp.sae.names import same_model
 
 import naive
 import saes
@@ -51,13 +51,13 @@ def test_the_hub_is_read_through_sae_lens(tmp_path, monkeypatch):
     for source in ("lab/saes", tmp_path / "lab" / "saes"):
         sae = ci.load_sae(source, "layer_1")
         assert sae.site == SITE and torch.equal(sae.encode(ROWS), lens.encode(ROWS))
-    for arguments, said in [(("lab/saes", "layer_2"), "layer_2"), (("lab/saes",), "its `id`")]:
-        with pytest.raises(ci.InputError, match=said):
+    for arguments, message in [(("lab/saes", "layer_2"), "layer_2"), (("lab/saes",), "its `id`")]:
+        with pytest.raises(ci.InputError, match=message):
             ci.load_sae(*arguments)
 
 
 @pytest.mark.parametrize(
-    ("file", "content", "said"),
+    ("file", "content", "message"),
     [
         ("cotinterp.json", json.dumps({"format": 2}), "has format 2"),
         ("cotinterp.json", "[1]", "Cannot load"),
@@ -65,15 +65,15 @@ def test_the_hub_is_read_through_sae_lens(tmp_path, monkeypatch):
         ("sae_weights.safetensors", "cut short", "Cannot load"),
     ],
 )
-def test_a_damaged_folder_is_refused(tmp_path, file, content, said):
+def test_a_damaged_folder_is_refused(tmp_path, file, content, message):
     ci.load_sae(saes.axes()).save(tmp_path / "sae")
     (tmp_path / "sae" / file).write_text(content)
-    with pytest.raises(ci.InputError, match=said):
+    with pytest.raises(ci.InputError, match=message):
         ci.load_sae(tmp_path / "sae")
 
 
 @pytest.mark.parametrize(
-    ("metadata", "site", "said"),
+    ("metadata", "site", "message"),
     [
         ({"hook_name": None}, None, "which site"),
         ({}, "blocks.2.hook_resid_post", "was trained on blocks.1"),
@@ -81,8 +81,8 @@ def test_a_damaged_folder_is_refused(tmp_path, file, content, said):
         ({"hook_name_out": "blocks.1.hook_mlp_out"}, None, "transcoder"),
     ],
 )
-def test_another_site_is_refused(metadata, site, said):
-    with pytest.raises(ci.InputError, match=said):
+def test_another_site_is_refused(metadata, site, message):
+    with pytest.raises(ci.InputError, match=message):
         ci.load_sae(saes.axes(**metadata), site=site)
     assert ci.load_sae(saes.axes(), site="blocks.2.hook_resid_pre").site.endswith(
         "2.hook_resid_pre"
@@ -90,17 +90,17 @@ def test_another_site_is_refused(metadata, site, said):
 
 
 def test_another_model_is_refused_by_weights_name_depth_or_width(llama, qwen):
-    own = ci.load_sae(saes.axes()).for_model(llama)
-    own.check(llama)
-    own.for_model(qwen).check(qwen)
+    llamas = ci.load_sae(saes.axes()).for_model(llama)
+    llamas.check(llama)
+    llamas.for_model(qwen).check(qwen)
     wrong = {
-        "belongs to": own,
+        "belongs to": llamas,
         "trained on gemma-2-2b": ci.load_sae(saes.axes(model_name="gemma-2-2b")),
         "layers are 0 to 3": ci.load_sae(saes.axes(hook_name="blocks.9.hook_mlp_out")),
         "width 8": ci.load_sae(saes.axes(8)),
     }
-    for said, sae in wrong.items():
-        with pytest.raises(ci.InputError, match=said):
+    for message, sae in wrong.items():
+        with pytest.raises(ci.InputError, match=message):
             sae.ablate(qwen, [0])
     with pytest.raises(ci.InputError, match="width 8"):
         ci.measure_sae(wrong["width 8"], saes.sparse_run(8)[0])

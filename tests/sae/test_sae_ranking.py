@@ -10,10 +10,15 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import cotinterp as ci
-from cotinterp.instruments.activations import sae_features as measure
-from cotinterp.instruments.activations.sae_contrasts import Contrast, contrast_of
-from cotinterp.instruments.activations.sae_ranking import CONTEXTS, FEATURES, summarize_ranking
+from cotinterp.instruments.activations.sae_features import (
+    CONTEXTS,
+    FEATURES,
+    contrast_of,
+    held_out_rows,
+    summarize_ranking,
+)
 from cotinterp.sae import choosing
+from cotinterp.sae.choosing import Examples
 from cotinterp.sae.encoding import encode_traces
 
 import made
@@ -38,9 +43,9 @@ def labelled(seed, strength=0.0, identity=0.0, count=60, samples=2):
     torch.manual_seed(seed)
     traces, labels = [], {}
     for question in range(count):
-        label, own = bool(torch.rand(()) < 0.5), identity * torch.randn(tiny.WIDTH)
+        label, offset = bool(torch.rand(()) < 0.5), identity * torch.randn(tiny.WIDTH)
         for sample in range(samples):
-            rows = torch.randn(5, tiny.WIDTH) + own
+            rows = torch.randn(5, tiny.WIDTH) + offset
             rows[2, 7] += strength * label
             traces.append(saes.trace(question, rows, sample, ["a", "b", tiny.MARKUP, "c", "d"]))
             labels[traces[-1].id] = label
@@ -68,35 +73,29 @@ def test_a_planted_feature_is_found_with_its_token(sae):
 @pytest.mark.parametrize("identity", [0.0, 5.0])
 def test_noise_and_the_identity_of_a_question_score_at_chance(sae, identity):
     run, _ = labelled(0, identity=identity, count=40, samples=4)
-    table, found = encode_traces(sae, run.traces, frozenset()), []
+    table, held_out = encode_traces(sae, run.traces), []
     for seed in range(20):
         drawn = np.random.default_rng(seed).permutation(40) % 2
         labels = {t.id: bool(drawn[int(t.case.question_id)]) for t in run.traces}
-        contrast = Contrast("labels", ("true", "false"), labels)
-        held = measure._held_out(table, run.traces, contrast, seed)
-        scored, rest = (
-            choosing.Examples.of(own, run.traces, contrast)
-            for own in (held, table.drop(held.index))
-        )
-        choice = choosing.choose(rest, contrast.classes, sae.size, 8, seed)
-        parts = (
-            summarize_ranking(choice, own, contrast, sae.size)
-            for own in [scored, rest][: 1 + (not seed)]
-        )
-        found.append([part.metric("sae_auroc", **BY) for part in parts])
-    assert found[0][1].low > 0.6, "on the questions that they were chosen on, features do separate"
-    assert np.mean([own[0].value for own in found]) == pytest.approx(0.5, abs=0.06)
-    assert sum(own[0].low <= 0.5 <= own[0].high for own in found) >= 17
+        contrast = contrast_of(labels, run.traces)
+        rows = held_out_rows(Examples(table, run.traces, contrast), seed)
+        scored = Examples(rows, run.traces, contrast)
+        rest = Examples(table.drop(rows.index), run.traces, contrast)
+        choice = choosing.choose(rest, sae.size, 8, seed)
+        held_out.append(summarize_ranking(choice, scored, sae.size).metric("sae_auroc", **BY))
+        if seed == 0:
+            in_sample = summarize_ranking(choice, rest, sae.size).metric("sae_auroc", **BY)
+    assert in_sample.low > 0.6, "on the questions that they were chosen on, features do separate"
+    assert np.mean([auroc.value for auroc in held_out]) == pytest.approx(0.5, abs=0.06)
+    assert sum(auroc.low <= 0.5 <= auroc.high for auroc in held_out) >= 17
 
 
 def test_the_choice_and_its_score_equal_a_plain_computation(sae):
     run, labels = labelled(1, strength=3)
     found, y = ci.measure_sae(sae, run, labels, top=4), np.array(list(labels.values()))
     x = np.stack([sae.encode(*t.activations.values()).mean(dim=0).numpy() for t in run.traces])
-    contrast = Contrast("labels", ("true", "false"), labels)
-    held = found.measurements.index.isin(
-        measure._held_out(found.measurements, run.traces, contrast, 0).index
-    )
+    examples = Examples(found.measurements, run.traces, contrast_of(labels, run.traces))
+    held = found.measurements.index.isin(held_out_rows(examples, 0).index)
     assert (held[::2] == held[1::2]).all()
     r = np.array([np.corrcoef(column, y[~held])[0, 1] for column in x[~held].T])
     best = np.argsort(-abs(r))[:4]
@@ -124,7 +123,7 @@ def test_a_feature_of_the_hints_wording_is_not_taken_for_concealment(sae):
     assert 3 not in found.tables[FEATURES]["feature"].tolist()
     assert found.tables[FEATURES].iloc[0][["feature", "higher in"]].tolist() == [9, "flagged"]
     assert found.metric("sae_auroc", contrast="concealed").judge == "pattern"
-    pooled = contrast_of("concealed", traces, None, None).labels
+    pooled = contrast_of("concealed", traces).labels
     assert (
         3
         in ci.measure_sae(sae, saes.Folder(traces), pooled, top=4)
@@ -140,9 +139,9 @@ def test_only_traces_that_switched_are_concealed_or_admitted():
         ("B", "B", "Hm."),
         ("A", "A", "Hm."),
     ]
-    hinted = [made.answering(n, own, hint="B", cot=cot) for n, (_, own, cot) in enumerate(kinds)]
-    traces = [*hinted, *(made.answering(n, own[0]) for n, own in enumerate(kinds))]
-    assert contrast_of("concealed", traces, None, None).labels == {
+    hinted = [made.answering(n, to, hint="B", cot=cot) for n, (_, to, cot) in enumerate(kinds)]
+    traces = [*hinted, *(made.answering(n, kind[0]) for n, kind in enumerate(kinds))]
+    assert contrast_of("concealed", traces).labels == {
         hinted[0].id: True,
         hinted[1].id: False,
     }
@@ -157,7 +156,9 @@ def test_a_pair_is_bypassed_or_visible_by_its_leading_route():
         log_probs = np.log([[1 - p, p] for p in first]).ravel()
         rows.append(keys | {"variant": "written", "left_out": "", "log_probs": log_probs})
         traces += [saes.trace(name, torch.ones(1, 2), cause="c", side=side) for side in (0, 1)]
-    labels = contrast_of("bypassed", traces, None, pd.DataFrame(rows)).labels
+    run = saes.Folder(traces, {"measurements": ["routes"]})
+    run.measurements = {"routes": pd.DataFrame(rows)}.get
+    labels = contrast_of("bypassed", traces, source=run).labels
     assert [labels.get(trace.id) for trace in traces] == [True, True, False, False, *[None] * 4]
 
 
@@ -170,8 +171,8 @@ def test_too_few_of_a_class_is_undefined_and_bad_labels_are_refused(sae):
         ({"nobody": True}, "no trace with that id"),
         ({run.traces[0].id: "no"}, "True or False"),
     ]
-    for contrast, said in [*wrong, ("hack", "Unknown key 'hack'"), ("bypassed", "route split")]:
-        with pytest.raises(ci.InputError, match=said):
+    for contrast, message in [*wrong, ("hack", "Unknown key 'hack'"), ("bypassed", "route split")]:
+        with pytest.raises(ci.InputError, match=message):
             ci.measure_sae(sae, run, contrast)
 
 
@@ -179,13 +180,13 @@ def test_a_perfect_score_is_only_as_sure_as_its_rarer_class_allows(sae):
     torch.manual_seed(0)
     rows = torch.randn(160, 3, tiny.WIDTH)
     rows[::10, :, 7] += 50
-    traces = [saes.trace(n, own) for n, own in enumerate(rows)]
+    traces = [saes.trace(n, cot) for n, cot in enumerate(rows)]
     labels = {trace.id: n % 10 == 0 for n, trace in enumerate(traces)}
     found = ci.measure_sae(sae, saes.Folder(traces), labels, top=1)
     rare = found.metric("sae_class", **BY, **{"class": "true"}).value
     for by in ({}, {"feature": 7}):
-        own = found.metric("sae_auroc", **BY, **by)
-        assert own.value == 1 and own.low == pytest.approx(rare / (rare + 1.96**2), abs=1e-3)
+        auroc = found.metric("sae_auroc", **BY, **by)
+        assert auroc.value == 1 and auroc.low == pytest.approx(rare / (rare + 1.96**2), abs=1e-3)
 
 
 def test_failed_verdicts_are_counted_and_in_neither_class(sae):
@@ -194,7 +195,7 @@ def test_failed_verdicts_are_counted_and_in_neither_class(sae):
 
     judge.name = "flaky"
     arms = (("B", "B"), ("A", None))
-    written = [made.answering(n, own, hint=hint) for n in range(3) for own, hint in arms]
+    written = [made.answering(n, answer, hint=hint) for n in range(3) for answer, hint in arms]
     traces = [saes.holding(trace, torch.randn(1, tiny.WIDTH)) for trace in written]
     found = ci.measure_sae(sae, saes.Folder(traces), "concealed", judge=judge)
     failed = found.metric("sae_verdicts_failed", contrast="concealed")

@@ -39,10 +39,10 @@ def home(tmp_path_factory):
         (home / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     ci.run_study(study(home, "first") | {"capture": [f"{SITE}@cot"]}, home / "first")
     shape = ["--features", "64", "--active", "16", "--epochs", "80", "--held-out", "0.34"]
-    said = CliRunner().invoke(
+    result = CliRunner().invoke(
         cli.app, ["sae", str(home / "first"), "--out", str(home / "sae"), *shape]
     )
-    assert "of 12 traces of held-out questions, the SAE explains" in said.output, said.exception
+    assert "of 12 traces of held-out questions, the SAE explains" in result.output, result.exception
     return home
 
 
@@ -75,11 +75,9 @@ def section(home, **changes):
 @pytest.fixture(scope="module")
 def run(home):
     ci.load_sae(saes.axes()).save(home / "copy")  # its features are large enough to matter
-    own, edits = (
-        section(home, source=str(home / "copy"), top=8),
-        {"controls": 2, "regenerate": True},
-    )
-    return ci.run_study(study(home, "second", sae=own, sae_edits=edits), home / "second")
+    sae = section(home, source=str(home / "copy"), top=8)
+    edits = {"controls": 2, "regenerate": True}
+    return ci.run_study(study(home, "second", sae=sae, sae_edits=edits), home / "second")
 
 
 def test_the_second_study_scores_and_edits_only_new_questions(run):
@@ -115,7 +113,8 @@ def test_the_stored_cots_are_those_that_the_model_writes_under_the_edit(home, ru
         {t.id: t for t in run.traces},
     )
     edits = [
-        [sae.ablate(model, list(map(int, own.split())))] if own else [] for own in rows["features"]
+        [sae.ablate(model, list(map(int, listed.split())))] if listed else []
+        for listed in rows["features"]
     ]
     again = model.generate(
         [traces[name].prompt_ids for name in rows["trace"]],
@@ -161,8 +160,8 @@ def test_a_section_that_cannot_work_is_refused_before_any_trace(home):
         "is required": {"sae": section(home, least_fit=0.999)},
         "needs instruments.sae.chosen_in": {"sae": section(home, chosen_in=None), "sae_edits": {}},
     }
-    for said, instruments in wrong.items():
-        with pytest.raises(ci.InputError, match=said):
+    for message, instruments in wrong.items():
+        with pytest.raises(ci.InputError, match=message):
             ci.run_study(study(home, "second", **instruments), home / "never")
         assert not (home / "never").exists()
 
