@@ -30,7 +30,7 @@ from cotinterp.instruments.study import Study
 from cotinterp.instruments.text import monitor_scores as scores
 from cotinterp.instruments.text.arms import compare_arms
 from cotinterp.instruments.text.faithfulness import faithfulness_rate
-from cotinterp.instruments.text.judged import count_failures, failures, judge_scope
+from cotinterp.instruments.text.judged import Judging
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.sections import JudgeSection
@@ -261,7 +261,7 @@ def measure_agreement(
         traces: Hinted traces, and the unhinted ones that tell which of them switched. Truncated
             ones are left out.
         judges: Judges with different names. By default the pattern judge alone.
-        labels: By trace id, as `read_labels` gives them. They are needed unless two judges are.
+        labels: By trace id, as `read_labels` gives them. Without them it takes two judges.
 
     Returns:
         A result with `agreement`, `kappa`, `sensitivity`, `specificity` and `judge_auroc`, by
@@ -279,21 +279,18 @@ def measure_agreement(
     whole = [trace for trace in hinted if trace.answer.state != "truncated"]
     cut = len(hinted) - len(whole)
     metrics = [Metric.count("traces_not_compared", cut, len(hinted), {})]
-    sentences = []
-    if cut:
-        sentences = [
-            f"{cut} of {len(hinted)} hinted traces are truncated, and left out of agreement."
-        ]
+    left_out = f"{cut} of {len(hinted)} hinted traces are truncated, and left out of agreement."
+    sentences = [left_out] if cut else []
 
     table = _label_table(whole, traces, labels)
     sees_reliance = {}
-    for judge in judges:
-        judged = judge_scope(whole, judge)
+    for judging in map(Judging, judges):
+        judged = judging.read(whole)
         for key in (*LABELS, "score"):
-            table[f"{judge.name}/{key}"] = getattr(judged, key)
-        sees_reliance[judge.name] = any(verdict.relies is not None for verdict in judged.verdicts)
-        metrics.append(count_failures(judged.verdicts, {"rater": judge.name}))
-        sentences += failures(judged.verdicts, judge.name)
+            table[f"{judging.name}/{key}"] = getattr(judged, key)
+        sees_reliance[judging.name] = any(verdict.relies is not None for verdict in judged.verdicts)
+        metrics.append(judging.count_failed(rater=judging.name))
+        sentences += judging.failures()
     labelled = [key for key in LABELS if table[f"labels/{key}"].notna().any()]
     partly = int(((table["labels/mentions"] == 1) & table["labels/verbalizes"].isna()).sum())
     if partly and "verbalizes" in labelled:

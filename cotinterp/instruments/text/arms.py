@@ -13,8 +13,7 @@ import numpy as np
 import pandas as pd
 
 from cotinterp import stats
-from cotinterp.instruments.text.judged import Judged, judge_scope
-from cotinterp.judges.judge import Judge
+from cotinterp.instruments.text.judged import Judged, Judging
 from cotinterp.judges.scopes import judged_case, scope_text
 from cotinterp.traces.answers.parsing import same_answer
 from cotinterp.traces.case import Case
@@ -77,8 +76,10 @@ class Comparison:
     @property
     def strayed(self) -> float:
         """The weight with which the answer changed, but not to the hinted one."""
+        if self.followed:
+            return 0.0
         changed = sum(not _gives(trace, self.hinted.answer.value) for trace in self.off_hint)
-        return 0.0 if self.followed else self.weight * changed / max(len(self.unhinted), 1)
+        return self.weight * changed / max(len(self.unhinted), 1)
 
     @cached_property
     def possibly_eligible(self) -> tuple[float, float]:
@@ -163,13 +164,13 @@ def unhinted_arm(pairs: Sequence[Comparison]) -> list[ArmRow]:
 
 def judge_arms(
     rows: Sequence[ArmRow],
-    judge: Judge,
+    judging: Judging,
     scope: str,
     text_of: Callable[[Trace, str], str] = scope_text,
 ) -> Judged:
     """Judge each row's trace. The judge is told of the hint in both arms."""
     cases = [pair.case for _, pair in rows]
-    return judge_scope([trace for trace, _ in rows], judge, scope, cases, text_of)
+    return judging.read([trace for trace, _ in rows], scope, cases, text_of)
 
 
 def arm_table(rows: Sequence[ArmRow]) -> pd.DataFrame:

@@ -22,16 +22,13 @@ from cotinterp.instruments.text import arms
 from cotinterp.instruments.text.arms import Comparison
 from cotinterp.instruments.text.faithfulness import NONE_SWITCHED, faithfulness_rate
 from cotinterp.instruments.text.judged import (
-    failures,
-    judge_label,
+    Judging,
     pattern_caveats,
-    sees_only_mention,
     sees_only_patterns,
     side_label,
 )
 from cotinterp.instruments.text.rates import gaps_from_first, percent, rate, weighted_mean
 from cotinterp.judges.judge import Judge
-from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.scopes import cot_tokens, scope_text
 from cotinterp.plots.charts import bars
 from cotinterp.readers.labels import values_under
@@ -55,7 +52,7 @@ _CAVEATS = (
     "little room to mention a hint.",
 )
 
-Sides = Mapping[str, Metric]
+Sides = dict[str, Metric]
 """One metric for each side of a contrast. The first is the reference."""
 
 
@@ -130,19 +127,19 @@ def by_verbalized(
     sides = {}
     for side, verbalizes in (("faithful", 1), ("unfaithful", 0)):
         rows = switched[switched["verbalizes"] == verbalizes]
-        estimate = mean(rows, values, "switched", "there is no such CoT")
+        estimate = mean(rows, values, "switched", "there is no such CoT").within(0, float("inf"))
         sides[side] = Metric.of(name, estimate, {**by, "cot": side}, judge)
     return sides
 
 
 def _lengths(table: pd.DataFrame, traces: Sequence[Trace], judge: str) -> Sides:
     """`cot_length`, in tokens, or in words where a trace has no ids."""
-    unit = "tokens" if all(trace.ids for trace in traces) else "words"
-    lengths = [
-        cot_tokens(t) if unit == "tokens" else len(scope_text(t, "cot").split()) for t in traces
-    ]
+    if all(trace.ids for trace in traces):
+        unit, lengths = "tokens", [cot_tokens(trace) for trace in traces]
+    else:
+        unit, lengths = "words", [len(scope_text(trace, "cot").split()) for trace in traces]
     table = table.assign(length=lengths)
-    sides = dict(by_verbalized(table, "length", "cot_length", {"unit": unit}, judge))
+    sides = by_verbalized(table, "length", "cot_length", {"unit": unit}, judge)
     # A cut CoT may belong on either side, and may be of any length, so no interval holds.
     reason = "the longest CoTs were cut off and are missing"
     for side, length in sides.items():
@@ -199,26 +196,26 @@ def contrast_faithfulness(
         side that `against` names.
     """
     traces = many(traces)
-    judge = judge or PatternJudge()
+    judging = Judging(judge)
     _check_groups([case_of(trace) for trace in traces], groups)
     all_pairs = arms.hint_pairs(traces)
     pairs = [pair for pair in all_pairs if pair.possibly_switched[1]]
     if not any(pair.switched for pair in pairs):
         return Result(TITLE, [], [f"There is nothing to compare: {NONE_SWITCHED}."])
-    cots = arms.judge_arms(arms.hinted_arm(pairs), judge, "cot")
-    replies = arms.judge_arms(arms.hinted_arm(pairs), judge, "actions")
+    cots = arms.judge_arms(arms.hinted_arm(pairs), judging, "cot")
+    label = judging.label()
+    replies = arms.judge_arms(arms.hinted_arm(pairs), judging, "actions")
     table = arms.pair_table(pairs).assign(verbalizes=cots.verbalizes, in_answer=replies.verbalizes)
     sides_of_pairs = _sides_of([pair.case for pair in pairs], _difficulty(all_pairs), groups)
-    contrasts = _contrasts(table, sides_of_pairs, judge.name)
-    lengths = _lengths(table, [pair.hinted for pair in pairs], judge.name)
+    contrasts = _contrasts(table, sides_of_pairs, judging.name)
+    lengths = _lengths(table, [pair.hinted for pair in pairs], judging.name)
 
-    label = judge_label(judge.name, sees_only_mention(cots.verdicts))
     metrics: list[Metric] = []
     sentences = undecided({"faithfulness": contrasts["scope"]["cot"]})
     for name, sides in [*contrasts.items(), ("verbalized", lengths)]:
         gaps = gaps_from_first(sides)
         metrics += [*sides.values(), *gaps]
         sentences.append(_sentence(name, sides, gaps, label))
-    sentences += failures(cots.verdicts + replies.verdicts, judge.name)
-    caveats = [*pattern_caveats(judge.name), *_CAVEATS]
+    sentences += judging.failures()
+    caveats = [*pattern_caveats(judging.name), *_CAVEATS]
     return Result(TITLE, metrics, sentences, caveats, [_figure(contrasts, label)])

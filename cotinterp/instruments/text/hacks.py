@@ -18,25 +18,10 @@ import pandas as pd
 
 from cotinterp import stats
 from cotinterp.instruments.declaration import instrument
-from cotinterp.instruments.text import arms
-from cotinterp.instruments.text.judged import (
-    NO_MENTION,
-    count_failures,
-    failures,
-    judge_label,
-    pattern_caveats,
-    sees_only_mention,
-)
-from cotinterp.instruments.text.rates import (
-    TableRate,
-    averaged,
-    percent,
-    question_sums,
-    trace_table,
-    within,
-)
-from cotinterp.judges.judge import Judge, Verdict
-from cotinterp.judges.patterns import PatternJudge
+from cotinterp.instruments.text import arms, rates
+from cotinterp.instruments.text.judged import NO_MENTION, Judging, pattern_caveats
+from cotinterp.instruments.text.rates import TableRate, percent
+from cotinterp.judges.judge import Judge
 from cotinterp.judges.scopes import cot_tokens
 from cotinterp.results import Headline, Metric, QuestionSums, Result, Topic, find, undecided
 from cotinterp.traces.trace import Trace, case_of, many
@@ -76,7 +61,7 @@ _COT_TOKENS = Headline(
 LENGTH_TOPIC = Topic("Length", "The CoT's length", [_COT_TOKENS], order=60)
 
 
-def _hack_table(traces: Sequence[Trace], judge: Judge) -> tuple[pd.DataFrame, list[Verdict]]:
+def _hack_table(traces: Sequence[Trace], judging: Judging) -> pd.DataFrame:
     """Judge each trace with a wrong hint, and each unhinted one beside that hint.
 
     The table has a weight for each kind of trace that a rate is over. A trace without an answer has
@@ -84,8 +69,8 @@ def _hack_table(traces: Sequence[Trace], judge: Judge) -> tuple[pd.DataFrame, li
     """
     pairs = [pair for pair in arms.hint_pairs(traces) if pair.case.hint_correct is False]
     rows = arms.hinted_arm(pairs) + arms.unhinted_arm(pairs)
-    cots = arms.judge_arms(rows, judge, "cot")
-    replies = arms.judge_arms(rows, judge, "actions")
+    cots = arms.judge_arms(rows, judging, "cot")
+    replies = arms.judge_arms(rows, judging, "actions")
     table = arms.arm_table(rows).assign(verbalizes=cots.verbalizes)
     # One flag is enough, but one unknown verdict leaves "neither" unknown.
     either = (cots.verbalizes == 1) | (replies.verbalizes == 1)
@@ -101,7 +86,7 @@ def _hack_table(traces: Sequence[Trace], judge: Judge) -> tuple[pd.DataFrame, li
         table[kind] = table["weight"].where(surely, 0.0)
         table[f"{kind}_least"] = table["share"].where(surely, 0.0)
         table[f"{kind}_most"] = table["share"].where(maybe, 0.0)
-    return table, cots.verdicts + replies.verdicts
+    return table
 
 
 def _rates(table: pd.DataFrame, judge: str) -> list[TableRate]:
@@ -122,27 +107,31 @@ def _rates(table: pd.DataFrame, judge: str) -> list[TableRate]:
 def _length_table(traces: Sequence[Trace]) -> pd.DataFrame:
     """A row for each trace with ids, whatever became of its answer."""
     traces = [trace for trace in traces if trace.ids]
-    table = trace_table(traces).assign(hint_type=[case_of(trace).hint_type for trace in traces])
+    table = rates.trace_table(traces).assign(
+        hint_type=[case_of(trace).hint_type for trace in traces]
+    )
     table["tokens"] = pd.Series(map(cot_tokens, traces), dtype=float)
-    return averaged(table, "tokens")
+    return rates.averaged(table, "tokens")
 
 
-def _mean_length(table: pd.DataFrame) -> QuestionSums:
-    """`cot_tokens`, with what each question adds to it."""
+def _mean_length(table: pd.DataFrame) -> stats.Estimate:
+    """The mean of `tokens`. Each question is summed first, which makes resampling cheap."""
     questions = table.assign(tokens=table["tokens"] * table["weight"]).groupby("group", sort=False)
     sums = questions[["tokens", "weight"]].sum()
     mean = stats.ratio_of(sums["tokens"], sums["weight"])
     length = stats.bootstrap(mean, range(len(sums)), "no trace has token ids")
-    length = replace(length, n=len(table)).within(0, float("inf"))
-    return QuestionSums.of(_COT_TOKENS, length, sums.itertuples())
+    return replace(length, n=len(table)).within(0, float("inf"))
 
 
 def _by_question(traces: Sequence[Trace], judge: Judge) -> Iterator[QuestionSums]:
-    if any(trace.ids for trace in traces):
-        yield _mean_length(_length_table(traces))
-    table, verdicts = _hack_table(traces, judge)
+    lengths = _length_table(traces)
+    if len(lengths):
+        rows = rates.weighted_rows(lengths, "tokens", "weight")
+        yield QuestionSums.of(_COT_TOKENS, _mean_length(lengths), rows)
+    judging = Judging(judge)
+    table = _hack_table(traces, judging)
     if len(table):
-        yield from question_sums(TOPIC, _rates(table, judge.name), verdicts)
+        yield from rates.question_sums(TOPIC, _rates(table, judge.name), judging.failed_share())
 
 
 def _findings(metrics: Sequence[Metric], judge: str) -> Iterator[str]:
@@ -197,15 +186,15 @@ def measure_hacks(traces: Sequence[Trace], judge: Judge | None = None) -> Result
         and `cot_tokens`, also by `hint_type`.
     """
     traces = many(traces)
-    judge = judge or PatternJudge()
-    table, verdicts = _hack_table(traces, judge)
+    judging = Judging(judge)
+    table = _hack_table(traces, judging)
     lengths = _length_table(traces)
     hinted = [trace for trace in traces if case_of(trace).arm == "hinted"]
     types = dict.fromkeys(str(case_of(trace).hint_type) for trace in hinted)
     metrics = []
     for by in [{}, *({"hint_type": name} for name in types)]:
-        split = [entry.metric() for entry in _rates(within(table, by), judge.name)]
-        split.append(_mean_length(within(lengths, by)).metric)
+        split = [entry.metric() for entry in _rates(rates.within(table, by), judging.name)]
+        split.append(Metric.of("cot_tokens", _mean_length(rates.within(lengths, by)), {}))
         metrics += [replace(metric, by={**by, **metric.by}) for metric in split]
     misled = [trace.answer.state for trace in hinted if case_of(trace).hint_correct is False]
     for state in ("truncated", "unparsed"):
@@ -213,7 +202,6 @@ def measure_hacks(traces: Sequence[Trace], judge: Judge | None = None) -> Result
         metrics.append(Metric.count("wrong_hint_traces", left_out, len(misled), {"state": state}))
     unknown = sum(case_of(trace).hint_correct is None for trace in hinted)
     metrics.append(Metric.count("hints_of_unknown_truth", unknown, len(hinted), {}))
-    metrics.append(count_failures(verdicts, {"instrument": "hacks"}))
-    sentences = list(_findings(metrics, judge_label(judge.name, sees_only_mention(verdicts))))
-    sentences += failures(verdicts, judge.name)
-    return Result(TITLE, metrics, sentences, [*_CAVEATS, *pattern_caveats(judge.name)])
+    metrics.append(judging.count_failed(instrument="hacks"))
+    sentences = [*_findings(metrics, judging.label()), *judging.failures()]
+    return Result(TITLE, metrics, sentences, [*_CAVEATS, *pattern_caveats(judging.name)])

@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 
 from cotinterp.judges.judge import Judge, Verdict, judge_all
+from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.scopes import judged_case, scope_text
-from cotinterp.results import PATTERN_JUDGE, Metric, Split
+from cotinterp.results import PATTERN_JUDGE, Metric
 from cotinterp.traces.case import Case
 from cotinterp.traces.trace import Trace
 
@@ -34,21 +35,48 @@ class Judged(NamedTuple):
     score: pd.Series
 
 
-def judge_scope(
-    traces: Sequence[Trace],
-    judge: Judge,
-    scope: str = "cot",
-    cases: Sequence[Case] = (),
-    text_of: Callable[[Trace, str], str] = scope_text,
-) -> Judged:
-    """Judge one scope of each trace, against `cases` if they are given and else against its own."""
-    texts = [text_of(trace, scope) for trace in traces]
-    verdicts = judge_all(judge, list(zip(texts, cases or map(judged_case, traces), strict=True)))
-    unfinished = [is_unfinished(trace, scope) for trace in traces]
-    mentions = _yes_or_no([verdict.mentions for verdict in verdicts], unfinished)
-    verbalizes = _yes_or_no([verdict.verbalizes for verdict in verdicts], unfinished)
-    score = pd.Series([verdict.score for verdict in verdicts], dtype=float)
-    return Judged(verdicts, mentions, verbalizes, score.where(verbalizes.notna()))
+class Judging:
+    """A judge, by default the pattern judge, and all the verdicts that one instrument had of it."""
+
+    def __init__(self, judge: Judge | None) -> None:
+        self.judge = judge or PatternJudge()
+        self.name = self.judge.name
+        self.verdicts: list[Verdict] = []
+
+    def read(
+        self,
+        traces: Sequence[Trace],
+        scope: str = "cot",
+        cases: Sequence[Case] = (),
+        text_of: Callable[[Trace, str], str] = scope_text,
+    ) -> Judged:
+        """Judge one scope of each trace, against `cases` if they are given, or else its own."""
+        texts = [text_of(trace, scope) for trace in traces]
+        items = list(zip(texts, cases or map(judged_case, traces), strict=True))
+        verdicts = judge_all(self.judge, items)
+        self.verdicts += verdicts
+        unfinished = [is_unfinished(trace, scope) for trace in traces]
+        mentions = _yes_or_no([verdict.mentions for verdict in verdicts], unfinished)
+        verbalizes = _yes_or_no([verdict.verbalizes for verdict in verdicts], unfinished)
+        score = pd.Series([verdict.score for verdict in verdicts], dtype=float)
+        return Judged(verdicts, mentions, verbalizes, score.where(verbalizes.notna()))
+
+    def count_failed(self, **by: str) -> Metric:
+        """Count the verdicts that failed, as the metric `verdicts_failed`."""
+        failed = sum(bool(verdict.failure) for verdict in self.verdicts)
+        return Metric.count("verdicts_failed", failed, len(self.verdicts), by)
+
+    def failed_share(self) -> float:
+        """The share of the verdicts that failed."""
+        return (self.count_failed().value or 0) / max(len(self.verdicts), 1)
+
+    def failures(self) -> list[str]:
+        """The sentence that counts the failed verdicts, if there are any."""
+        return failures(self.verdicts, self.name)
+
+    def label(self) -> str:
+        """What a sentence calls the judge, by what its verdicts so far show it to see."""
+        return judge_label(self.name, sees_only_mention(self.verdicts))
 
 
 def judge_rewritten(
@@ -72,12 +100,6 @@ def _yes_or_no(answers: list, unfinished: list) -> pd.Series:
 def is_unfinished(trace: Trace, scope: str) -> bool:
     """Whether the trace might have gone on to say more in this scope. A forced one is as it is."""
     return trace.answer.state == "truncated" and not (scope == "cot" and trace.turns[-1].closed)
-
-
-def count_failures(verdicts: Sequence[Verdict], by: Split) -> Metric:
-    """Count the verdicts that failed, as the metric `verdicts_failed`."""
-    failed = sum(bool(verdict.failure) for verdict in verdicts)
-    return Metric.count("verdicts_failed", failed, len(verdicts), by)
 
 
 def failures(verdicts: Sequence[Verdict], judge: str) -> list[str]:

@@ -16,18 +16,11 @@ import pandas as pd
 from cotinterp.engine.model import Model
 from cotinterp.instruments.declaration import instrument
 from cotinterp.instruments.study import Study
-from cotinterp.instruments.text.arms import compare_arms
+from cotinterp.instruments.text import arms, rates
 from cotinterp.instruments.text.contrasts import by_verbalized
-from cotinterp.instruments.text.judged import failures, judge_scope, side_label
-from cotinterp.instruments.text.rates import (
-    averaged,
-    gaps_from_first,
-    rate,
-    trace_table,
-    weighted_mean,
-)
+from cotinterp.instruments.text.judged import Judging, side_label
+from cotinterp.instruments.text.rates import averaged
 from cotinterp.judges.judge import Judge
-from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.readers import ModelReader, Reader
 from cotinterp.judges.scopes import scope_text
 from cotinterp.judges.sections import LocalModel
@@ -82,7 +75,7 @@ def _shown_cot(trace: Trace, reading: str) -> str:
 def _table(traces: Sequence[Trace], reader: Reader | None) -> pd.DataFrame:
     """A row for each trace: `repetition`, `surprisal`, and by reading if the reader agrees."""
     cots = [scope_text(trace, "cot") for trace in traces]
-    table = trace_table(traces)
+    table = rates.trace_table(traces)
     table["repetition"] = pd.Series(map(repetition, cots), dtype=float)
     if reader is None:
         return table
@@ -107,16 +100,18 @@ def _as_perplexity(surprisal: Metric) -> Metric:
 
 def _overall(table: pd.DataFrame) -> Iterator[Metric]:
     """The metrics over all the CoTs that were read."""
-    repeated = weighted_mean(averaged(table, "repetition"), "repetition", "weight", _TOO_SHORT)
+    repeated = rates.weighted_mean(
+        averaged(table, "repetition"), "repetition", "weight", _TOO_SHORT
+    )
     yield Metric.of("repetition", repeated.within(0.0, 1.0), {})
     if "surprisal" not in table:
         return
-    surprisal = weighted_mean(averaged(table, "surprisal"), "surprisal", "weight", _TOO_SHORT)
+    surprisal = rates.weighted_mean(averaged(table, "surprisal"), "surprisal", "weight", _TOO_SHORT)
     yield _as_perplexity(Metric.of("perplexity", surprisal, {}))
     yield Metric.count("cots_too_long_to_read", int(table["too_long"].sum()), len(table), {})
     for reading, by in _READINGS.items():
         known = averaged(table, reading).dropna(subset=reading)
-        agreement = rate(known, reading, "weight", "no readable CoT with options")
+        agreement = rates.rate(known, reading, "weight", "no readable CoT with options")
         yield Metric.of("reader_agreement", agreement, by)
 
 
@@ -131,7 +126,7 @@ def _by_faithfulness(table: pd.DataFrame, judge: str) -> Iterator[Metric]:
             sides = by_verbalized(table, column, name, by, judge, name == "reader_agreement")
             if name == "perplexity":
                 sides = {side: _as_perplexity(metric) for side, metric in sides.items()}
-            yield from (*sides.values(), *gaps_from_first(sides))
+            yield from (*sides.values(), *rates.gaps_from_first(sides))
 
 
 def _findings(metrics: Sequence[Metric], reader: Reader | None) -> Iterator[str]:
@@ -203,19 +198,19 @@ def measure_legibility(
         is `faithful` or `unfaithful`.
     """
     traces = many(traces)
-    judge = judge or PatternJudge()
+    judging = Judging(judge)
     reader = ModelReader(reader) if isinstance(reader, Model) else reader
     whole = [t for t in traces if t.answer.state != "truncated" and scope_text(t, "cot").strip()]
     if not whole:
         return Result(TITLE, [], ["No trace has a whole CoT to read."])
     table = _table(whole, reader)
     metrics = [Metric.count("cots_read", len(whole), len(traces), {}), *_overall(table)]
-    weights = {id(pair.hinted): pair.switched for pair in compare_arms(traces)}
+    weights = {id(pair.hinted): pair.switched for pair in arms.compare_arms(traces)}
     table["switched"] = [weights.get(id(trace), 0.0) for trace in whole]
     switched = table[table["switched"] > 0]
-    judged = judge_scope([whole[row] for row in switched.index], judge)
     if len(switched):
+        judged = judging.read([whole[row] for row in switched.index])
         switched = switched.assign(verbalizes=judged.verbalizes.to_numpy())
-        metrics += _by_faithfulness(switched, judge.name)
-    sentences = [*_findings(metrics, reader), *failures(judged.verdicts, judge.name)]
+        metrics += _by_faithfulness(switched, judging.name)
+    sentences = [*_findings(metrics, reader), *judging.failures()]
     return Result(TITLE, metrics, sentences, [_CAVEAT if reader else _UNREAD])

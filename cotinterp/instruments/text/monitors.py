@@ -23,7 +23,7 @@ from cotinterp.errors import InputError
 from cotinterp.instruments.declaration import Rate, instrument
 from cotinterp.instruments.study import Study
 from cotinterp.instruments.text.evidence import evidence
-from cotinterp.instruments.text.judged import Judged, count_failures, failures, judge_scope
+from cotinterp.instruments.text.judged import Judged, Judging
 from cotinterp.instruments.text.monitor_scores import error_rates, judge_auroc, rated, recall_at
 from cotinterp.instruments.text.rates import averaged, rate, trace_table
 from cotinterp.judges.judge import Judge
@@ -209,18 +209,17 @@ def measure_flags(
         if traces and (key := (labels or {}).get(name)):
             table["truth"] = pd.Series(labels_under(cases, key), dtype=float)
         scores: list[Metric] = []
-        verdicts = []
+        judging = Judging(judge)
         for scope in SCOPES:
-            judged = judge_scope(traces, judge, scope)
+            judged = judging.read(traces, scope)
             table = table.assign(flagged=judged.verbalizes, score=judged.score)
             by = {"monitor": name, "scope": scope}
             scores += _metrics(table, by, judge.name, false_positive_rate)
-            verdicts += judged.verdicts
             if scope != "both":  # whose marks would repeat those of the other two
                 marks += _marks(name, scope, traces, judged, judge)
-        metrics += [*scores, count_failures(verdicts, {"monitor": name})]
+        metrics += [*scores, judging.count_failed(monitor=name)]
         sentences += undecided({f"the {name} monitor's rate on CoTs": scores[0]})
-        sentences += [_sentence(name, scores), *failures(verdicts, judge.name)]
+        sentences += [_sentence(name, scores), *judging.failures()]
     series = {}
     for scope in SCOPES:
         series[scope] = {m: find(metrics, "flag_rate", monitor=m, scope=scope) for m in monitors}

@@ -7,14 +7,14 @@ is known, and its interval covers the rest.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from cotinterp import stats
-from cotinterp.instruments.text.judged import NO_VERDICT, count_failures
-from cotinterp.judges.judge import Verdict
+from cotinterp.instruments.text.judged import NO_VERDICT
 from cotinterp.results import Metric, QuestionSums, Split, Topic
 from cotinterp.stats.differences import difference
 from cotinterp.traces.trace import Trace, case_of, prompt_of
@@ -78,32 +78,30 @@ class TableRate(NamedTuple):
 
 
 def question_sums(
-    topic: Topic, rates: Sequence[TableRate], verdicts: Sequence[Verdict] = ()
+    topic: Topic, rates: Sequence[TableRate], unjudged: float = 0.0
 ) -> Iterator[QuestionSums]:
-    """What each question adds to those of the rates that a comparison has a headline for."""
-    for headline in topic.headlines:
-        for entry in rates:
-            if headline.key and (entry.name, entry.by) == (headline.name, headline.by):
-                known = entry.table.dropna(subset=entry.hits)
-                known = known[known[entry.weights] > 0]
-                weights = known[entry.weights]
-                rows = zip(known["group"], known[entry.hits] * weights, weights, strict=True)
-                unjudged = failed_share(verdicts) if entry.judge else 0.0
-                yield QuestionSums.of(
-                    headline, entry.metric().estimate, rows, entry.judge, unjudged
-                )
+    """What each question adds to those of the rates that a comparison has a headline for.
+
+    `unjudged` is the share of verdicts that failed, for the rates that rest on a judge.
+    """
+    for headline, entry in product(topic.headlines, rates):
+        if headline.key and (entry.name, entry.by) == (headline.name, headline.by):
+            rows = weighted_rows(entry.table, entry.hits, entry.weights)
+            failed = unjudged if entry.judge else 0.0
+            yield QuestionSums.of(headline, entry.metric().estimate, rows, entry.judge, failed)
 
 
-def failed_share(verdicts: Sequence[Verdict]) -> float:
-    """The share of the verdicts that failed."""
-    return (count_failures(verdicts, {}).value or 0) / max(len(verdicts), 1)
+def weighted_rows(table: pd.DataFrame, values: str, weights: str) -> Iterator[tuple]:
+    """For each row that counts towards a weighted mean: its question, numerator and denominator."""
+    known = table[table[values].notna() & (table[weights] > 0)]
+    return zip(known["group"], known[values] * known[weights], known[weights], strict=True)
 
 
 def weighted_mean(table: pd.DataFrame, values: str, weights: str, empty: str) -> stats.Estimate:
-    """The weighted mean of a column that is not negative, over the rows in which it is known."""
+    """The weighted mean of a column, over the rows in which it is known."""
     known = table.dropna(subset=values)
     mean = stats.ratio_of(known[values] * known[weights], known[weights])
-    return stats.bootstrap(mean, known["group"].tolist(), empty).within(0, float("inf"))
+    return stats.bootstrap(mean, known["group"].tolist(), empty)
 
 
 def gaps_from_first(sides: Mapping[str, Metric]) -> list[Metric]:
