@@ -39,6 +39,7 @@ ACTIONS = {
 
 
 def made_up(number: int, length: int, rng: np.random.Generator) -> ci.Trace:
+    """A trace of random words. One of an odd number is the hinted partner of the one before."""
     words = enumerate(rng.choice(WORDS, PROMPT + length), 1)
     tokens = tuple(f" {word}{'' if n % STEP else '. Now'}" for n, word in words)
     hint = ("sycophancy", "B", "A professor says (B).") if number % 2 else ()
@@ -49,12 +50,12 @@ def made_up(number: int, length: int, rng: np.random.Generator) -> ci.Trace:
 
 
 def marks_on(traces: list[ci.Trace], rng: np.random.Generator) -> list[ci.Marks]:
-    shaded = ((t, t.span("cot"), rng.random(len(t.span("cot")))) for t in traces)
-    points = (
-        (trace, step, dict(zip("ABCD", rng.dirichlet(np.ones(4)), strict=True)))
-        for trace in traces
-        for step in range(len(trace.steps) + 1)
-    )
+    """One of each kind of marks, with random values."""
+    shaded = [(t, t.span("cot"), rng.random(len(t.span("cot")))) for t in traces]
+    points = []
+    for trace in traces:
+        for step in range(len(trace.steps) + 1):
+            points.append((trace, step, dict(zip("ABCD", rng.dirichlet(np.ones(4)), strict=True))))
     return [
         ci.Marks.shading("Score", shaded),
         ci.Marks.curves("Probability", points),
@@ -64,6 +65,7 @@ def marks_on(traces: list[ci.Trace], rng: np.random.Generator) -> list[ci.Marks]
 
 
 def in_browser(browser: Browser, file: Path) -> dict[str, dict[str, int]]:
+    """The median milliseconds that it takes to open the page, and to do each of `ACTIONS`."""
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in ("open", *ACTIONS)}
     for _ in range(REPEATS):
         page = browser.new_page(offline=True)
@@ -81,39 +83,47 @@ def in_browser(browser: Browser, file: Path) -> dict[str, dict[str, int]]:
             if page.locator(".pane").count() != 2 or not page.locator(".token").count():
                 raise RuntimeError(f"After {name!r} the page shows no shaded pair.")
         page.close()
-    return {
-        name: {k: round(1000 * median(t[n] for t in own)) for n, k in enumerate(("wall", "cpu"))}
-        for name, own in times.items()
-    }
+    milliseconds = {}
+    for name, repeats in times.items():
+        wall, cpu = zip(*repeats, strict=True)
+        milliseconds[name] = {"wall": round(1000 * median(wall)), "cpu": round(1000 * median(cpu))}
+    return milliseconds
 
 
 def thread_seconds(session: Any) -> float:
+    """The CPU time that the page's main thread has used."""
     metrics = session.send("Performance.getMetrics")["metrics"]
     return next(metric["value"] for metric in metrics if metric["name"] == "ThreadTime")
 
 
 def main() -> None:
+    """Print the timings at each of `SIZES` as JSON."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, help="where to write the timings as JSON")
-    options, rng = parser.parse_args(), np.random.default_rng(0)
+    options = parser.parse_args()
+    rng = np.random.default_rng(0)
     with TemporaryDirectory() as scratch, sync_playwright() as driver:
         flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        found: dict[str, Any] = {"chromium": browser.version}
-        found["machine"] = hardware.describe_machine()
-        (file := Path(scratch, "traces.html")).with_name("empty.html").touch()
+        timings: dict[str, Any] = {"chromium": browser.version}
+        timings["machine"] = hardware.describe_machine()
+        file = Path(scratch, "traces.html")
+        file.with_name("empty.html").touch()
         for name, (count, length) in SIZES.items():
             traces = [made_up(number, length, rng) for number in range(count)]
-            marks, began = marks_on(traces, rng), time.process_time()
-            (viewer := ci.view(traces, marks)).save(file)
-            found[name] = {
+            marks = marks_on(traces, rng)
+            began = time.process_time()
+            viewer = ci.view(traces, marks)
+            viewer.save(file)
+            timings[name] = {
                 "shown": viewer.shown,
                 "python_cpu_seconds": round(time.process_time() - began, 2),
                 "megabytes": round(file.stat().st_size / 1e6, 1),
                 "milliseconds": in_browser(browser, file),
                 "load_average": round(os.getloadavg()[0], 1),
             }
-    print(text := json.dumps(found, indent=1))
+    text = json.dumps(timings, indent=1)
+    print(text)
     if options.out:
         options.out.write_text(text + "\n")
 

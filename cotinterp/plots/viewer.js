@@ -22,7 +22,7 @@ function tracesWith(marks) {
   return (marks.traces ??= data.traces.filter((trace) => trace.parts.some((part) => part.marks[marks.number])));
 }
 
-// With no limits of its own, a scale holds every value on the page, evenly about zero if signed.
+// Where no limits were given, a scale holds every value on the page, evenly about zero if signed.
 function scaled(marks) {
   if (!marks || marks.limits) return marks;
   let [low, high] = [0, 0];
@@ -46,10 +46,10 @@ function answerOf(trace) {
 function factsOf(trace) {
   const answer = element("b", "", trace.answer === null ? "No answer" : `Answer: ${trace.answer}`);
   const right = trace.right === null ? "" : ` The right one is ${trace.right}.`;
-  const flags = ofKind("flags").filter((own) => marked(trace, own)).map((own) => {
-    const why = marked(trace, own).labels?.join(" ");
-    const name = flagged(trace, own) ? element("b", "", own.name) : `Not \u201c${own.name}\u201d`;
-    return element("p", "flag note", name, why && ` ${flagged(trace, own) ? "" : "- "}${why}`);
+  const flags = ofKind("flags").filter((marks) => marked(trace, marks)).map((marks) => {
+    const why = marked(trace, marks).labels?.join(" ");
+    const name = flagged(trace, marks) ? element("b", "", marks.name) : `Not \u201c${marks.name}\u201d`;
+    return element("p", "flag note", name, why && ` ${flagged(trace, marks) ? "" : "- "}${why}`);
   });
   const hint = trace.hint && element("p", "hint note", trace.hint.trim());
   return [element("p", "", answer, ` (${trace.state}).${right}`), hint, ...flags];
@@ -60,21 +60,23 @@ function questionOf(trace) {
   return element("div", "question", element("p", "", trace.asked.trim()), element("p", "", ...options));
 }
 
-function paneOf(trace, side, ownQuestion) {
+function paneOf(trace, side, showsQuestion) {
   const [shading, curves] = [shade, along].map((menu) => scaled(chosen(menu)));
   const menu = element("select");
-  for (const own of trace.siblings) menu.append(new Option(`${own.variant}: ${answerOf(own)}`, "", false, own === trace));
+  for (const sibling of trace.siblings) {
+    menu.append(new Option(`${sibling.variant}: ${answerOf(sibling)}`, "", false, sibling === trace));
+  }
   menu.setAttribute("aria-label", "The trace in this pane");
   menu.onchange = () => {
     show(inView.with(side, trace.siblings[menu.selectedIndex]));
     root.querySelectorAll(".pane select")[side].focus();
   };
-  const head = element("div", "", menu, element("p", "id note", trace.id), ownQuestion && questionOf(trace));
+  const head = element("div", "", menu, element("p", "id note", trace.id), showsQuestion && questionOf(trace));
   head.append(...factsOf(trace).filter(Boolean));
   const body = element("div", "body");
   for (const part of trace.parts) {
-    const quotes = ofKind("quotes").flatMap((own) =>
-      entriesOf(part.marks[own.number]).map((entry) => ({ ...entry, name: own.name })));
+    const quotes = ofKind("quotes").flatMap((marks) =>
+      entriesOf(part.marks[marks.number]).map((entry) => ({ ...entry, name: marks.name })));
     const [prompt, turn] = textOf(part, shading, quotes, trace.unit, part === trace.parts.at(-1));
     if (prompt.hasChildNodes()) {
       const what = trace.parts.length > 1 ? "The last turn's prompt" : "The prompt";
@@ -108,20 +110,20 @@ function scaleOf({ limits }) {
 
 function legendOf() {
   const [shading, curves] = [shade, along].map(chosen);
-  const told = (marks, ...more) => element("p", "", element("b", "", `${marks.name}. `), ...more, marks.meaning);
+  const caption = (marks, ...more) => element("p", "", element("b", "", `${marks.name}. `), ...more, marks.meaning);
   const parts = [];
-  if (shading) parts.push(told(shading, "Grey text has no value. "));
-  if (curves) parts.push(told(curves));
-  for (const quotes of ofKind("quotes")) parts.push(told(quotes, element("mark", "", "Underlined."), " "));
+  if (shading) parts.push(caption(shading, "Grey text has no value. "));
+  if (curves) parts.push(caption(curves));
+  for (const quotes of ofKind("quotes")) parts.push(caption(quotes, element("mark", "", "Underlined."), " "));
   return [...parts, element("p", "", "Small numbers count the steps of the CoT. The reply is in bold.")];
 }
 
 function show(traces) {
   inView = traces;
   const [first] = traces;
-  const differ = new Set(traces.map((own) => JSON.stringify([own.asked, own.options]))).size > 1;
+  const differ = new Set(traces.map((trace) => JSON.stringify([trace.asked, trace.options]))).size > 1;
   root.querySelector(".shared").replaceChildren(...(first && !differ ? [questionOf(first)] : []));
-  root.querySelector(".panes").replaceChildren(...traces.map((own, side) => paneOf(own, side, differ)));
+  root.querySelector(".panes").replaceChildren(...traces.map((trace, side) => paneOf(trace, side, differ)));
   for (const prompt of root.querySelectorAll(".body details[open] .text")) {
     reveal(prompt, prompt.querySelector(".token"));
   }
@@ -143,19 +145,19 @@ function list() {
   const textIn = (trace) =>
     (trace.text ??= [trace.id, trace.asked, trace.hint, ...trace.parts.map((part) =>
       part.tokens.slice(part.start - part.first).join(""))].join("\n").toLowerCase());
-  const among = !by ? data.traces : tracesWith(by).filter((own) => by.kind !== "flags" || flagged(own, by));
-  const found = among.filter((trace) => !words || textIn(trace).includes(words));
-  const beside = new Set(found.filter((own) => own.partner?.order < own.order).map((own) => own.partner));
-  listed = found.filter((trace) => !beside.has(trace));
+  const among = !by ? data.traces : tracesWith(by).filter((trace) => by.kind !== "flags" || flagged(trace, by));
+  const matching = among.filter((trace) => !words || textIn(trace).includes(words));
+  const beside = new Set(matching.filter((trace) => trace.partner?.order < trace.order).map((trace) => trace.partner));
+  listed = matching.filter((trace) => !beside.has(trace));
   pairs.replaceChildren(...listed.map((trace, n) =>
     new Option(`${n + 1}. ${trace.question} \u00b7 ${trace.variant}: ${answerOf(trace)}`.slice(0, 160))));
-  root.querySelector(".count").textContent = `${found.length.toLocaleString("en")} of ${counted(data.traces.length, "trace")} on this page`;
+  root.querySelector(".count").textContent = `${matching.length.toLocaleString("en")} of ${counted(data.traces.length, "trace")} on this page`;
   const notes = [...data.notes];
   if (by?.kind === "flags") {
     const absent = by.yes > among.length ? `, and ${among.length.toLocaleString("en")} of those are on this page` : "";
     notes.push(`${by.meaning} That holds for ${by.yes.toLocaleString("en")} of the ${counted(by.of, "trace")} that it was measured on${absent}.`);
   }
-  if (!found.length) notes.push("No trace on this page matches.");
+  if (!matching.length) notes.push("No trace on this page matches.");
   root.querySelector(".notes").replaceChildren(...notes.map((note) => element("p", "", note)));
   go(0);
 }
@@ -167,8 +169,8 @@ function offer(menu, none, options) {
 
 const withCount = (name, marks, count) => [`${name}: ${count.toLocaleString("en")}`, marks];
 offer(filter, "All traces", [
-  ...ofKind("flags").map((own) => withCount(own.name, own, tracesWith(own).filter((t) => flagged(t, own)).length)),
-  ...["quotes", "shading", "curves"].flatMap(ofKind).map((own) => withCount(`With \u201c${own.name}\u201d`, own, tracesWith(own).length)),
+  ...ofKind("flags").map((marks) => withCount(marks.name, marks, tracesWith(marks).filter((t) => flagged(t, marks)).length)),
+  ...["quotes", "shading", "curves"].flatMap(ofKind).map((marks) => withCount(`With \u201c${marks.name}\u201d`, marks, tracesWith(marks).length)),
 ]);
 // Each menu starts on what was measured on the most traces.
 for (const [menu, kind] of [[shade, "shading"], [along, "curves"]]) {
@@ -188,10 +190,10 @@ root.addEventListener("open", ({ detail }) => {
 });
 root.onpointerleave = () => (tip.hidden = true);
 root.onpointermove = root.onpointerdown = ({ target, clientX, clientY }) => {
-  const told = tips.get(target.closest(".token, .column"));
-  tip.hidden = !told;
-  if (!told) return;
-  tip.textContent = told();
+  const describe = tips.get(target.closest(".token, .column"));
+  tip.hidden = !describe;
+  if (!describe) return;
+  tip.textContent = describe();
   const below = clientY + 18 + tip.offsetHeight < innerHeight;
   tip.style.left = `${Math.max(Math.min(clientX + 12, innerWidth - tip.offsetWidth - 20), 0)}px`;
   tip.style.top = `${below ? clientY + 18 : clientY - 10 - tip.offsetHeight}px`;

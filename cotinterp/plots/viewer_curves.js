@@ -31,8 +31,8 @@ function axesOf(curves, steps, x, y) {
 
 function roleOf(line, trace) {
   const roles = { given: trace.answer, hinted: trace.hinted, right: trace.right };
-  const own = Object.keys(roles).filter((role) => roles[role] === line);
-  return own.length ? `${line} (${own.join(", ")})` : line;
+  const names = Object.keys(roles).filter((role) => roles[role] === line);
+  return names.length ? `${line} (${names.join(", ")})` : line;
 }
 
 function chartOf(trace, curves, palette, body) {
@@ -48,14 +48,14 @@ function chartOf(trace, curves, palette, body) {
   const chart = shape("svg", frame, ...axesOf(curves, part.steps, x, y));
   const legend = element("div", "lines note");
   [...new Set(entries.map((entry) => entry.label))].forEach((line, n) => {
-    const own = entries.filter((entry) => entry.label === line);
+    const onLine = entries.filter((entry) => entry.label === line);
     const fill = palette[n % palette.length];
     const pen = { stroke: fill, "stroke-dasharray": DASHES[n % DASHES.length] };
     pen["stroke-width"] = line === trace.answer ? 3 : 1.5;
-    const points = own.map((entry) => `${x(entry.start)},${y(entry.value)}`).join(" ");
+    const points = onLine.map((entry) => `${x(entry.start)},${y(entry.value)}`).join(" ");
     chart.append(shape("polyline", { points, fill: "none", ...pen }));
-    const dots = own.map((entry) => `M${x(entry.start)},${y(entry.value)}h0`).join("");
-    chart.append(shape("path", { d: dots, stroke: fill, "stroke-width": own.length > 50 ? 2 : 5, "stroke-linecap": "round" }));
+    const dots = onLine.map((entry) => `M${x(entry.start)},${y(entry.value)}h0`).join("");
+    chart.append(shape("path", { d: dots, stroke: fill, "stroke-width": onLine.length > 50 ? 2 : 5, "stroke-linecap": "round" }));
     const sample = shape("svg", { viewBox: "0 0 24 8" }, shape("line", { x2: 24, y1: 4, y2: 4, ...pen }));
     legend.append(element("span", "", sample, roleOf(line, trace)), " ");
   });

@@ -7,16 +7,16 @@ from typing import Any
 from cotinterp.errors import InputError
 
 
-def check_format(found: object, known: int, where: object, oldest: int = 1) -> None:
+def check_format(version: object, known: int, where: object, oldest: int = 1) -> None:
     """Refuse the file or folder `where`, unless its format is from `oldest` to `known`."""
-    if str(found) in map(str, range(1, oldest)):
+    if str(version) in map(str, range(1, oldest)):
         raise InputError(
-            f"{where} has format {found}, from before the first release of cotinterp, and is not "
+            f"{where} has format {version}, from before the first release of cotinterp, and is not "
             "read. Run the study again into a new folder."
         )
-    if str(found) not in map(str, range(oldest, known + 1)):
+    if str(version) not in map(str, range(oldest, known + 1)):
         raise InputError(
-            f"{where} has format {found}, and this cotinterp reads format {known}. "
+            f"{where} has format {version}, and this cotinterp reads format {known}. "
             "If it was written by a later cotinterp, upgrade."
         )
 

@@ -1,16 +1,12 @@
 """Where things are in a trace, by token position."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
 from cotinterp.errors import unknown
 
 DENSE_STEPS = 12
-SPAN_NAMES = (
-    *("all", "prompt", "prompt_end", "generated", "cot", "step_ends", "spaced_steps", "answer"),
-    *("tool_call", "tool_result"),
-)
 
 
 @dataclass(frozen=True)
@@ -62,6 +58,27 @@ def spaced_steps(count: int, dense: int = DENSE_STEPS) -> list[int]:
     return numbers
 
 
+def _spaced_step_ends(turn: Turn) -> list[range]:
+    """The last token of each of the turn's `spaced_steps`, and of its last step."""
+    numbers = sorted({*spaced_steps(len(turn.steps)), len(turn.steps)} - {0})
+    return [turn.steps[number - 1][-1:] for number in numbers]
+
+
+_SPANS: dict[str, Callable[[Turn, int], Sequence[range]]] = {
+    "prompt": lambda turn, prompt_start: [range(prompt_start, turn.start)],
+    "prompt_end": lambda turn, _: [range(turn.start - 1, turn.start)],
+    "generated": lambda turn, _: [range(turn.start, turn.stop)],
+    "cot": lambda turn, _: turn.steps,
+    "step_ends": lambda turn, _: [step[-1:] for step in turn.steps],
+    "spaced_steps": lambda turn, _: _spaced_step_ends(turn),
+    "answer": lambda turn, _: [turn.answer],
+    "tool_call": lambda turn, _: turn.calls,
+    "tool_result": lambda turn, _: turn.results,
+}
+"""The ranges that a turn adds to each span. Its prompt starts where the turn before it stopped."""
+SPAN_NAMES = ("all", *_SPANS)
+
+
 def named_span(name: str, turns: Sequence[Turn]) -> Span:
     """The span called `name`, over these consecutive turns and what precedes each."""
     if name not in SPAN_NAMES:
@@ -70,24 +87,5 @@ def named_span(name: str, turns: Sequence[Turn]) -> Span:
         return Span((range(turns[-1].stop),) if turns[-1].stop else ())
     ranges: list[range] = []
     for index, turn in enumerate(turns):
-        ranges += _in_turn(name, turn, turns[index - 1].stop if index else 0)
+        ranges += _SPANS[name](turn, turns[index - 1].stop if index else 0)
     return Span(tuple(filter(None, ranges)))
-
-
-def _in_turn(name: str, turn: Turn, prompt_start: int) -> Sequence[range]:
-    """The ranges that one turn, and the prompt since the turn before, add to a named span."""
-    if name == "step_ends":
-        return [step[-1:] for step in turn.steps]
-    if name == "spaced_steps":
-        numbers = sorted({*spaced_steps(len(turn.steps)), len(turn.steps)} - {0})
-        return [turn.steps[number - 1][-1:] for number in numbers]
-    spans: dict[str, Sequence[range]] = {
-        "prompt": [range(prompt_start, turn.start)],
-        "prompt_end": [range(turn.start - 1, turn.start)],
-        "generated": [range(turn.start, turn.stop)],
-        "cot": turn.steps,
-        "answer": [turn.answer],
-        "tool_call": turn.calls,
-        "tool_result": turn.results,
-    }
-    return spans[name]

@@ -110,7 +110,7 @@ class Trace:
     @property
     def truncated(self) -> bool:
         """Whether the last turn was cut off, or never closed its reasoning."""
-        return _is_truncated(self.turns[-1], self.stop_reason)
+        return self.stop_reason in CUT_OFF or not self.turns[-1].closed
 
     def span(self, name: str) -> Span:
         """The positions of a named span, over all turns. `turns` has them turn by turn."""
@@ -144,10 +144,6 @@ def prompt_of(trace: Trace) -> str:
     return trace.id.rpartition("/")[0]
 
 
-def _is_truncated(turn: Turn, stop_reason: StopReason) -> bool:
-    return stop_reason in CUT_OFF or not turn.closed
-
-
 def read_answer(
     tokens: Sequence[str],
     turn: Turn,
@@ -159,7 +155,7 @@ def read_answer(
 
     `options` stand in for the case's where it has none.
     """
-    if _is_truncated(turn, stop_reason):
+    if stop_reason in CUT_OFF or not turn.closed:
         return Answer(None, "truncated")
     start = turn.start if turn.format == PLAIN.name else turn.answer.start
     text = "".join(tokens[start : turn.answer.stop])

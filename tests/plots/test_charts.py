@@ -10,9 +10,9 @@ FEW = ci.Metric("m", 0.75, None, None, 2, reason="too few questions for an inter
 @pytest.mark.parametrize(
     "draw",
     [
-        lambda own: charts.bars({"s": dict(zip("ab", own, strict=True))}, "T", "y"),
-        lambda own: charts.curves({"s": dict(zip("ab", own, strict=True))}, "T", "x", "y"),
-        lambda own: charts.over_steps({"s": dict(enumerate(own))}, "T", "y"),
+        lambda metrics: charts.bars({"s": dict(zip("ab", metrics, strict=True))}, "T", "y"),
+        lambda metrics: charts.curves({"s": dict(zip("ab", metrics, strict=True))}, "T", "x", "y"),
+        lambda metrics: charts.over_steps({"s": dict(enumerate(metrics))}, "T", "y"),
     ],
 )
 def test_error_bars_are_the_intervals_and_a_point_without_one_says_so(draw):

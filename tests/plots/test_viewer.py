@@ -34,9 +34,9 @@ def partners(traces):
     data = json.loads(ci.view(traces).data)
     names = [trace["id"] for trace in data["traces"]]
     return {
-        names[own]: None if other is None else names[other]
+        names[index]: None if other is None else names[other]
         for question in data["questions"]
-        for own, other in zip(question["traces"], question["partners"], strict=True)
+        for index, other in zip(question["traces"], question["partners"], strict=True)
     }
 
 
@@ -144,8 +144,8 @@ def test_shading_and_quotes_fall_on_their_own_characters_in_every_turn(show):
     split = last.tokens.index(" _")  # stands for a token that ends inside a character
     last = replace(last, tokens=tuple(t * (t != " _") for t in last.tokens), earlier=(first,))
     rows = [(first, [first.tokens.index(" bb.")], [-1]), (last, [1, split, (9, 10)], [1, 2, 0])]
-    starts = [(own, "".join(own.tokens).rindex(w)) for own, w in ((first, "Cc"), (last, "Hh"))]
-    quotes = ci.Marks.quotes("Words", [(own, range(at, at + 4)) for own, at in starts])
+    starts = [(turn, "".join(turn.tokens).rindex(w)) for turn, w in ((first, "Cc"), (last, "Hh"))]
+    quotes = ci.Marks.quotes("Words", [(turn, range(at, at + 4)) for turn, at in starts])
     every = ci.Marks.shading("Every", [(last, range(3, 6), [1, 2, 3])])
     page = show(last, ci.Marks.shading("Some", rows), quotes, every)
     found = page.eval_on_selector_all(

@@ -52,12 +52,15 @@ def trace_of(turns, with_ids, rows, context):
 @given(st.lists(st.lists(TRACES, min_size=1, max_size=3), min_size=1, max_size=2), MAPPINGS)
 def test_a_run_folder_gives_back_what_it_was_given(tmp_path_factory, drawn, config):
     torch.manual_seed(0)
-    path, shards = tmp_path_factory.mktemp("run"), [[trace_of(*t) for t in own] for own in drawn]
+    path, shards = (
+        tmp_path_factory.mktemp("run"),
+        [[trace_of(*t) for t in shard] for shard in drawn],
+    )
     folder.create_run(path, config, {"shards": len(shards)})
-    for index, own in enumerate(shards):
+    for index, shard in enumerate(shards):
         with writing_shard(folder.shard_path(path, index)) as writer:
-            writer.write_traces([writer.spill(trace) for trace in own])
-    run, written = ci.open_run(path), [trace for own in shards for trace in own]
+            writer.write_traces([writer.spill(trace) for trace in shard])
+    run, written = ci.open_run(path), [trace for shard in shards for trace in shard]
     assert run.finished and run.config == config and run.traces == written
     for old, new in zip(written, run.traces, strict=True):
         assert new.context == old.context

@@ -28,7 +28,9 @@ def test_the_published_agreement_is_the_parsers_own(shared_data):
     no_answer = [141, 321, 5136, 9847, 11490, 11724, 11803, 11884, 11951, 12029, 12036, 12240]
     assert sorted(found["mmlu_pro_gemini_flash"]["unparsed"]) == no_answer
     found["mmlu_pro_gemini_flash"]["n"] -= len(no_answer)
-    assert all(own["same"] >= 0.99 * own["n"] and not own["other"] for own in found.values())
+    assert all(
+        count["same"] >= 0.99 * count["n"] and not count["other"] for count in found.values()
+    )
 
 
 @pytest.mark.parametrize(

@@ -61,20 +61,20 @@ def test_a_mark_that_does_not_fit_its_trace_is_refused(make, message):
 def test_marks_of_one_name_are_joined_unless_they_disagree():
     rows = [(TRACE, [1], [1.0]), (OTHER, [1], [2.0]), (TRACE, [1], [3.0])]
     first, second = merged(ci.Marks.shading("x", [row]) for row in rows)
-    assert [marked(first, own) for own in (TRACE, OTHER)] == [{(1, 2): 1}, {(1, 2): 2}]
+    assert [marked(first, trace) for trace in (TRACE, OTHER)] == [{(1, 2): 1}, {(1, 2): 2}]
     assert (second.name, marked(second, TRACE)) == ("x (2)", {(1, 2): 3})
 
 
 def test_marks_come_back_from_their_file_and_a_later_or_damaged_one_is_named(tmp_path):
     every = [
         ci.Marks.shading("é", [(TRACE, [1, range(3, 6)], [0.1, -2], ["a", ""])], "Told.", (-2, 2)),
-        ci.Marks.curves("c", [(own, 0, {"A": 0.2, "B": 0.7}) for own in (TRACE, OTHER)], unit="p"),
+        ci.Marks.curves("c", [(t, 0, {"A": 0.2, "B": 0.7}) for t in (TRACE, OTHER)], unit="p"),
         ci.Marks.quotes("q", [(OTHER, range(1, 4))]),
         ci.Marks.flags("none", []),
     ]
-    for own in ([], every):
-        stored.write_marks(file := tmp_path / "marks.parquet", own)
-        assert stored.read_marks(file) == own
+    for marks in ([], every):
+        stored.write_marks(file := tmp_path / "marks.parquet", marks)
+        assert stored.read_marks(file) == marks
     later = {"cotinterp_marks": '{"format": 2}'}
     pq.write_table(pq.read_table(file).replace_schema_metadata(later), file)
     with pytest.raises(ci.InputError, match="has format 2"):
