@@ -93,7 +93,7 @@ def generation_errors(model: ci.Model) -> Iterator[float]:
 def route_errors(model: ci.Model) -> Iterator[float]:
     """All eight corners of a pair, and patches at every layer."""
     stem, cue, answers = random_ids(12, 6), random_ids(3, 7), ([20], [30, 40])
-    more = 3 if model._network.learned_positions else 5
+    more = 3 if model.engine.learned_positions else 5
     prompts, cots = [stem + random_ids(3, 8), stem + random_ids(more, 9)], [stem[2:], stem[5:]]
 
     def log_odds(ids: list[int], write: Write) -> float:
@@ -161,9 +161,9 @@ def examine(architecture: str) -> dict[str, Any]:
 
 def table(found: dict[str, dict[str, Any]]) -> str:
     names = defaultdict(list)
-    for name, own in found.items():
-        slower = " and ".join(_SLOWER[path] for path in own.get("slower", ()))
-        names[f"{own['outcome']}, {slower}".strip(", ").capitalize()].append(name)
+    for name, result in found.items():
+        slower = " and ".join(_SLOWER[path] for path in result.get("slower", ()))
+        names[f"{result['outcome']}, {slower}".strip(", ").capitalize()].append(name)
     order = sorted(names, key=lambda outcome: (outcome == "Not built", outcome))
     rows = (
         f"| {outcome} | {len(names[outcome])} | {', '.join(names[outcome])} |" for outcome in order
@@ -184,7 +184,7 @@ def main() -> None:
         before, _, rest = MANUAL.read_text(encoding="utf-8").partition("| Outcome | Count |")
         after = rest.partition("\n\n")[2]
         MANUAL.write_text(f"{before}{table(found)}\n\n{after}", encoding="utf-8")
-    sys.exit(any(own["outcome"] in ("inexact", "crashed") for own in found.values()))
+    sys.exit(any(result["outcome"] in ("inexact", "crashed") for result in found.values()))
 
 
 if __name__ == "__main__":

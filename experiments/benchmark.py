@@ -48,14 +48,14 @@ QWEN3_8B = {
 class Scenario:
     rows: int
     shared: int
-    own: tuple[int, int]
+    unshared: tuple[int, int]
     new: int
 
 
 SCENARIOS = {
-    "distinct": Scenario(rows=16, shared=0, own=(128, 128), new=48),
-    "shared-prefix": Scenario(rows=32, shared=256, own=(20, 60), new=48),
-    "batch-32": Scenario(rows=32, shared=0, own=(128, 128), new=256),
+    "distinct": Scenario(rows=16, shared=0, unshared=(128, 128), new=48),
+    "shared-prefix": Scenario(rows=32, shared=256, unshared=(20, 60), new=48),
+    "batch-32": Scenario(rows=32, shared=0, unshared=(128, 128), new=256),
 }
 
 
@@ -85,9 +85,9 @@ def make_prompts(model: ci.Model, scenario: Scenario) -> contenders.Prompts:
     else:
         questions = " ".join(question.question for question in ci.read_questions("knowledge"))
         text = model.tokenizer.encode(questions, add_special_tokens=False)
-    starts = rng.sample(range(len(text) - scenario.own[1]), scenario.rows)
+    starts = rng.sample(range(len(text) - scenario.unshared[1]), scenario.rows)
     return [
-        [*text[: scenario.shared], 1000 + row, *text[at : at + rng.randint(*scenario.own) - 1]]
+        [*text[: scenario.shared], 1000 + row, *text[at : at + rng.randint(*scenario.unshared) - 1]]
         for row, at in enumerate(starts)
     ]
 
@@ -132,7 +132,7 @@ def needed_operations(model: ci.Model, prompts: contenders.Prompts, scenario: Sc
 def measure(model: ci.Model, scenario: Scenario, repeats: int) -> dict[str, Any]:
     prompts = make_prompts(model, scenario)
     runs = {name: partial(run, model, prompts, scenario.new) for name, run in CONTENDERS.items()}
-    if scenario.own[0] != scenario.own[1]:
+    if scenario.unshared[0] != scenario.unshared[1]:
         del runs["TransformerLens"]  # it is given unpadded batches only
     figures: dict[str, Any] = {}
     ours, exact = runs["cotinterp"](), model.dtype == torch.float32

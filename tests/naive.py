@@ -82,7 +82,7 @@ def forward(module, ids, edit=None):
 
 
 def greedy(model, prompt, count, edit=None):
-    module, ids, stops = model.module, list(prompt), model._stop_ids
+    module, ids, stops = model.module, list(prompt), model.engine.stop_ids
     for _ in range(count):
         ids.append(int(forward(module, ids, edit)[0][-1].argmax()))
         if ids[-1] in stops:

@@ -5,12 +5,14 @@ What is kept stays the ids that were sampled. Only new text is encoded, and neve
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from cotinterp.engine.decode.rows import Begun
 from cotinterp.engine.edits import on_branch
-from cotinterp.engine.forward.nodes import shared_length
-from cotinterp.engine.model import ROOM_FOR_A_CUE, Model
+from cotinterp.engine.ids import shared_length
+from cotinterp.engine.interface import ROOM_FOR_A_CUE
+from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, at_least
 from cotinterp.traces.cues import closing_of, end_reasoning
 from cotinterp.traces.edits import Edit
@@ -21,7 +23,7 @@ FILLER = " ..."
 
 @dataclass(frozen=True)
 class Branch:
-    """`ids` begin the trace's last turn in place of its own."""
+    """A trace whose last turn begins with `ids`, in place of what it wrote."""
 
     trace: Trace
     ids: Sequence[int]
@@ -30,7 +32,7 @@ class Branch:
 
     @staticmethod
     def after(trace: Trace, steps: int) -> "Branch":
-        """The format's opening marker, and the first `steps` steps."""
+        """Return the branch that keeps the format's opening marker, and the first `steps` steps."""
         positions = end_reasoning(trace, steps).positions
         return Branch(trace, [trace.ids[position] for position in positions])
 
@@ -40,20 +42,23 @@ class Branch:
         return self.trace.turns[-1].start + len(self.ids)
 
     def then(self, model: Model, text: str) -> "Branch":
-        return replace(self, ids=[*self.ids, *model._codec.continuation(text)])
+        """Return the branch with this text added."""
+        return replace(self, ids=[*self.ids, *model.engine.encode_continuation(text)])
 
     def filled(self, model: Model, tokens: int) -> "Branch":
-        """With exactly so many tokens of filler."""
-        unit = model._codec.continuation(FILLER)
+        """Return the branch with exactly so many tokens of filler added."""
+        unit = model.engine.encode_continuation(FILLER)
         return replace(self, ids=[*self.ids, *(unit * tokens)[:tokens]])
 
     def as_prompt(self) -> Begun:
-        trace, ids = self.trace, [*self.trace.prompt_ids, *self.ids]
+        """Return a prompt from which the model writes on, under the trace's edits and these."""
+        trace = self.trace
+        ids = [*trace.prompt_ids, *self.ids]
         edits = (*on_branch(trace.edits, shared_length(ids, trace.ids)), *self.edits)
         return Begun(ids, trace.case, trace.turns[:-1], (), len(self.ids), edits)
 
     def as_trace(self, model: Model, truncated: bool) -> Trace:
-        """It is run under the trace's edits, and closed as the trace was."""
+        """Return the branch as a trace, which runs under its edits and closes as the trace did."""
         prompt = replace(self.as_prompt(), content=self.trace.prompt_ids, written=0)
         made = model.make_trace(prompt, list(self.ids), truncated=truncated)
         if (turn := made.turns[-1]).format == self.trace.turns[-1].format:
@@ -76,26 +81,30 @@ class Writing:
             raise InputError("An instrument applies each trace's own edits. Use trace.with_edits.")
 
     def fitted(self, traces: Sequence[Trace]) -> "Writing":
-        """With no limit given: the one that these traces ran into, or else twice their length."""
+        """Return it with a limit, by default one that a trace hit or twice the longest."""
         reached = [len(t.generated_ids) for t in traces if t.stop_reason == "length"]
         ample = 2 * max((len(trace.generated_ids) for trace in traces), default=0) + 32
         return replace(self, limit=self.limit or max(reached, default=ample))
 
     def go_on(self, model: Model, branches: Sequence[Branch], samples: int = 1) -> list[Trace]:
-        """A branch's samples are together. One that has no room left is truncated as it stands."""
+        """Write on from each branch. Return the traces, a branch's samples together.
+
+        A branch that has no room left is truncated as it stands.
+        """
         if not branches:
             return []
         limit = self.fitted([branch.trace for branch in branches]).limit or 1
-        if context := model._network.context:
+        if context := model.engine.context:
             start = max(branch.trace.turns[-1].start for branch in branches)
             limit = max(min(limit, context - start - ROOM_FOR_A_CUE), 1)
-        live = [branch for branch in branches if len(branch.ids) < limit]
-        prompts, options = [b.as_prompt() for b in live], {"temperature": 0.0, **self.options}
+        prompts = [branch.as_prompt() for branch in branches if len(branch.ids) < limit]
+        options = {"temperature": 0.0, **self.options}
         written = iter(model.generate(prompts, limit, samples=samples, **options))
-        return [
-            next(written)
-            if len(branch.ids) < limit
-            else replace(branch.as_trace(model, truncated=True), sample=sample)
-            for branch in branches
-            for sample in range(samples)
-        ]
+        traces: list[Trace] = []
+        for branch in branches:
+            if len(branch.ids) < limit:
+                traces += islice(written, samples)
+            else:
+                cut = branch.as_trace(model, truncated=True)
+                traces += [replace(cut, sample=sample) for sample in range(samples)]
+        return traces

@@ -11,17 +11,19 @@ import transformers
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cotinterp.engine.forward.sites import HEADS
+from cotinterp.engine.sites import HEADS
 from cotinterp.errors import InputError
 
-_WRAPPED = "._original_component"
-_MIXERS = ("ln1_post", "attn", "linear_attn")
-_MLPS = ("ln2_post", "mlp")
+_ROLES = {"attn_out": ("ln1_post", "attn", "linear_attn"), "mlp_out": ("ln2_post", "mlp")}
+"""By site, TransformerLens' names for the modules that may give it, the outermost first."""
+ONLY_RESIDUALS = (
+    "so only hook_resid_pre and hook_resid_post are offered. The others are on model.bridge."
+)
 
 
 @contextmanager
 def keeping_verbosity() -> Iterator[None]:
-    """Importing the bridge silences transformers' warnings for the whole process."""
+    """Restore transformers' log level, which importing the bridge lowers for the whole process."""
     level = transformers.logging.get_verbosity()
     try:
         yield
@@ -30,6 +32,7 @@ def keeping_verbosity() -> Iterator[None]:
 
 
 def _adapter(module: Any) -> Any:
+    """Return TransformerLens' description of the module's architecture."""
     with keeping_verbosity():
         from transformer_lens.factories.architecture_adapter_factory import (
             ArchitectureAdapterFactory,
@@ -50,37 +53,34 @@ def _adapter(module: Any) -> Any:
 
 
 def find_sublayers(module: Any, blocks: nn.ModuleList) -> list[dict[str, nn.Module]]:
-    """For each block, by site: the module whose output is added to the residual stream.
+    """Return, for each block and by site, the module whose output joins the residual stream.
 
     For the heads it is the projection that takes them in. A recurrent layer has none.
     """
     layout = _adapter(module).component_mapping["blocks"]
-
-    def first(block: nn.Module, roles: tuple[str, ...]) -> nn.Module:
-        children = dict(block.named_modules())
-        paths = [layout.submodules[role].name for role in roles if role in layout.submodules]
-        if found := [children[path] for path in paths if path in children]:
-            return found[0]
-        raise InputError(
-            f"{type(block).__name__} has no module for {roles[1]}, so only hook_resid_pre and "
-            "hook_resid_post are offered. The others are on model.bridge."
-        )
-
-    found = [{"attn_out": first(b, _MIXERS), "mlp_out": first(b, _MLPS)} for b in blocks]
     attention = layout.submodules.get("attn")
-    if attention is not None and "o" in attention.submodules:
-        path = f"{attention.name}.{attention.submodules['o'].name}"
-        for sites, block in zip(found, blocks, strict=True):
-            if (projection := dict(block.named_modules()).get(path)) is not None:
+    sublayers = []
+    for block in blocks:
+        children, sites = dict(block.named_modules()), {}
+        for kind, roles in _ROLES.items():
+            paths = [layout.submodules[role].name for role in roles if role in layout.submodules]
+            if not (present := [path for path in paths if path in children]):
+                name = type(block).__name__
+                raise InputError(f"{name} has no module for {roles[1]}, {ONLY_RESIDUALS}")
+            sites[kind] = children[present[0]]
+        if attention is not None and "o" in attention.submodules:
+            projection = children.get(f"{attention.name}.{attention.submodules['o'].name}")
+            if projection is not None:
                 sites[HEADS] = projection
-    if "hook_resid_mid" in layout.hook_aliases:  # parallel blocks have none
-        found = [{**sites, "resid_mid": sites["attn_out"]} for sites in found]
-    return found
+        if "hook_resid_mid" in layout.hook_aliases:  # parallel blocks have none
+            sites["resid_mid"] = sites["attn_out"]
+        sublayers.append(sites)
+    return sublayers
 
 
 def build_bridge(module: Any, tokenizer: Any) -> Any:
-    """A bridge over a twin of `module`, because building one rewires what it is given."""
-    _adapter(module)
+    """Return a bridge over a twin of `module`: building one rewires what it is given."""
+    _adapter(module)  # refuses an architecture that TransformerLens does not know
     with keeping_verbosity():
         from transformer_lens.model_bridge.sources import build_bridge_from_module
 
@@ -98,7 +98,7 @@ def build_bridge(module: Any, tokenizer: Any) -> Any:
 
 
 def refuse_hooks(bridge: Any) -> None:
-    """The engine runs the plain module, so a hook on a bridge would silently do nothing there."""
+    """Refuse a bridge with hooks. The engine runs the plain module, where they would not fire."""
     for name, point in bridge.hook_dict.items():
         if point.fwd_hooks:
             raise InputError(
@@ -109,6 +109,7 @@ def refuse_hooks(bridge: Any) -> None:
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    """Stand in for a bridge's methods that process its weights."""
     raise InputError(
         "Processing weights would rewrite those that this bridge shares with the model. "
         "Boot a separate TransformerBridge for that."
@@ -116,7 +117,7 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _twin(module: Any) -> Any:
-    """A copy with new parameters on the same storage, and none of the original's hooks."""
+    """Return a copy with new parameters on the same storage, and none of the original's hooks."""
     memo: dict[int, Any] = {id(buffer): buffer for buffer in module.buffers()}
     for parameter in module.parameters():
         plain = type(parameter) is nn.Parameter
@@ -156,12 +157,13 @@ def _merge_adapters(twin: nn.Module) -> None:
 
 
 def is_bridge(source: object) -> bool:
+    """Whether `source` is a TransformerBridge. It does not import TransformerLens."""
     bridges = sys.modules.get("transformer_lens.model_bridge")
     return bridges is not None and isinstance(source, bridges.TransformerBridge)
 
 
 def unwrap_bridge(bridge: Any) -> Any:
-    """A plain transformers model on the bridge's weights. The bridge itself is left as it is."""
+    """Return a plain transformers model on the bridge's weights. The bridge is left as it is."""
     if bridge.compatibility_mode or getattr(bridge, "_weights_processed", False):
         raise InputError(
             "This bridge's weights have been processed, so its activations are not the model's "
@@ -173,30 +175,26 @@ def unwrap_bridge(bridge: Any) -> Any:
     config._attn_implementation = None
     with torch.device("meta"):
         plain = type(wrapped)(config)
-    owners = {
-        name.replace(_WRAPPED, ""): part
-        for name, part in wrapped.named_modules(remove_duplicate=False)
-        if not hasattr(part, "original_component")
-    }
+    owners = {}
+    for name, part in wrapped.named_modules(remove_duplicate=False):
+        if not hasattr(part, "original_component"):
+            owners[name.replace("._original_component", "")] = part
     for name, part in plain.named_modules():
         for table in ("_parameters", "_buffers"):
             for key, value in getattr(part, table).items():
                 if value is not None:
                     getattr(part, table)[key] = getattr(owners[name], key)
     plain.generation_config = wrapped.generation_config
-    _check_same_logits(plain.eval(), bridge)
-    return plain
-
-
-@torch.no_grad()
-def _check_same_logits(plain: Any, bridge: Any) -> None:
     ids = torch.arange(1, 9, device=plain.device)[None]
-    ours, theirs = plain(input_ids=ids).logits.float(), bridge(ids).float()
-    if (ours - theirs).norm() > (1e-3 + 8 * torch.finfo(plain.dtype).eps) * theirs.norm():
+    with torch.no_grad():
+        logits = plain.eval()(input_ids=ids).logits.float()
+        expected = bridge(ids).float()
+    if (logits - expected).norm() > (1e-3 + 8 * torch.finfo(plain.dtype).eps) * expected.norm():
         raise InputError(
             "The bridge's logits differ from those of its weights alone. Remove its hooks, call "
             ".eval() on it, or load the transformers model instead."
         )
+    return plain
 
 
 def activation_cache(
@@ -205,7 +203,7 @@ def activation_cache(
     ids: Sequence[int],
     token_table: Any,
 ) -> Any:
-    """An ActivationCache with a batch of one, on the bridge's device.
+    """Return an ActivationCache with a batch of one, on the bridge's device.
 
     It gets the embeddings too, or `decompose_resid` would silently leave them out. `token_table`
     is the embedding module of a model that adds learned positions to it, and otherwise None.

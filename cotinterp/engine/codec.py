@@ -1,21 +1,26 @@
-"""Between text and token ids: chat templates, the text of each token, and answer cues."""
+"""Between text and token ids: chat templates, the text of each token, and answer cues.
+
+The tokenizer also says how its model marks reasoning and ends a turn, which is read from it here.
+"""
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
-from itertools import pairwise, takewhile
+from itertools import pairwise, product
 from typing import Any
 
 from jinja2 import Environment, TemplateError
 
-from cotinterp.engine.declared import declared_blocks, turn_endings
 from cotinterp.engine.identity import tokenizer_facts
-from cotinterp.engine.ids import is_ids, token_ids
+from cotinterp.engine.ids import is_ids, shared_length, token_ids
 from cotinterp.errors import InputError, unknown
+from cotinterp.traces.blocks import BLOCKS, NAMES_REASONING, Block
 from cotinterp.traces.case import Message
 from cotinterp.traces.formats import formats_with, leaves_room_to_reason
-from cotinterp.traces.messages import ROLES, is_result
+from cotinterp.traces.messages import REASONING_KEYS, ROLES, is_result
 
 _LONGEST_CHARACTER_RUN = 16
 _REMEMBERED_TEXTS = 1 << 16
@@ -29,7 +34,11 @@ _NO_REASONING_MODE = (
 _REPLY = "\ue000reply\ue000"
 _RESULT = "cotinterpplaceholder"
 _ADDRESSING = ("system", "developer", "user")
-ANY_TURN = ({"role": "user", "content": "."}, {"role": "assistant", "content": _REPLY})
+_REASONING = "\ue000reasoning\ue000"
+_MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]|\u25c1[^\u25b7\s]+\u25b7"
+_SPACE_IN_A_PATTERN = re.compile(r"\\[sn][*+?]?")
+ANY_QUESTION = [{"role": "user", "content": "."}]
+ANY_TURN = (*ANY_QUESTION, {"role": "assistant", "content": _REPLY})
 
 
 class Codec:
@@ -50,30 +59,24 @@ class Codec:
                 advice = _NO_REASONING_MODE if name in _REASONING_OPTIONS else ""
                 raise InputError(f"The chat template has no option {name!r}.{advice}")
         self._shown: set[tuple[str, ...]] = set()
-        self._declared = declared_blocks(tokenizer, self._plainly, reasoning)
-        self.formats = formats_with(self._declared)
+        """The sequences of roles that the template has been seen to show."""
+        self.blocks = self._declared_blocks(reasoning)
+        """The kinds of reasoning block that the user or the tokenizer names."""
+        self.formats = formats_with(self.blocks)
         """The reasoning formats in which the model's replies are read."""
 
     @cached_property
-    def turn_endings(self) -> list[int]:
-        """The ids with which the tokenizer and the template end a turn."""
-        if self.tokenizer is None:
-            return []
-        endings = turn_endings(self.tokenizer, self._plainly, self._declared)
-        return self.tokenizer.convert_tokens_to_ids(endings)
-
-    @cached_property
     def facts(self) -> dict[str, str]:
+        """Digests of the tokenizer and of its chat template."""
         return tokenizer_facts(self.tokenizer)
-
-    def _plainly(self, messages: Sequence[Message], opening: bool) -> str:
-        return self.render(messages, opening=opening) if self.templated else ""
 
     @property
     def templated(self) -> bool:
+        """Whether there is a chat template."""
         return bool(getattr(self.tokenizer, "chat_template", None))
 
     def encode(self, text: str, special: bool = False) -> list[int]:
+        """Return the ids of text that begins a sequence; if `special`, with any BOS token."""
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer. Give token ids, or load(tokenizer=...).")
         if broken := _SURROGATE.search(text):
@@ -82,6 +85,7 @@ class Codec:
         return self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of ids, special tokens included. With no tokenizer, their numbers."""
         if self.tokenizer is None:
             return "".join(f"<{token}>" for token in ids)
         return self.tokenizer.decode(
@@ -89,7 +93,7 @@ class Codec:
         )
 
     def prompt_ids(self, content: Any, tools: Sequence[Any] = ()) -> list[int]:
-        """Ids as they are; text and messages through the template, which brings its own BOS."""
+        """Return ids as they are, and text or messages through the template, with its BOS."""
         if tools and not self.templated and not is_ids(content):
             raise InputError("This model has no chat template, so it cannot be shown tools.")
         if isinstance(content, str):
@@ -106,58 +110,55 @@ class Codec:
         return self.encode("".join(f"{m['content']}\n\n" for m in content), special=True)
 
     def _check_shown(self, messages: Sequence[Message], tools: Sequence[Any], text: str) -> None:
-        """A template passes over tools, and roles, that it was not written for."""
+        """Refuse tools, calls and roles that the template passes over in making `text`."""
         if tools and text == self.render(messages):
             raise InputError(
                 "The chat template leaves out tools, so the model would never see them. Describe "
                 "them in a message, or choose a model that takes tools."
             )
-        calling = any(message.get("tool_calls") for message in messages)
-        if calling and text == self._without_calls(messages, tools):
+        without_calls = None
+        if any(message.get("tool_calls") for message in messages):
+            uncalled = [{k: v for k, v in m.items() if k != "tool_calls"} for m in messages]
+            with suppress(InputError, TypeError):  # a template that needs the calls shows them
+                without_calls = self.render(uncalled, tools)
+        if text == without_calls:
             raise InputError("The chat template leaves out tool_calls. Write them as `content`.")
         if (roles := tuple(message["role"] for message in messages)) in self._shown:
             return
         marks = {n: f"{_REPLY}{n}." for n, role in enumerate(roles) if role in _ADDRESSING}
         marked = [{**m, "content": marks[n]} if n in marks else m for n, m in enumerate(messages)]
         shown = self.render(marked, tools)
-        for number in (number for number, mark in marks.items() if mark not in shown):
-            raise InputError(
-                f"The chat template leaves out message {number}, whose role is {roles[number]!r}, "
-                "so the model would never see it. Put its text in a user's message."
-            )
+        for number, mark in marks.items():
+            if mark not in shown:
+                raise InputError(
+                    f"The chat template leaves out message {number}, whose role is "
+                    f"{roles[number]!r}, so the model would never see it. Put its text in a "
+                    "user's message."
+                )
         self._shown.add(roles)
 
-    def _without_calls(self, messages: Sequence[Message], tools: Sequence[Any]) -> str | None:
-        """The text of these messages with no `tool_calls`; None if the template refuses them."""
-        uncalled = [{k: v for k, v in m.items() if k != "tool_calls"} for m in messages]
-        try:
-            return self.render(uncalled, tools)
-        except (InputError, TypeError):
-            return None
-
     def results_in(self, content: Any, tools: Sequence[Any] = ()) -> tuple[range, ...]:
-        """The characters of the tool results since the last reply, counted back from the end."""
+        """Return the characters of the tool results since the last reply, counted from the end."""
         if isinstance(content, str) or is_ids(content) or not self.templated:
             return ()
         replies = [n for n, message in enumerate(content) if message.get("role") == "assistant"]
-        found = []
-        for number in range(replies[-1] + 1 if replies else 0, len(content)):
-            if is_result(content[number]):
-                marked = [*content]
-                marked[number] = {**content[number], "content": _RESULT}
-                head, held, tail = self.render(marked, tools).rpartition(_RESULT)
-                if not held:
-                    raise InputError(
-                        f"The chat template leaves out message {number}, a tool's result."
-                    )
-                texts = self.render(content, tools), head, tail
-                whole, before, after = (len(self.decode(self.encode(text))) for text in texts)
-                found.append(range(after, whole - before))
-        return tuple(found)
+        results = []
+        for number in range(max(replies, default=-1) + 1, len(content)):
+            if not is_result(content[number]):
+                continue
+            marked = [*content]
+            marked[number] = {**content[number], "content": _RESULT}
+            head, shown, tail = self.render(marked, tools).rpartition(_RESULT)
+            if not shown:
+                raise InputError(f"The chat template leaves out message {number}, a tool's result.")
+            texts = self.render(content, tools), head, tail
+            whole, before, after = (len(self.decode(self.encode(text))) for text in texts)
+            results.append(range(after, whole - before))
+        return tuple(results)
 
     def ids_beginning(self, text: str) -> list[int]:
-        """The ids of the tokens whose text begins so."""
-        return [token for token, own in enumerate(self._vocabulary) if own.startswith(text)]
+        """Return the ids of the tokens whose text begins with `text`."""
+        return [token for token, piece in enumerate(self._vocabulary) if piece.startswith(text)]
 
     @cached_property
     def _vocabulary(self) -> list[str]:
@@ -169,44 +170,40 @@ class Codec:
     @cached_property
     def thinks(self) -> bool:
         """Whether the template, with its options, has the model reason in a marked block."""
-        return self.invites_reasoning([{"role": "user", "content": "."}])
+        return self.invites_reasoning(ANY_QUESTION)
 
     def invites_reasoning(self, messages: Sequence[Message]) -> bool:
         """Whether the template lets the model reason in a marked block after these messages."""
-        if not self.templated:
-            return False
-        try:
-            prompt = self.render(messages)
-        except InputError:
-            return False
-        return leaves_room_to_reason(prompt, self.markup, self._declared)
+        prompt = self._example(messages, opening=True)
+        return bool(prompt) and leaves_room_to_reason(prompt, self.markup, self.blocks)
 
     @property
     def markup(self) -> str:
-        """The text of its chat template and its added tokens, where any marker of its own is."""
+        """The text of its chat template and its added tokens, where its markers would be."""
         return str(self.tokenizer.chat_template) + "".join(self.tokenizer.get_added_vocab())
 
     def between_turns(self, messages: Sequence[Message]) -> list[int]:
-        """The ids that close the model's turn, give it `messages` and open its next turn."""
+        """Return the ids that close the model's turn, give it `messages` and open its next."""
         _check_messages(messages)
         if not self.templated:
             return self.continuation("".join(f"\n\n{m['content']}" for m in messages) + "\n\n")
-        text = self.render(chat := [*ANY_TURN, *messages])
+        chat = [*ANY_TURN, *messages]
+        text = self.render(chat)
         self._check_shown(chat, (), text)
         return self.continuation(text.rpartition(_REPLY)[2])
 
     def continuation(self, text: str) -> list[int]:
-        """Ids for text in mid-sequence, without the space that some tokenizers put at a start."""
+        """Return ids for text in mid-sequence, without the space that some tokenizers put first."""
         anchor = self.encode("0")
         ids = self.encode("0" + text)
-        kept = ids[: len(anchor)] == anchor and self.tokenizer.unk_token_id not in anchor
-        return ids[len(anchor) :] if kept else self.encode(text)
+        anchored = ids[: len(anchor)] == anchor and self.tokenizer.unk_token_id not in anchor
+        return ids[len(anchor) :] if anchored else self.encode(text)
 
     def cued(self, cue: str, answers: Sequence[str]) -> tuple[list[int], list[list[int]]]:
-        """Ids for a cue and for each answer as it is tokenized there, a joined space included."""
+        """Return ids for a cue, and for each answer as it is tokenized there, with any space."""
         whole = [self.continuation(cue + answer) for answer in answers]
-        columns = zip(self.continuation(cue), *whole, strict=False)
-        shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, columns)))
+        cue_ids = self.continuation(cue)
+        shared = min(shared_length(cue_ids, ids) for ids in whole)
         if len(set(map(tuple, whole))) < len(whole):
             raise InputError(f"The answers {answers} are not all different in tokens.")
         if not shared or any(len(ids) == shared for ids in whole):
@@ -216,10 +213,12 @@ class Codec:
     def render(
         self, messages: Sequence[Message], tools: Sequence[Any] = (), opening: bool = True
     ) -> str:
+        """Return the template's text for messages. With `opening`, it opens the model's turn."""
         options = dict(self.template_options)
         if clock := options.pop("strftime_now", None):
+            # The date is written in, because transformers would turn a function into text.
             template = self.tokenizer.get_chat_template(tools=list(tools) or None)
-            options["chat_template"] = _dated(template, clock)
+            options["chat_template"] = _TODAY.sub(lambda call: json.dumps(clock(call[2])), template)
         try:
             return self.tokenizer.apply_chat_template(
                 list(messages),
@@ -231,23 +230,86 @@ class Codec:
         except TemplateError as error:
             raise InputError(f"The chat template refuses these messages: {error}") from error
 
+    @cached_property
+    def turn_endings(self) -> list[int]:
+        """The ids of the special tokens after which the model has nothing more to write.
+
+        A template's is the first after a reply that does not also close a reasoning block. Where
+        it writes nothing there, it is the one that opens the user's next turn.
+        """
+        if self.tokenizer is None:
+            return []
+        added = self.tokenizer.get_added_vocab()
+        endings = [self.tokenizer.eos_token]
+        for later in ((), ANY_QUESTION):
+            after = self._example([*ANY_TURN, *later]).partition(_REPLY)[2].lstrip()
+            if after:
+                break
+        while token := max(filter(after.startswith, added), key=len, default=""):
+            if not any(token in block.closing for block in self.blocks):
+                endings.append(token)
+                break
+            after = after.removeprefix(token).lstrip()
+        endings += ["<|call|>"] if "<|return|>" in endings else []  # gpt-oss ends on a call too
+        return self.tokenizer.convert_tokens_to_ids([token for token in endings if token in added])
+
+    def _declared_blocks(self, markers: Sequence[str] | None) -> list[Block]:
+        """Return the blocks that the user's markers, the templates or the added tokens name.
+
+        A known block is among them if the template closes it in a way of its own.
+        """
+        is_pair = markers and not isinstance(markers, str) and len(markers) == 2 and all(markers)
+        if markers is not None and not is_pair:
+            raise InputError(f"reasoning is an opening and a closing marker, not {markers!r}.")
+        pairs: list[Sequence[str]] = [markers] if markers else []
+        if self.tokenizer is not None:
+            pairs += self._in_template()
+            pairs += [*_in_response_template(self.tokenizer), *_in_tokens(self.tokenizer)]
+            # A tag such as <thought>, with which the template opens the model's turn.
+            tag = re.search(r"<([\w:-]+)>\s*\Z", self._example(ANY_QUESTION, opening=True))
+            if tag and NAMES_REASONING.search(tag[1]):
+                pairs.append((f"<{tag[1]}>", _usual_closing(f"</{tag[1]}>")))
+        blocks: dict[str, Block] = {}
+        for opener, closing in pairs:
+            block = Block("declared", opener.strip(), closing.strip(), closing)
+            for known in BLOCKS:
+                if known.closer == block.closer and block.opener.endswith(known.opener):
+                    block = replace(known, closing=closing)
+            if block.opener and block.closer and "<|channel|>" not in opener:  # not Harmony's
+                blocks.setdefault(block.closer, block)
+        return list(blocks.values())
+
+    def _in_template(self) -> Iterator[tuple[str, str]]:
+        """Yield what the template writes around a reply's reasoning, if it writes that at all."""
+        reply = ANY_TURN[1] | dict.fromkeys(REASONING_KEYS, _REASONING)
+        lead, _, rest = self._example([*ANY_QUESTION, reply]).partition(_REASONING)
+        closing, replied, _ = rest.partition(_REPLY)
+        if not replied or not re.search(_MARKER, closing):
+            return
+        prompt = self._example(ANY_QUESTION, opening=True)
+        if lead.startswith(prompt) and lead[len(prompt) :].strip():
+            yield lead[len(prompt) :], closing
+        elif last := re.search(rf"(?:{_MARKER})\w*\s*\Z", lead):
+            yield last[0], closing
+
+    def _example(self, messages: Sequence[Message], opening: bool = False) -> str:
+        """Return the template's text for some messages; none if there is none, or it refuses."""
+        try:
+            return self.render(messages, opening=opening) if self.templated else ""
+        except InputError:
+            return ""
+
 
 def _variables(template: str | Mapping[str, str]) -> set[str]:
-    """The names that a chat template, or any of several, uses other than as attributes."""
+    """Return the names that a chat template, or any of several, uses other than as attributes."""
     source = template if isinstance(template, str) else "".join(template.values())
     tokens = [(kind, text) for _, kind, text in Environment().lex(source) if kind != "whitespace"]
-    return {
-        text for (_, before), (kind, text) in pairwise(tokens) if kind == "name" and before != "."
-    }
-
-
-def _dated(template: str, clock: Callable[[str], str]) -> str:
-    """The template with its date written in. transformers would turn a function into text."""
-    return _TODAY.sub(lambda call: json.dumps(clock(call[2])), template)
+    pairs = pairwise(tokens)
+    return {text for (_, before), (kind, text) in pairs if kind == "name" and before != "."}
 
 
 def _check_messages(messages: Sequence[Message]) -> None:
-    """Templates pass over an unknown role or a misnamed field in silence."""
+    """Refuse an unknown role or a misnamed field, which templates pass over in silence."""
     for number, message in enumerate(messages):
         if message.get("role") not in ROLES:
             raise unknown(f"role in message {number}:", message.get("role"), ROLES)
@@ -262,10 +324,11 @@ class TokenTexts:
         self.codec, self.ids = codec, ids
         self._tokens = list(tokens)
         self._complete = len(tokens)
+        """How many tokens end on a whole character. The next is decoded from `_context` on."""
         self._context = max((i for i in range(len(tokens)) if not i or tokens[i - 1]), default=0)
 
     def tokens(self, final: bool = False) -> list[str]:
-        """A token that ends inside a character has no text, unless it is the `final` one."""
+        """Return each id's text. One that ends inside a character has none, unless `final`."""
         for end in range(len(self._tokens) + 1, len(self.ids) + 1):
             self._tokens.append("")
             self._settle(end, wait=end - self._complete < _LONGEST_CHARACTER_RUN)
@@ -274,9 +337,43 @@ class TokenTexts:
         return self._tokens
 
     def _settle(self, end: int, wait: bool) -> None:
+        """Give the token before `end` its text, unless to `wait` for the rest of a character."""
         text = self.codec.decode_few(tuple(self.ids[self._context : end]))
         if wait and text.endswith("\ufffd"):
             return
         before = self.codec.decode_few(tuple(self.ids[self._context : self._complete]))
         self._tokens[end - 1] = text[len(before) :]
         self._context, self._complete = self._complete, end
+
+
+def _in_response_template(tokenizer: Any) -> Iterator[tuple[str, str]]:
+    """Yield the reasoning markers that transformers' `parse_response` reads, where literal."""
+    fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+    for field in filter(None, map(fields.get, REASONING_KEYS)):
+        yield from product(_literals(field, "open"), map(_usual_closing, _literals(field, "close")))
+
+
+def _literals(field: Mapping[str, Any], end: str) -> list[str]:
+    """Return the texts with which a field opens or closes, unless only a pattern says."""
+    if literal := field.get(end):
+        return [literal] if isinstance(literal, str) else list(literal)
+    pattern = _SPACE_IN_A_PATTERN.sub("", field.get(f"{end}_pattern") or "")
+    text = re.sub(r"\\(\W)", r"\1", pattern)
+    return [text] if re.fullmatch(rf"(?:{_MARKER})+", text) else []
+
+
+def _in_tokens(tokenizer: Any) -> Iterator[tuple[str, str]]:
+    """Yield pairs of added tokens, such as `<thought>` and `</thought>`."""
+    added = [token for token in tokenizer.get_added_vocab() if NAMES_REASONING.search(token)]
+    by_lower_case = {token.lower(): token for token in added}
+    for opener in added:
+        name = opener.lower()
+        closers = re.sub(r"^[<\[]\|?", r"\g<0>/", name), re.sub("start|begin", "end", name)
+        for closer in closers:
+            if closer != name and closer in by_lower_case:
+                yield opener, _usual_closing(by_lower_case[closer])
+
+
+def _usual_closing(closer: str) -> str:
+    """Return a closer with the space that a known block has around it."""
+    return next((block.closing for block in BLOCKS if block.closer == closer.strip()), closer)

@@ -8,8 +8,10 @@ read it. So each turn's prompt is rendered from the messages before that turn al
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
+from cotinterp.engine.codec import ANY_QUESTION
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.traces.case import Message, Prompt
@@ -18,7 +20,6 @@ from cotinterp.traces.imported import with_tool_spans
 from cotinterp.traces.messages import calls_of, content_of, own_turns, reasoning_of
 from cotinterp.traces.trace import Trace
 
-_ANY_OPENING = [{"role": "user", "content": "."}]
 _OPENED_THINK = re.compile(r"<think>\s*\Z")
 
 
@@ -29,7 +30,7 @@ def turn_trace(
     written: Message | Sequence[int],
     truncated: bool = False,
 ) -> Trace:
-    """The turn after `messages`, which is given as ids or as a message for the template to write.
+    """Return the turn after `messages`, `written` as ids or as a message for the template.
 
     The prompt holds those messages, or the ids that they were given as.
     """
@@ -40,9 +41,10 @@ def turn_trace(
         reply = _opened_once(model, prompt, _for_template(written))
         written = _written_out(model, chat, reply, prompt.tools, truncated)
     trace = model.make_trace(prompt, written, truncated=truncated)
-    for call in (call for message in chat if prompt.content is chat for call in calls_of(message)):
-        if call["name"] not in trace.prompt:
-            raise InputError(f"the chat template leaves out the call to {call['name']}.")
+    if prompt.content is chat:
+        for call in chain.from_iterable(map(calls_of, chat)):
+            if call["name"] not in trace.prompt:
+                raise InputError(f"the chat template leaves out the call to {call['name']}.")
     trace = with_tool_spans(trace, _results(model, chat, prompt.tools, trace.prompt))
     if tagged and trace.turns[-1].format != "thinking":
         raise InputError(
@@ -53,13 +55,13 @@ def turn_trace(
 
 
 def earlier_turns(model: Model, prompt: Prompt, messages: Sequence[Message]) -> list[Trace]:
-    """A trace for each of the model's own turns among `messages`."""
+    """Return a trace for each turn among `messages` that the model itself wrote."""
     turns = []
     for index in own_turns(messages):
         reply, before = messages[index], messages[:index]
-        own = replace(prompt, content=reply.get("prompt_token_ids") or before)
+        earlier = replace(prompt, content=reply.get("prompt_token_ids") or before)
         try:
-            turns.append(turn_trace(model, own, before, reply.get("token_ids") or reply))
+            turns.append(turn_trace(model, earlier, before, reply.get("token_ids") or reply))
         except InputError as error:
             advice = 'If it is not to be replayed, give it "generated": false.'
             raise InputError(f"message {index}: {error} {advice}") from error
@@ -67,24 +69,25 @@ def earlier_turns(model: Model, prompt: Prompt, messages: Sequence[Message]) -> 
 
 
 def _for_template(message: Message) -> dict[str, Any]:
-    """Templates differ in the key that they read reasoning from, and want arguments as objects.
+    """Return a message in a form that any template reads.
 
-    Some pass over content that is a list of parts.
+    Templates differ in the key that they read reasoning from, and want arguments as objects. Some
+    pass over content that is a list of parts.
     """
-    found = {key: value for key, value in message.items() if key != "tool_calls" or value}
+    adapted = {key: value for key, value in message.items() if key != "tool_calls" or value}
     if isinstance(message.get("content"), list):
-        found["content"] = content_of(message)
+        adapted["content"] = content_of(message)
     if reasoning := reasoning_of(message):
-        found |= {"reasoning_content": reasoning, "thinking": reasoning}
+        adapted |= {"reasoning_content": reasoning, "thinking": reasoning}
     if calls := calls_of(message):
         pairs = zip(message["tool_calls"], calls, strict=True)
-        found["tool_calls"] = [{**old, "type": "function", "function": new} for old, new in pairs]
-        found["content"] = content_of(message)
-    return found
+        adapted["tool_calls"] = [{**old, "type": "function", "function": new} for old, new in pairs]
+        adapted["content"] = content_of(message)
+    return adapted
 
 
 def _opened_once(model: Model, prompt: Prompt, reply: Message) -> Message:
-    """Without the `<think>` that a server put back, where the prompt already ends on one."""
+    """Return a reply without the `<think>` that a server put back, if the prompt ends on one."""
     content = content_of(reply).lstrip()
     if not content.startswith("<think>") or reasoning_of(reply) or calls_of(reply):
         return reply
@@ -97,47 +100,43 @@ def _opened_once(model: Model, prompt: Prompt, reply: Message) -> Message:
 def _written_out(
     model: Model, before: Sequence[Message], reply: Message, tools: Sequence[Any], truncated: bool
 ) -> list[int]:
-    """The ids of a reply as the model would have written it: what the template adds for it."""
+    """Return the ids of a reply as the model would have written it: what the template adds."""
     reasoning, content = reasoning_of(reply), content_of(reply)
     calls = [call["name"] for call in calls_of(reply)]
     if not (reasoning or calls):
-        return model._codec.continuation(content)
-    prompt = _render(model, before, tools, opening=True)
-    whole = _render(model, [*before, reply], tools, opening=False)
+        return model.engine.encode_continuation(content)
+    if not (model._codec.templated and before):
+        raise InputError("reasoning or calls that stand apart need a chat template and a prompt.")
+    prompt = model._codec.render(before, tools)
+    whole = model._codec.render([*before, reply], tools, opening=False)
     if reasoning and _OPENED_THINK.search(prompt) and reasoning.strip() not in whole[len(prompt) :]:
         bare = _OPENED_THINK.sub("", prompt)  # DeepSeek's template never writes reasoning back
         whole = whole.replace(bare, prompt + reasoning + FORMATS["think"].closing, 1)
-    if not whole.startswith(prompt) and before != _ANY_OPENING:
+    if not whole.startswith(prompt) and before != ANY_QUESTION:
         # A final reply makes gpt-oss's template drop the reasoning before it.
-        return _written_out(model, _ANY_OPENING, reply, tools, truncated)
+        return _written_out(model, ANY_QUESTION, reply, tools, truncated)
     text = whole[len(prompt) :]
-    wanted = (reasoning.strip(), content.rpartition("</think>")[2].strip(), *calls)
-    if not whole.startswith(prompt) or not all(part in text for part in wanted):
+    parts = (reasoning.strip(), content.rpartition("</think>")[2].strip(), *calls)
+    if not whole.startswith(prompt) or not all(part in text for part in parts):
         raise InputError(
             "its reasoning or tool calls would be left out of the replay, because the chat "
             "template does not write them. Give token_ids, or the whole text with its markers."
         )
     if truncated and not calls:  # the template has closed what the model never did
-        last = wanted[1] or wanted[0]
+        last = parts[1] or parts[0]
         text = text[: text.rindex(last) + len(last)]
-    ids = model._codec.continuation(text.rstrip())
-    stops = [index for index, token in enumerate(ids) if token in model._stop_ids]
+    ids = model.engine.encode_continuation(text.rstrip())
+    stops = [index for index, token in enumerate(ids) if token in model.engine.stop_ids]
     return ids[: stops[0] + 1] if stops else ids
 
 
 def _results(
     model: Model, messages: Sequence[Message], tools: Sequence[Any], prompt: str
 ) -> list[range]:
-    """Where the results since the last reply stand, if given ids end as the template would."""
-    if not (found := model._codec.results_in(messages, tools)):
+    """Return where the results since the last reply stand, if the ids end as the template's do."""
+    if not (from_end := model._codec.results_in(messages, tools)):
         return []
     rendered = model._codec.decode(model._codec.prompt_ids(messages, tools))
-    if not prompt.endswith(rendered[-found[0].stop :]):
+    if not prompt.endswith(rendered[-from_end[0].stop :]):
         return []
-    return [range(len(prompt) - own.stop, len(prompt) - own.start) for own in found]
-
-
-def _render(model: Model, messages: Sequence[Message], tools: Sequence[Any], opening: bool) -> str:
-    if not (model._codec.templated and messages):
-        raise InputError("reasoning or calls that stand apart need a chat template and a prompt.")
-    return model._codec.render(messages, tools, opening)
+    return [range(len(prompt) - result.stop, len(prompt) - result.start) for result in from_end]

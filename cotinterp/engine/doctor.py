@@ -1,7 +1,7 @@
 """A quick examination of a model: each thing that, if wrong, would spoil a study in silence."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal
@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from cotinterp.engine.codec import TokenTexts
-from cotinterp.engine.forward.sites import KINDS
+from cotinterp.engine.codec import ANY_QUESTION
 from cotinterp.engine.model import Model
+from cotinterp.engine.sites import KINDS
 from cotinterp.errors import InputError
 from cotinterp.traces.edits import Edit
 from cotinterp.traces.formats import PLAIN
@@ -41,6 +41,8 @@ _TIMED_ROWS = 8
 
 
 class _Examination:
+    """The checks of one model. Each returns a status and its reason, and is shown by its name."""
+
     def __init__(self, model: Model) -> None:
         self.model, self.codec = model, model._codec
         self.last = f"blocks.{model.n_layers - 1}.hook_resid_post"
@@ -55,7 +57,7 @@ class _Examination:
 
     @torch.no_grad()
     def plain(self, ids: Sequence[int], padding: int = 0, singly: int = 0) -> LogProbs:
-        """From transformers alone: after some padding, and the last tokens one at a time."""
+        """Return transformers' log-probabilities, after `padding`, the last tokens `singly`."""
         tokens = torch.tensor([[0] * padding + list(ids)], device=self.model.device)
         positions = torch.arange(-padding, len(ids), device=self.model.device)[None]
         cache, parts = None, []
@@ -73,15 +75,16 @@ class _Examination:
 
     @cached_property
     def floor(self) -> float:
-        """What transformers' own padding and cache, or else one rounding, do to the same tokens."""
+        """The noise floor: what transformers' padding and cache, or one rounding, change."""
         ids = self.traces[0].ids
         whole = self.plain(ids)
         rounding = torch.finfo(self.model.dtype).eps * float(whole.std(dim=-1).mean())
         return max(_distance(self.plain(ids, padding=7, singly=_COMPARED), whole), rounding)
 
     def tokenizer(self) -> Outcome:
+        """Check that text comes back whole from its tokens."""
         ids = self.codec.encode(_TEXT)
-        back = "".join(TokenTexts(self.codec, ids).tokens(final=True))
+        back = "".join(self.model.engine.token_texts(ids))
         if back != self.codec.decode(ids):
             return "FAIL", "the texts of single tokens do not add up to the whole."
         if back != _TEXT:
@@ -89,26 +92,27 @@ class _Examination:
         return "ok", "text comes back whole, characters split across tokens included."
 
     def template(self) -> Outcome:
-        trace, bos = self.model.make_trace(_QUESTIONS[0], ""), self.model.tokenizer.bos_token_id
-        if trace.prompt_ids[:2] == [bos, bos]:
+        """Check that a prompt begins with no more than one BOS token."""
+        trace = self.model.make_trace(_QUESTIONS[0], "")
+        if trace.prompt_ids[:2] == [self.model.tokenizer.bos_token_id] * 2:
             return "FAIL", "a prompt begins with two BOS tokens."
         if not self.codec.templated:
             return "note", "there is none, so prompts are plain text."
         return "ok", f"a prompt ends in {trace.prompt[-40:]!r}."
 
     def reasoning_format(self) -> Outcome:
+        """Name the format in which the model began its reply."""
         trace = self.traces[0]
-        found = f"{trace.turns[-1].format}; it began {trace.completion[:50]!r}."
+        detail = f"{trace.turns[-1].format}; it began {trace.completion[:50]!r}."
         marked = any(m in str(self.model.tokenizer.chat_template) for m in ("think", "<|channel|>"))
         if marked and trace.turns[-1].format == PLAIN.name:
-            return (
-                "note",
-                f"{found} Its template speaks of thinking, but no known marker opened it.",
-            )
-        return "ok", found
+            detail += " Its template speaks of thinking, but no known marker opened it."
+            return "note", detail
+        return "ok", detail
 
     def stop_ids(self) -> Outcome:
-        stops = sorted(self.model._stop_ids)
+        """Check that the token with which the template ends a turn stops a trace."""
+        stops = sorted(self.model.engine.stop_ids)
         names = [self.codec.decode([token]) for token in stops]
         if not stops:
             return "FAIL", "generation_config has none, so every trace would be truncated."
@@ -116,39 +120,38 @@ class _Examination:
             if "<|return|>" not in names:
                 return "FAIL", f"a reply ends with <|return|>, but only {names} stop one."
         elif self.codec.templated:
-            closing = self.codec.between_turns([{"role": "user", "content": "."}])
+            closing = self.codec.between_turns(ANY_QUESTION)
             if set(closing[:3]).isdisjoint(stops):
                 ending = self.codec.decode(closing[:3])
-                return (
-                    "FAIL",
-                    f"the template ends a turn with {ending!r}, but only {names} stop one.",
-                )
+                detail = f"the template ends a turn with {ending!r}, but only {names} stop one."
+                return "FAIL", detail
         return "ok", f"{names}."
 
     def sites(self) -> Outcome:
-        trace, layer = self.traces[0], self.model.n_layers // 2
-        clean, offered, missing = self.model.logits(trace), [], ""
+        """Check at each site that a self-patch changes nothing, and that an edit does."""
+        trace = self.traces[0]
+        clean = self.model.logits(trace)
+        offered, missing = [], ""
         for kind in KINDS:
-            site = f"blocks.{layer}.hook_{kind}"
+            site = f"blocks.{self.model.n_layers // 2}.hook_{kind}"
             try:
                 (replayed,) = self.model.replay(trace, site)
             except InputError as error:
                 missing = f" {error}"
                 continue
-            own = replayed.activations[site]
+            rows = replayed.activations[site]
             same, moved = (
                 float((self.model.logits(trace, edits=edit) - clean).abs().max())
-                for edit in (Edit.replace(site, own), Edit.replace(site, -own))
+                for edit in (Edit.replace(site, rows), Edit.replace(site, -rows))
             )
             if same > 20 * self.floor + 1e-4 or moved <= same:
-                return (
-                    "FAIL",
-                    f"at {site} a self-patch moves logits by {same:.1e}, an edit {moved:.1e}.",
-                )
+                detail = f"at {site} a self-patch moves logits by {same:.1e}, an edit {moved:.1e}."
+                return "FAIL", detail
             offered.append(kind)
         return "note" if missing else "ok", f"{', '.join(offered)} read and write.{missing}"
 
     def cache(self) -> Outcome:
+        """Check that decoding a ragged batch gives what uncached passes give."""
         errors = []
         for trace in self.traces:
             decoded = Edit.replace(self.last, trace.activations[self.last])
@@ -160,35 +163,32 @@ class _Examination:
         return "ok" if max(errors) <= allowed else "FAIL", f"{detail}; {allowed:.1e} is allowed."
 
     def noise_floor(self) -> Outcome:
+        """Report the noise floor."""
         return "ok", f"log-probabilities move by {self.floor:.1e} (RMS) in {self.model.dtype}."
 
     def speed(self) -> Outcome:
+        """Time a small batch."""
         start = time.perf_counter()
-        prompts = [self.traces[0].prompt_ids]
-        traces = self.model.generate(
-            prompts, _NEW_TOKENS, 1.0, samples=_TIMED_ROWS, capture=self.last
-        )
+        ids = self.traces[0].prompt_ids
+        traces = self.model.generate(ids, _NEW_TOKENS, 1.0, samples=_TIMED_ROWS, capture=self.last)
         rate = sum(len(trace.generated_ids) for trace in traces) / (time.perf_counter() - start)
         return "ok", f"{rate:.0f} tokens a second at batch {_TIMED_ROWS}, start-up included."
 
 
 def _distance(first: LogProbs, second: LogProbs) -> float:
+    """Return the root mean square of the difference."""
     return float((first - second).square().mean().sqrt())
 
 
 def examine(model: Model) -> Iterator[tuple[str, Status, str]]:
-    """Each check's name, outcome and reason. One that cannot run fails, and the rest go on."""
+    """Yield each check's name, status and reason. One that cannot run fails; the rest go on."""
     exam = _Examination(model)
-    of_text = (exam.tokenizer, exam.template, exam.reasoning_format, exam.stop_ids)
-    checks: tuple[Callable[[], Outcome], ...] = (
-        exam.sites,
-        exam.cache,
-        exam.noise_floor,
-        exam.speed,
-    )
+    checks = [exam.sites, exam.cache, exam.noise_floor, exam.speed]
     if model.tokenizer is None:
         yield "tokenizer", "FAIL", "none was found with the model, so only token ids would work."
-    for check in (*(of_text if model.tokenizer is not None else ()), *checks):
+    else:
+        checks = [exam.tokenizer, exam.template, exam.reasoning_format, exam.stop_ids, *checks]
+    for check in checks:
         try:
             status, detail = check()
         except InputError as error:

@@ -1,5 +1,6 @@
 """Placing edits: checking each against a row, and finding the positions at which it acts."""
 
+import math
 import warnings
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Sequence
@@ -19,7 +20,8 @@ from cotinterp.traces.spans import SPAN_NAMES, Turn, named_span
 GROWING_SPANS = ("all", "generated", "cot", "answer")
 LIVE_SPANS = (*GROWING_SPANS, "prompt", "prompt_end", "tool_result")
 """Those whose positions are known as each token is written."""
-_SPANS_OVER_THE_CUE = ("all", "generated", "answer")
+Edits = Edit | Sequence[Any] | None
+"""Edits for every input, or a list of them for each. With None, each keeps those it has."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +38,16 @@ class Patch(Edit):
         positions: Iterable[int],
         columns: slice = slice(None),
     ) -> "Patch":
+        """Return a patch that puts a row of `values` in at each of `positions`."""
         return Patch("replace", str(at), values, tuple(positions), at, columns)
 
     @property
     def placement(self) -> "Placement":
+        """The patch in its positions, as the engine's methods take it."""
         return Placement(self, [self.at], list(self.span))  # type: ignore[arg-type]
 
     def apply(self, old: Float[Tensor, "count width"], first: int) -> Float[Tensor, "count width"]:
+        """Overwrite the patched columns of `old`, from the patch's `first` row on."""
         old[:, self.columns] = super().apply(old[:, self.columns], first)
         return old
 
@@ -55,7 +60,10 @@ class Knockout(Edit):
 
     @staticmethod
     def placed(keys: range, queries: Where) -> "Placement":
-        """`queries` are positions after the keys, or "answer" for a cue and what follows it."""
+        """Return a placement that hides `keys` from `queries`.
+
+        `queries` are positions after the keys, or "answer" for a cue and what follows it.
+        """
         span = as_span(queries)
         edit = Knockout("ablate", "attention", None, span, keys)
         return Placement(edit, (), [] if isinstance(span, str) else list(span))
@@ -70,22 +78,27 @@ class Placement:
     positions: list[int] = field(default_factory=list)
 
     def within(self, start: int, stop: int) -> tuple[int, list[int]]:
-        """How many positions come before `start`, and those from there up to `stop`."""
+        """Return how many positions come before `start`, and those from there up to `stop`."""
         first = bisect_left(self.positions, start)
         return first, self.positions[first : bisect_left(self.positions, stop)]
 
+    @property
+    def covers_cue(self) -> bool:
+        """Whether it acts on a cue, which takes the place of the trace's answer."""
+        return self.edit.span in ("all", "generated", "answer") and self.edit.rows is None
+
 
 def edits_by_row(edits: Any, rows: int) -> Sequence[list[Edit] | None]:
-    """From edits for every row, or one list a row. None leaves a row its own."""
+    """Return each row's edits, from edits for all or for each. None leaves a row as it is."""
     if edits is None:
         return [None] * rows
     edits = [edits] if is_an_edit(edits) or not isinstance(edits, Iterable) else list(edits)
-    if not any(isinstance(own, list | tuple) and not is_an_edit(own) for own in edits):
+    if not any(isinstance(row, list | tuple) and not is_an_edit(row) for row in edits):
         return [listed_edits(edits)] * rows
-    own = [listed_edits(row) for row in edits]
-    if len(own) != rows or any(map(is_an_edit, edits)):
+    by_row = [listed_edits(row) for row in edits]
+    if len(by_row) != rows or any(map(is_an_edit, edits)):
         raise InputError(f"edits must be a list of edits, or {rows} lists: one for each input.")
-    return own
+    return by_row
 
 
 def place(
@@ -93,7 +106,7 @@ def place(
 ) -> Placement:
     """Check an edit against a row of at most `limit` positions, and find where it acts.
 
-    A trace's own edit has no `limit`, since the row may be a shorter branch of that trace.
+    An edit that the trace carries has no `limit`, since the row may be a shorter branch.
     """
     if isinstance(edit, Patch):
         return edit.placement
@@ -104,7 +117,8 @@ def place(
             "only the name is stored. Give its edits again, as `edits=[...]` or by "
             "`trace.with_edits([...])`. With `[]` it is run unedited."
         )
-    for variable in edit.changed():
+    if changed := edit.changed():
+        variable = changed[0]
         raise InputError(
             f"{name} runs {edit.name}, which reads `{variable}`, and that has changed since the "
             "edit was made. Make a new edit, and bind the value to its function, as in "
@@ -123,7 +137,7 @@ def place(
         positions = sorted(exceptions.symmetric_difference(named_span(edit.span, turns)))
     else:
         positions = list(edit.span)
-    if any(a >= b for a, b in pairwise([-1, *positions, *filter(None, [limit])])):
+    if any(a >= b for a, b in pairwise([-1, *positions, limit or math.inf])):
         last = f" to {limit - 1}" if limit else ""
         raise InputError(f"{name} needs increasing positions from 0{last}: {edit.span!r:.80}.")
     if edit.rows not in (None, len(positions)):
@@ -131,8 +145,8 @@ def place(
     return Placement(edit, parse_sites(edit.site, n_layers), positions)
 
 
-def as_kept(placement: Placement) -> Edit:
-    """The edit as a trace keeps it: by position, if its span could not be found on a branch."""
+def as_stored(placement: Placement) -> Edit:
+    """Return the edit as a trace keeps it: by position, if a branch could not find its span."""
     edit = placement.edit
     if not isinstance(edit.span, str) or (edit.rows is None and edit.span in LIVE_SPANS):
         return edit
@@ -140,37 +154,40 @@ def as_kept(placement: Placement) -> Edit:
 
 
 def on_branch(edits: Iterable[Edit], shared: int) -> tuple[Edit, ...]:
-    """A trace's edits, for other text that shares only so many of its first positions."""
-    return tuple(
-        replace(edit, exceptions=tuple(p for p in edit.exceptions if p < shared))
-        if edit.exceptions and edit.exceptions[-1] >= shared
-        else edit
-        for edit in edits
-    )
+    """Return a trace's edits for other text, which shares only its first `shared` positions."""
+    branched = []
+    for edit in edits:
+        exceptions = tuple(position for position in edit.exceptions if position < shared)
+        branched.append(with_exceptions(edit, exceptions))
+    return tuple(branched)
 
 
-def acts_on_the_cue(placement: Placement) -> bool:
-    """A cue takes the place of the trace's answer, so edits that name such a span cover it."""
-    return placement.edit.span in _SPANS_OVER_THE_CUE and placement.edit.rows is None
+def with_exceptions(edit: Edit, exceptions: tuple[int, ...]) -> Edit:
+    """Return the edit with these exceptions: itself if it has them, so passes stay shared."""
+    return edit if exceptions == edit.exceptions else replace(edit, exceptions=exceptions)
 
 
 def over_the_cue(placements: Iterable[Placement], cue: range) -> list[Placement]:
-    """Those of a trace's placements that act on a cue and an answer at these positions."""
-    return [replace(p, positions=list(cue)) for p in placements if acts_on_the_cue(p)]
+    """Return those of a trace's placements that act on a cue and an answer in the range `cue`."""
+    return [replace(p, positions=list(cue)) for p in placements if p.covers_cue]
 
 
 def cued(placements: Iterable[Placement], cue: range) -> list[Placement]:
-    """A trace's placements, once it is cut where a cue and an answer then take these positions."""
-    return [
-        replace(p, positions=[*p.within(0, cue.start)[1], *(cue if acts_on_the_cue(p) else ())])
-        for p in placements
-    ]
+    """Return a trace's placements once it is cut, and a cue and an answer take the range `cue`."""
+    moved = []
+    for placement in placements:
+        _, before = placement.within(0, cue.start)
+        on_cue = list(cue) if placement.covers_cue else []
+        moved.append(replace(placement, positions=before + on_cue))
+    return moved
 
 
 def by_position(placements: Iterable[Placement]) -> tuple[Edit, ...]:
-    """Edits that act at just these positions, whatever spans the tokens there belong to."""
+    """Return edits that act at just these positions, whatever spans the tokens there are in."""
     edits = []
-    for placement in (placement for placement in placements if placement.positions):
+    for placement in placements:
+        if not placement.positions:
+            continue
         edit, values = placement.edit, placement.edit.values
         if edit.rows is not None and values is not None:
             values = values[: len(placement.positions)]
@@ -179,9 +196,10 @@ def by_position(placements: Iterable[Placement]) -> tuple[Edit, ...]:
 
 
 def check_fired(rows: Sequence[tuple[Sequence[Placement], int]]) -> None:
-    """An edit that met no token looks just like one that had no effect, so say when it happens.
+    """Refuse an edit that met no token in any row, and warn of one that missed some rows.
 
-    Each row comes with the number of its positions that were run.
+    Such an edit looks just like one that had no effect. Each row comes with the number of its
+    positions that were run.
     """
     fired: dict[tuple[object, ...], list[bool]] = {}
     for placements, length in rows:

@@ -19,7 +19,7 @@ _BATCH = 64
 
 @lru_cache(maxsize=1)
 def load_embedder(source: str) -> Embedder:
-    """An encoder whose token states are averaged, as all-MiniLM-L6-v2 was trained."""
+    """Return an embedder that averages an encoder's token states, as all-MiniLM-L6-v2 does."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         encoder = transformers.AutoModel.from_pretrained(

@@ -26,7 +26,7 @@ _NAMES = {"all_weights": "weights", "chat_template": "chat template", "stop_ids"
 
 
 def weight_facts(module: nn.Module) -> dict[str, str]:
-    """`all_weights` digests every byte. `weights`, of a sample of each, is in every stored run."""
+    """Return two digests: `weights` of a sample of each tensor, and `all_weights` of every byte."""
     sample, whole = sha256(), xxh3_64()
     for parameter in module.parameters():
         if not parameter.is_meta:
@@ -39,7 +39,7 @@ def weight_facts(module: nn.Module) -> dict[str, str]:
 
 
 def _saved_tensors(module: nn.Module) -> Iterator[Tensor]:
-    """All that a checkpoint would hold. Offloaded weights are fetched a layer at a time."""
+    """Yield all that a checkpoint would hold. Offloaded weights are fetched a layer at a time."""
     for part in module.modules():
         with align_module_device(part, "cpu") if has_offloaded_params(part) else nullcontext():
             unsaved = part._non_persistent_buffers_set
@@ -49,12 +49,13 @@ def _saved_tensors(module: nn.Module) -> Iterator[Tensor]:
 
 
 def config_facts(module: Any) -> dict[str, Any]:
-    """The config's settings that can change the computation, with nested keys joined by dots."""
+    """Return the config's settings that can change the computation, nested keys joined by dots."""
     settings = json.loads(module.config.to_json_string(use_diff=False))
     return {"config": dict(_flat(settings, ""))}
 
 
 def _flat(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Yield the settings that matter under their dotted keys."""
     for key, value in settings.items():
         if isinstance(value, dict) and key not in _NO_EFFECT:
             yield from _flat(value, f"{prefix}{key}.")
@@ -63,7 +64,7 @@ def _flat(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]
 
 
 def tokenizer_facts(tokenizer: Any) -> dict[str, str]:
-    """Digests of its vocabulary with its rules, and of its chat template."""
+    """Return digests of a tokenizer's vocabulary with its rules, and of its chat template."""
     rules: Any = None
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
         rules = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
@@ -74,24 +75,30 @@ def tokenizer_facts(tokenizer: Any) -> dict[str, str]:
 
 
 def digest(value: Any) -> str:
+    """Return a short hash of a value that JSON can hold, whatever the order of its keys."""
     return xxh3_64(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def changes(
     old: Mapping[str, Any], new: Mapping[str, Any], facts: Collection[str] = COMPUTATION + TEXT
 ) -> list[str]:
-    """A phrase for each of these facts in which two models differ, of those that both record."""
-    found = []
-    for fact in (fact for fact in facts if old.get(fact) and new.get(fact)):
+    """Return a phrase for each of `facts` that two records of a model both hold, and differ in."""
+    phrases = []
+    for fact in facts:
+        if not (old.get(fact) and new.get(fact)):
+            continue
         if fact == "config":
-            found += _changed_settings(old[fact], new[fact])
+            phrases += _changed_settings(old[fact], new[fact])
         elif old[fact] != new[fact]:
-            found.append(f"the model's {_NAMES.get(fact, fact)} changed")
-    return list(dict.fromkeys(found))
+            phrases.append(f"the model's {_NAMES.get(fact, fact)} changed")
+    return list(dict.fromkeys(phrases))
 
 
 def _changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Another version of transformers has other keys, so then only the shared ones count."""
+    """Return a phrase for each setting in which two configs differ.
+
+    Another version of transformers has other keys, so then only the shared ones count.
+    """
     keys = old.keys() | new.keys() if old.get(_VERSION) == new.get(_VERSION) else old.keys() & new
     return [
         f"{key} in the model's config was {old.get(key)!r:.60} and is now {new.get(key)!r:.60}"

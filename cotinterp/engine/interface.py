@@ -8,33 +8,35 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from cotinterp.engine import readout
+from cotinterp.engine import memory, readout
 from cotinterp.engine.bridge import build_bridge
 from cotinterp.engine.codec import Codec, TokenTexts
-from cotinterp.engine.decode.generation import Generation, Request
+from cotinterp.engine.decode.generation import Generation, Request, encode_prompt, prompt_ids
 from cotinterp.engine.decode.rows import Stops
 from cotinterp.engine.decode.sampling import Sampling
-from cotinterp.engine.edits import Patch, Placement
-from cotinterp.engine.exactness import mask_obstacle
+from cotinterp.engine.edits import Edits, Patch, Placement
+from cotinterp.engine.fast.exactness import mask_obstacle
 from cotinterp.engine.fast.packing import packed
-from cotinterp.engine.forward import lens, scoring
-from cotinterp.engine.forward.capture import Captures
+from cotinterp.engine.forward import scoring
+from cotinterp.engine.forward.capture import Captures, Recording
 from cotinterp.engine.forward.network import Network
+from cotinterp.engine.forward.tree import Tree
 from cotinterp.engine.ids import Cut, Ids
-from cotinterp.engine.inputs import Edits, open_prompt, place_on, prompt_ids
-from cotinterp.engine.interventions import attribution, mixed_runs, patching, suppression
+from cotinterp.engine.interventions import attention, mixed_runs, patching
 from cotinterp.engine.interventions.mixed_runs import Corners, EncodedPair, MixedScores
 from cotinterp.engine.readout import Reply
 from cotinterp.engine.sites import Site
 from cotinterp.errors import InputError
 from cotinterp.traces.blocks import BLOCKS, Block
 from cotinterp.traces.case import Prompt
+from cotinterp.traces.cues import end_reasoning
 from cotinterp.traces.trace import Trace
 
-FORCED_ANSWER_TOKENS = 16
-ROOM_FOR_A_CUE = 48 + FORCED_ANSWER_TOKENS
+REPLY_TOKENS = 16
+ROOM_FOR_A_CUE = 48 + REPLY_TOKENS
 """The tokens of context that are left free after a trace, so that its answer can be read."""
 LEAST_DEFAULT_LIMIT = 64
+MOST_PATTERN_BYTES = 16 << 30
 PLAIN_LIMIT = 1024
 THINKING_LIMIT = 32_768
 """What the makers of Qwen3 and of the R1 distillations allow."""
@@ -54,9 +56,16 @@ class Engine:
 
     Attributes:
         has_generation_config: False if the checkpoint has no generation_config.json.
+        context: The most tokens that a sequence may have; None if the model sets no limit.
+        learned_positions: Whether positions are added to the residual stream, so that activations
+            cannot be moved to other positions.
+        head_counts: The numbers of attention heads that its layers have. Most models have one.
+        thought_token: The id that stands for a continuous thought; None for an ordinary model.
+        template_options: The options that its chat template is given.
+        reasoning_markers: The markers that were given as `load(reasoning=...)`, if any were.
     """
 
-    ATTRIBUTION_PASSES = attribution.PASSES
+    ATTRIBUTION_PASSES = patching.ATTRIBUTION_PASSES
     """What `attribute` costs, in forward passes."""
 
     def __init__(
@@ -67,13 +76,15 @@ class Engine:
         revision: str | None,
         has_generation_config: bool,
     ) -> None:
-        self._network = network
-        self._codec = codec
-        self._name = name
-        self._revision = revision
+        self._network, self._codec = network, codec
+        self._name, self._revision = name, revision
         self.has_generation_config = has_generation_config
-        self.n_layers = network.n_layers
-        self.device = network.device
+        self.context = network.context
+        self.learned_positions = network.learned_positions
+        self.head_counts = network.head_counts
+        self.thought_token = network.thoughts.token
+        self.template_options = codec.template_options
+        self.reasoning_markers = codec.reasoning
 
     # Facts about the model
 
@@ -94,26 +105,6 @@ class Engine:
         }
 
     @property
-    def context(self) -> int | None:
-        """The most tokens that a sequence may have; None if the model sets no limit."""
-        return self._network.context
-
-    @property
-    def learned_positions(self) -> bool:
-        """Whether positions are added to the residual stream, which then cannot be shifted."""
-        return self._network.learned_positions
-
-    @property
-    def head_counts(self) -> set[int]:
-        """The numbers of attention heads that its layers have. Most models have only one."""
-        return self._network.head_counts
-
-    @property
-    def thought_token(self) -> int | None:
-        """The id that stands for a continuous thought; None for an ordinary model."""
-        return self._network.thoughts.token
-
-    @property
     def stop_ids(self) -> frozenset[int]:
         """The ids that end a turn, by the generation config or by the chat template."""
         ids = self._network.module.generation_config.eos_token_id
@@ -121,20 +112,10 @@ class Engine:
         return frozenset([*configured, *self._codec.turn_endings])
 
     @property
-    def template_options(self) -> Mapping[str, Any]:
-        """The options that its chat template is given."""
-        return self._codec.template_options
-
-    @property
-    def reasoning_markers(self) -> Sequence[str] | None:
-        """The markers that were given as `load(reasoning=...)`, if any were."""
-        return self._codec.reasoning
-
-    @property
     def reasoning_block(self) -> Block | None:
         """The first kind of reasoning block whose closer its template or its tokenizer holds."""
         markup = self._codec.markup
-        return next((b for b in (*self._codec._declared, *BLOCKS) if b.closer in markup), None)
+        return next((b for b in (*self._codec.blocks, *BLOCKS) if b.closer in markup), None)
 
     @cached_property
     def bridge(self) -> Any:
@@ -222,7 +203,7 @@ class Engine:
 
     def place_edits(self, traces: Sequence[Trace], edits: Edits = None) -> list[list[Placement]]:
         """Return each trace's edits, or those that are given, in the positions where they act."""
-        return place_on(self._network, traces, edits)
+        return self._network.place_on(traces, edits)
 
     def cut(self, trace: Trace, steps: int | None, answers: Sequence[str], cue: str | None) -> Cut:
         """Return the cut that closes a trace's reasoning after `steps`, and asks for `answers`.
@@ -244,27 +225,20 @@ class Engine:
         return scoring.score_cuts(self._network, sequences, cuts, placements)
 
     def short_replies(
-        self,
-        cuts: Sequence[tuple[Trace, int | None]],
-        cue: str | None,
-        tokens: int = FORCED_ANSWER_TOKENS,
+        self, cuts: Sequence[tuple[Trace, int | None]], cue: str | None, tokens: int = REPLY_TOKENS
     ) -> list[Reply]:
         """Return a greedy reply of up to `tokens` to the cue, for each trace and step count."""
-        placed = self.place_edits([trace for trace, _ in cuts])
-        prompts = [
-            readout.reply_prompt(self._codec, trace, steps, cue, placements, tokens)
-            for (trace, steps), placements in zip(cuts, placed, strict=True)
-        ]
-        requests = [
-            Request(open_prompt(self._network, self._codec, prompt, f"Prompt {index}", tokens), 0)
-            for index, prompt in enumerate(prompts)
-        ]
-        stops = Stops(tokens, self.stop_ids)
-        written = Generation(self._network, self._codec, Sampling(), 0, stops, ()).run(requests)
-        return [
-            Reply(reply.completion.removeprefix(prompt.begins_with), reply.truncated)
-            for prompt, reply in zip(prompts, written, strict=True)
-        ]
+        network, codec = self._network, self._codec
+        requests, signs = [], []
+        for index, (trace, steps) in enumerate(cuts):
+            (placements,) = self.place_edits([trace])
+            prompt = readout.reply_prompt(codec, trace, steps, cue, placements, tokens)
+            encoded = encode_prompt(network, codec, prompt, f"Prompt {index}", tokens)
+            requests.append(Request(encoded, sample=0))
+            signs.append(prompt.begins_with)
+        job = Generation(network, codec, Sampling(), 0, Stops(tokens, self.stop_ids), ())
+        replies = zip(job.run(requests), signs, strict=True)
+        return [Reply(t.completion.removeprefix(sign), t.truncated) for t, sign in replies]
 
     # Activations and patches
 
@@ -272,7 +246,18 @@ class Engine:
         self, runs: Sequence[tuple[Ids, Sequence[Placement], range]], sites: Sequence[Site]
     ) -> Iterator[dict[Site, Float[Tensor, "position width"]]]:
         """Yield the activations at `sites` for each run: ids, placements, and positions to keep."""
-        return patching.record(self._network, runs, sites)
+        sizes = [span.stop for _, _, span in runs]
+        for group in memory.within_budget(sizes, self._network.cache_budget()):
+            tree, ends, recordings = Tree(self._network, sites), [], []
+            for ids, placements, span in runs[group.start : group.stop]:
+                recordings.append(Recording.of(sites, len(span)))
+                before = tree.add(ids[: span.start], placements=placements)
+                part = ids[span.start : span.stop]
+                ends.append(tree.add(part, before, placements=placements, recording=recordings[-1]))
+            with self._network.running():
+                tree.run(ends)
+            for recording in recordings:
+                yield dict(zip(sites, recording.finish().values(), strict=True))
 
     def score_patches(
         self,
@@ -289,7 +274,8 @@ class Engine:
 
     def patch_cost(self, length: int, starts: Sequence[tuple[int, int]]) -> float:
         """Return the cost in tokens of patches, each given by its layer and its first position."""
-        return patching.patched_tokens(self._network, length, starts)
+        below, layers = self._network.layout.below, self._network.n_layers
+        return sum((length - start) * (1 - below(layer).below / layers) for layer, start in starts)
 
     def attribute(
         self,
@@ -304,13 +290,12 @@ class Engine:
 
         Each site of `sources` has a row for each of `positions`, which is cut into `heads` parts.
         """
-        return attribution.attribute(
-            self._network, ids, placements, answer, sources, positions, heads
-        )
+        return patching.attribute(self._network, ids, placements, answer, sources, positions, heads)
 
     def logit_lens(self, trace: Trace, cuts: Sequence[Cut]) -> Float[Tensor, "cut layer answer"]:
         """Return the log-probability of each answer's first token, read from each layer."""
-        return lens.lens_at_cuts(self, trace, cuts)
+        (placements,) = self.place_edits([trace])
+        return scoring.logit_lens(self._network, trace.ids, placements, cuts)
 
     # Attention
 
@@ -321,9 +306,16 @@ class Engine:
 
         A recurrent layer's rows are NaN. None if one layer's pattern would take over 16 GiB.
         """
-        if not lens.pattern_fits(self, spans[-1].stop):
+        ids = trace.ids[: spans[-1].stop]
+        if 4 * max(self.head_counts) * len(ids) ** 2 > MOST_PATTERN_BYTES:
             return None
-        return lens.attention_by_span(self, trace, spans)
+        self.check_ids(ids, "The trace")
+        self._network.thoughts.refuse(ids, "The bridge, which gives attention patterns,")
+        inputs: dict[Site, Tensor] = {}
+        if trace.edits:
+            run = ids, self.place_edits([trace])[0], range(len(ids))
+            (inputs,) = self.record([run], self._network.block_inputs)
+        return attention.attention_by_span(self._network, self.bridge, ids, spans, inputs)
 
     def mask_obstacle(self) -> str | None:
         """Return why a mask cannot hide one position from another, or None if it can.
@@ -341,7 +333,7 @@ class Engine:
         is the mean of its logarithm at a temperature of 0.6. Where a span is not later, it is NaN.
         """
         (placements,) = self.place_edits([trace])
-        return suppression.suppress(self._network, trace.ids, placements, spans)
+        return attention.suppress(self._network, trace.ids, placements, spans)
 
     # Mixed runs: one side's CoT, with its states after either prompt, read after either prompt
 
@@ -353,19 +345,34 @@ class Engine:
         steps: Sequence[int | None] = (None, None),
     ) -> EncodedPair:
         """Return two traces as ids, each CoT closed after its `steps`; None keeps it whole."""
-        return mixed_runs.crossing_of(self, traces, answers, cue, steps)
+        cots, cues, placements = [], [], {}
+        for trace, count in zip(traces, steps, strict=True):
+            ending = end_reasoning(trace, count)
+            cue_ids, answer_ids = self._codec.cued(ending.cued(cue), answers)
+            cots.append([trace.ids[position] for position in ending.positions])
+            cues.append(cue_ids)
+        for t, s in mixed_runs.SIDES:
+            placements[t, s] = mixed_runs.place_across(self._network, traces[t], traces[s])
+        return EncodedPair([t.prompt_ids for t in traces], cots, cues, answer_ids, placements)
 
     def mixing_obstacle(self, pair: EncodedPair) -> str | None:
         """Return why a pair's prompts cannot take each other's states, or None if they can."""
-        return mixed_runs.obstacle(self, pair)
+        return mixed_runs.obstacle(self._network, pair)
 
     def mixing_obstacle_by_layer(self, pair: EncodedPair) -> str | None:
         """Return what further keeps `score_mixed_by_layer` from a pair, or None if nothing does."""
-        return mixed_runs.obstacle_by_layer(self, pair)
+        if not self._network.layout.layers_stand_alone:
+            return "this model's layers share more than the residual stream"
+        lengths = {len(cot) + len(cue) for cot, cue in zip(pair.cots, pair.cues, strict=True)}
+        if self.learned_positions and len(lengths) > 1:
+            return "unequal CoTs on learned positions"
+        return None
 
     def mixed_cost(self, stages: Sequence[EncodedPair]) -> int:
         """Return about how many tokens `score_mixed` runs for the stages of one pair."""
-        return mixed_runs.tokens_of(stages)
+        cuts = sum(len({len(stage.cots[t]) for stage in stages}) for t in (0, 1))
+        whole = max(stages, key=lambda stage: stage.tokens)
+        return whole.tokens + 4 * (cuts - 2) * whole.readout_tokens  # four corners a further cut
 
     def score_mixed(
         self, pairs: Sequence[Sequence[EncodedPair]], likelihoods: bool = False
@@ -377,7 +384,7 @@ class Engine:
         CoTs that are cut at different places; a further stage costs only its cues. With
         `likelihoods`, each CoT's tokens are also scored after each prompt.
         """
-        return mixed_runs.cross(self, pairs, likelihoods)
+        return mixed_runs.score(self._network, pairs, likelihoods)
 
     def score_mixed_by_layer(
         self, pairs: Sequence[EncodedPair], layers: Sequence[int]
@@ -386,4 +393,4 @@ class Engine:
 
         From there up the cue reads corner (0, 0, 0). In a last row every layer reads the corner.
         """
-        return mixed_runs.cross_by_layer(self, pairs, layers)
+        return mixed_runs.score_by_layer(self._network, pairs, layers)

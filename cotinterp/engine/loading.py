@@ -36,17 +36,25 @@ def load(
     exact_adapter: bool = False,
     reasoning: Sequence[str] | None = None,
 ) -> Model:
-    """Open a hub id, a folder, a PEFT adapter, a transformers model or a TransformerBridge.
+    """Load a model, and hold each of the engine's fast paths against a plain pass of it.
 
-    What is read from disk goes to CUDA if there is one, in bfloat16 where the GPU has it, and
-    otherwise stays on the CPU in float32; `device_map="auto"` spreads it over several GPUs.
-    A model that is already loaded is shared, not copied, and moved or cast only if asked.
-    `template_options` go to the chat template, as in `{"enable_thinking": False}`.
-    With `cuda_graphs=False`, decoding on a GPU launches each kernel itself.
-    An adapter is merged into its base, where 16-bit weights round small changes away. With
-    `exact_adapter=True` it stays beside such weights, as in training, and runs more slowly.
-    `reasoning` gives the opening and closing markers of a CoT that the tokenizer does not name.
-    Loading holds each fast path against a plain pass, and refuses a model that cannot be run right.
+    Args:
+        source: A hub id, a folder, a PEFT adapter, a transformers model or a TransformerBridge. A
+            model that is already loaded is shared, not copied, and moved or cast only if asked.
+        device: By default CUDA if there is one, and otherwise the CPU.
+        dtype: By default bfloat16 on a GPU that has it, and float32 on a CPU.
+        tokenizer: A tokenizer, or the name of one, if it is not the model's.
+        device_map: In place of `device`. "auto" spreads the model over several GPUs.
+        revision: The hub branch, tag or commit.
+        trust_remote_code: Whether to run code that comes with the checkpoint.
+        template_options: They go to the chat template, as in `{"enable_thinking": False}`.
+        cuda_graphs: With False, decoding on a GPU launches each kernel itself.
+        exact_adapter: An adapter is merged into its base, where 16-bit weights round small changes
+            away. With True it stays beside such weights, as in training, and runs more slowly.
+        reasoning: The opening and closing markers of a CoT that the tokenizer does not name.
+
+    Returns:
+        The model. One that cannot be run exactly is refused.
     """
     if isinstance(dtype, str):
         if dtype not in DTYPES:
@@ -80,14 +88,16 @@ def load(
     if tokenizer is None and module.name_or_path not in ("", name):
         tokenizer = _read_tokenizer(module.name_or_path, hub | {"revision": None})
     commit = _commit(name, revision) if name else None
-    options = template_options or {}, cuda_graphs, reasoning, _is_advised(module, name, revision)
+    advised = _has_generation_config(module, name, revision)
+    options = template_options or {}, cuda_graphs, reasoning, advised
     model = Model(module, tokenizer, name or module.name_or_path, commit, *options)
-    model._network.bridges += [source] if is_bridge(source) else []
+    if is_bridge(source):
+        model._network.bridges.append(source)
     return model
 
 
-def _is_advised(module: Any, name: str | None, revision: str | None) -> bool:
-    """False if it was read from a checkpoint that has no generation_config.json."""
+def _has_generation_config(module: Any, name: str | None, revision: str | None) -> bool:
+    """Whether it has one: False only if read from a checkpoint with no generation_config.json."""
     source = module.name_or_path
     revision = revision if source == name else None
 
@@ -103,21 +113,21 @@ def _is_advised(module: Any, name: str | None, revision: str | None) -> bool:
 
 
 def _commit(name: str, revision: str | None) -> str | None:
-    """The hub commit that was read, which names its folder in the cache. None for a local one."""
+    """Return the hub commit that was read, which names its cache folder. None for a local one."""
     files = () if Path(name).is_dir() else ("adapter_config.json", "config.json")
     cached = (try_to_load_from_cache(name, file, revision=revision) for file in files)
     return next((Path(path).parent.name for path in cached if isinstance(path, str)), None)
 
 
 def default_dtype(device: torch.device) -> torch.dtype:
-    """16-bit types are several times slower than float32 on most CPUs."""
+    """Return the dtype that suits a device. On most CPUs, 16 bits are several times slower."""
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
 def device_of(name: str | int | torch.device | None) -> torch.device:
-    """Checked. By default CUDA, if there is one."""
+    """Return the device so named, if this machine has it. By default CUDA, if there is one."""
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -126,14 +136,15 @@ def device_of(name: str | int | torch.device | None) -> torch.device:
         raise InputError(f"Unknown device {name!r}. Try 'cpu', 'cuda' or 'cuda:1'.") from error
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"There is no {device}: torch sees {torch.cuda.device_count()} GPUs.")
-    if device.type != "cpu" and device.type != getattr(
-        torch.accelerator.current_accelerator(), "type", None
-    ):
+    if device.type == "cpu":
+        return device
+    if device.type != getattr(torch.accelerator.current_accelerator(), "type", None):
         raise InputError(f"This machine has no {device.type} device.")
     return device
 
 
 def _read(name: str, dtype: torch.dtype, device_map: Any, hub: dict[str, Any]) -> Any:
+    """Read a model or an adapter from safetensors. Refuse a checkpoint that lacks weights."""
     try:
         if find_adapter_config_file(name, revision=hub["revision"]):
             return _read_adapter(name, dtype, device_map, hub)
@@ -175,8 +186,8 @@ def _check_room(name: str, dtype: torch.dtype, device: torch.device, hub: dict[s
         )
     needed = sum(parameter.numel() for parameter in empty.parameters()) * dtype.itemsize
     if needed > free:
-        narrower = "load it in bfloat16, which takes half, " * (dtype.itemsize > 2)
-        spread = "spread it with device_map='auto', " * (device.type == "cuda")
+        narrower = "load it in bfloat16, which takes half, " if dtype.itemsize > 2 else ""
+        spread = "spread it with device_map='auto', " if device.type == "cuda" else ""
         raise InputError(
             f"The weights of {name} take {decimal(needed)} in {str(dtype).removeprefix('torch.')}, "
             f"and {device} has {decimal(free)} of memory free. Free some, {narrower}{spread}or "
@@ -192,7 +203,7 @@ def _unmapped() -> Iterator[None]:
     loaded in float32 would peak at one and a half times its size.
     """
     mapped = modeling_utils.safe_open
-    modeling_utils.safe_open = lambda *args, **given: mapped(*args, **given | {"backend": "pread"})
+    modeling_utils.safe_open = lambda *args, **kw: mapped(*args, **kw | {"backend": "pread"})
     try:
         yield
     finally:
@@ -200,6 +211,7 @@ def _unmapped() -> Iterator[None]:
 
 
 def _read_adapter(name: str, dtype: torch.dtype, device_map: Any, hub: dict[str, Any]) -> Any:
+    """Read a PEFT adapter, on top of the base model that it names."""
     with needs("adapters", f"The PEFT adapter {name!r}"):
         import peft
     revision = hub["revision"]
@@ -207,15 +219,15 @@ def _read_adapter(name: str, dtype: torch.dtype, device_map: Any, hub: dict[str,
     config = peft.PeftConfig.from_pretrained(name, revision=revision)
     if config.is_prompt_learning or not config.base_model_name_or_path:
         raise InputError(f"The adapter {name!r} must name its base model and change its weights.")
-    base = _read(
-        config.base_model_name_or_path, dtype, device_map, hub | {"revision": config.revision}
-    )
+    base_hub = hub | {"revision": config.revision}
+    base = _read(config.base_model_name_or_path, dtype, device_map, base_hub)
     if isinstance(base, peft.PeftModel):  # an adapter of an adapter
         base = base.merge_and_unload()
     return peft.PeftModel.from_pretrained(base, name, revision=revision)
 
 
 def _adopt(source: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
+    """Return the transformers model inside one that is loaded, moved and cast if that is asked."""
     module = unwrap_bridge(source) if is_bridge(source) else source
     if hasattr(module, "get_base_model"):  # a PeftModel's layers sit inside its base model
         if module.active_peft_config.is_prompt_learning:
@@ -237,7 +249,7 @@ def _adopt(source: Any, device: torch.device | None, dtype: torch.dtype | None) 
 
 
 def _read_tokenizer(name: str, hub: dict[str, Any]) -> Any:
-    """None where no tokenizer was saved, for which transformers may make up an empty one."""
+    """Return the tokenizer, or None where none was saved: transformers may make up an empty one."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
     except (OSError, ValueError):

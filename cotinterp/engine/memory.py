@@ -1,5 +1,6 @@
 """How much fits at once, on the device and on the host."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,15 @@ _MOST_ROWS = {"cpu": 64, "cuda": 256}
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """What this process can still take of the device's memory; None where that is not known."""
+    """Return what this process can still take of the device's memory; None if that is unknown."""
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
     if device.type != "cpu":
         return None
     process = psutil.Process()
-    held, free = process.memory_info(), [psutil.virtual_memory().available]
+    held = process.memory_info()
+    free = [psutil.virtual_memory().available]
     if _CONTAINER_LIMIT.is_file() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdecimal():
         free.append(int(limit) - held.rss)
     if hasattr(psutil, "RLIMIT_AS") and (most := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
@@ -31,7 +33,7 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def cache_budget(module: Any, device: torch.device) -> int:
-    """How many positions to keep keys and values for, over all rows.
+    """Return how many positions to keep keys and values for, over all rows.
 
     On a GPU it is a third of what is free: rebuilding a batch can hold its cache twice. On a CPU
     it follows the model's size and not the machine's state, so that a run always batches alike.
@@ -44,7 +46,7 @@ def cache_budget(module: Any, device: torch.device) -> int:
 
 
 def position_bytes(module: Any) -> int:
-    """The keys and values of one position, as if every layer kept all of its past."""
+    """Return the size of one position's keys and values, as if every layer kept all its past."""
     total = 0
     for config in layer_configs(module.config.get_text_config(decoder=True)):
         heads = config.num_attention_heads
@@ -54,13 +56,13 @@ def position_bytes(module: Any) -> int:
 
 
 def layer_configs(config: Any) -> list[Any]:
-    """The config of each layer. In Gemma 4, for one, they differ."""
+    """Return the config of each layer. In Gemma 4, for one, they differ."""
     differ = getattr(config, "is_heterogeneous", False)
     return list(config.per_layer_config) if differ else [config] * config.num_hidden_layers
 
 
 def capture_budget() -> int:
-    """The bytes of activations that unfinished traces may hold on the host.
+    """Return the bytes of activations that unfinished traces may hold on the host.
 
     It is capped, because on a cluster a process has only a part of its machine's memory.
     """
@@ -68,7 +70,7 @@ def capture_budget() -> int:
 
 
 def within_budget(sizes: Sequence[int], budget: int) -> Iterator[range]:
-    """Consecutive groups whose sizes add up to at most `budget`, or that hold a single item."""
+    """Yield consecutive groups whose sizes add up to at most `budget`, or that hold one item."""
     start = total = 0
     for index, size in enumerate(sizes):
         if index > start and total + size > budget:
@@ -80,9 +82,7 @@ def within_budget(sizes: Sequence[int], budget: int) -> Iterator[range]:
 
 
 def batch_rows(rows: int, positions: int, captured: int, budget: int, device: torch.device) -> int:
-    """The size of equal batches, for rows of at most `positions` tokens and `captured` bytes."""
-    most = min(
-        _MOST_ROWS.get(device.type, 64), budget // positions, capture_budget() // (captured + 1)
-    )
-    batches = -(-rows // max(most, 1))
-    return -(-rows // batches)
+    """Return the size of equal batches, for rows of up to `positions` tokens, `captured` bytes."""
+    fitting = min(budget // positions, capture_budget() // (captured + 1))
+    batches = math.ceil(rows / max(min(fitting, _MOST_ROWS.get(device.type, 64)), 1))
+    return math.ceil(rows / batches)

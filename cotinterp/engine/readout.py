@@ -9,15 +9,10 @@ from torch import Tensor
 
 from cotinterp.engine.codec import Codec
 from cotinterp.engine.decode.rows import Begun
-from cotinterp.engine.edits import (
-    Placement,
-    acts_on_the_cue,
-    by_position,
-    check_fired,
-    cued,
-)
+from cotinterp.engine.edits import Edits, Placement, by_position, check_fired, cued
 from cotinterp.engine.forward.network import Network
-from cotinterp.engine.forward.scoring import Cut, score_cuts
+from cotinterp.engine.forward.scoring import score_cuts
+from cotinterp.engine.ids import Cut
 from cotinterp.errors import InputError
 from cotinterp.traces.cues import end_reasoning
 from cotinterp.traces.trace import Trace
@@ -55,70 +50,61 @@ class Reply:
     truncated: bool
 
 
-@dataclass(frozen=True)
-class Request:
-    trace: Trace
-    answers: tuple[str, ...]
-    steps: tuple[int, ...]
-    cuts: dict[int, Cut]
-    """By step, in increasing order."""
-
-
-def plan_readouts(
+def read_answers(
+    network: Network,
     codec: Codec,
     traces: Sequence[Trace],
     answers: Sequence[str] | None,
     steps: Any,
     cue: str | None,
-) -> list[Request]:
-    """`steps` is for every trace, or holds one list for each."""
-    if isinstance(answers, str):
-        raise InputError(f"answers must be a list, such as [{answers!r}].")
+    edits: Edits,
+) -> list[Readout]:
+    """Return each trace's readout. `Model.read_answers` describes the arguments."""
+    counts = _steps_by_trace(traces, steps)
+    names = [_candidates(trace, answers) for trace in traces]
+    placements = network.place_on(traces, edits)
+    cuts, before_cue = [], []
+    for index, trace in enumerate(traces):
+        distinct = sorted(set(counts[index]))
+        cuts.append([cut_at(codec, trace, count, names[index], cue) for count in distinct])
+        last = cuts[-1][-1]
+        what = f"Trace {trace.id}, before its cue,"
+        network.check_ids(trace.ids[: last.length], what, last.added - 1)
+        before_cue.append(([p for p in placements[index] if not p.covers_cue], last.length))
+    if edits is not None:
+        check_fired(before_cue)
+    scores = score_cuts(network, [trace.ids for trace in traces], cuts, placements)
+    readouts = []
+    for trace, options, read_at, log_probs in zip(traces, names, counts, scores, strict=True):
+        rows = {count: row for row, count in enumerate(sorted(set(read_at)))}
+        probabilities = log_probs[[rows[count] for count in read_at]].exp()
+        forced = tuple(trace.truncated or n < len(trace.turns[-1].steps) for n in read_at)
+        readouts.append(Readout(options, read_at, probabilities, forced))
+    return readouts
+
+
+def _steps_by_trace(traces: Sequence[Trace], steps: Any) -> list[tuple[int, ...]]:
+    """Return the step counts at which to read each trace, from `steps` for all or for each."""
     steps = steps.tolist() if hasattr(steps, "tolist") else steps
     steps = [steps] if isinstance(steps, int) else steps
-    nested = not isinstance(steps, str) and any(isinstance(s, Sequence) for s in steps)
-    if nested and len(steps) != len(traces):
+    if isinstance(steps, str) or not any(isinstance(item, Sequence) for item in steps):
+        steps = [steps] * len(traces)
+    if len(steps) != len(traces):
         raise InputError(f"steps holds {len(steps)} lists for {len(traces)} traces.")
-    requests = []
-    for trace, own in zip(traces, steps if nested else [steps] * len(traces), strict=True):
-        names, counts = _candidates(trace, answers), _counts(trace, own)
-        cuts = {count: cut_at(codec, trace, count, names, cue) for count in sorted(set(counts))}
-        requests.append(Request(trace, names, counts, cuts))
-    return requests
-
-
-def read_out(
-    network: Network,
-    requests: Sequence[Request],
-    placements: Sequence[Sequence[Placement]],
-    given: bool,
-) -> list[Readout]:
-    """`given` says that the edits are the caller's, which must each meet a token."""
-    cuts = [list(request.cuts.values()) for request in requests]
-    for request, (*_, last) in zip(requests, cuts, strict=True):
-        what = f"Trace {request.trace.id}, before its cue,"
-        network.check_ids(request.trace.ids[: last.length], what, last.added - 1)
-    before_cue = [[p for p in row if given and not acts_on_the_cue(p)] for row in placements]
-    check_fired([(row, own[-1].length) for row, own in zip(before_cue, cuts, strict=True)])
-    scores = score_cuts(network, [request.trace.ids for request in requests], cuts, placements)
-    return [_readout(*pair) for pair in zip(requests, scores, strict=True)]
-
-
-def _readout(request: Request, log_probs: Float[Tensor, "cut answer"]) -> Readout:
-    trace, rows = request.trace, {step: row for row, step in enumerate(request.cuts)}
-    forced = tuple(trace.truncated or n < len(trace.turns[-1].steps) for n in request.steps)
-    probabilities = log_probs[[rows[step] for step in request.steps]].exp()
-    return Readout(request.answers, request.steps, probabilities, forced)
+    return list(map(_counts, traces, steps))
 
 
 def _candidates(trace: Trace, answers: Sequence[str] | None) -> tuple[str, ...]:
-    found = tuple(answers or (trace.case.letters if trace.case else ()))
-    if not found:
+    """Return the answers to score: those that are given, or else the letters of the options."""
+    if isinstance(answers, str):
+        raise InputError(f"answers must be a list, such as [{answers!r}].")
+    if not (names := answers or (trace.case.letters if trace.case else ())):
         raise InputError(f"Trace {trace.id} has no options, so give the answers to score.")
-    return found
+    return tuple(names)
 
 
 def _counts(trace: Trace, steps: str | Sequence[int]) -> tuple[int, ...]:
+    """Return step counts from 0 up, from "end", "all" or numbers that may be negative."""
     count = len(trace.turns[-1].steps)
     if steps == "all":
         return tuple(range(count + 1))
@@ -133,12 +119,12 @@ def _counts(trace: Trace, steps: str | Sequence[int]) -> tuple[int, ...]:
 
 
 def cut_at(
-    codec: Codec, trace: Trace, step: int | None, answers: Sequence[str], cue: str | None
+    codec: Codec, trace: Trace, steps: int | None, answers: Sequence[str], cue: str | None
 ) -> Cut:
-    ending = end_reasoning(trace, step)
-    return Cut(
-        trace.turns[-1].start + len(ending.positions), *codec.cued(ending.cued(cue), answers)
-    )
+    """Return the cut that closes the reasoning after `steps` (None for all), and gives the cue."""
+    ending = end_reasoning(trace, steps)
+    length = trace.turns[-1].start + len(ending.positions)
+    return Cut(length, *codec.cued(ending.cued(cue), answers))
 
 
 def reply_prompt(
@@ -149,15 +135,16 @@ def reply_prompt(
     placements: Sequence[Placement],
     tokens: int,
 ) -> Begun:
-    """The trace cut after `steps` and cued, for a reply of so many tokens under its edits.
+    """Return the trace cut after `steps` and cued, for a reply of so many tokens under its edits.
 
     A model writes a space, or the brace of a box, in one token with what follows. So a last space
     is left out, and a last sign is left to the reply, whose first token must begin with it.
     """
     ending = end_reasoning(trace, steps)
-    text, kept = ending.cued(cue), trace.ids[: trace.turns[-1].start + len(ending.positions)]
+    before = trace.ids[: trace.turns[-1].start + len(ending.positions)]
+    text = ending.cued(cue)
     ids, sign = codec.continuation(text.rstrip(" ")), ""
     if text.endswith(("{", "(", "[", "$", "*")):
         ids, sign = ids[:-1], codec.decode(ids[-1:])
-    edits = by_position(cued(placements, range(len(kept), len(kept) + len(ids) + tokens + 1)))
-    return Begun([*kept, *ids], edits=edits, begins_with=sign)
+    edits = by_position(cued(placements, range(len(before), len(before) + len(ids) + tokens + 1)))
+    return Begun([*before, *ids], edits=edits, begins_with=sign)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine.decode import graphs
+from cotinterp.engine.decode import stepping
 from cotinterp.engine.doctor import examine
 
 import naive
@@ -25,8 +25,8 @@ def test_capture_and_routes_on_a_gpu_equal_those_on_the_cpu(family, monkeypatch)
 
 
 def test_replayed_graphs_give_what_single_launches_give(monkeypatch):
-    recorded, record = [], graphs.record
-    monkeypatch.setattr(graphs, "record", lambda *args: recorded.append(1) or record(*args))
+    recorded, record = [], stepping.record_graph
+    monkeypatch.setattr(stepping, "record_graph", lambda *args: recorded.append(1) or record(*args))
     module, prompts = tiny.module("qwen3"), [tiny.random_ids(n, n) for n in range(1, 9)]
     options = {"temperature": 1.0, "capture": "blocks.*.hook_resid_post", "batch_size": 5}
     plain = ci.load(module, device="cuda", cuda_graphs=False).generate(prompts, 600, **options)

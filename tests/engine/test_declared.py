@@ -128,11 +128,11 @@ def test_following_a_completion_splits_it_only_near_its_markers(qwen, monkeypatc
 def test_generating_leaves_transformers_attention_as_it_was(llama):
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    own, seen = ALL_ATTENTION_FUNCTIONS["sdpa"], []
+    sdpa, seen = ALL_ATTENTION_FUNCTIONS["sdpa"], []
     hook = llama.module.lm_head.register_forward_hook
     with hook(lambda *_: seen.append(ALL_ATTENTION_FUNCTIONS["sdpa"])):
         llama.generate([[1, 2]], 2)
-    assert set(seen) == {own} and own.__module__.startswith("transformers")
+    assert set(seen) == {sdpa} and sdpa.__module__.startswith("transformers")
     assert llama.module.config._attn_implementation == "sdpa"
 
 
@@ -161,7 +161,7 @@ def test_the_end_of_a_turn_is_found_in_any_template(template, ending):
     tokenizer.add_tokens(["<|user|>"])
     tokenizer.chat_template = template
     model = ci.load(tiny.module("llama"), tokenizer=tokenizer)
-    assert model._stop_ids == {tiny.EOS, tokenizer.convert_tokens_to_ids(ending)}
+    assert model.engine.stop_ids == {tiny.EOS, tokenizer.convert_tokens_to_ids(ending)}
 
 
 def test_an_option_or_a_call_that_the_template_does_not_read_is_refused():

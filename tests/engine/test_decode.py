@@ -56,7 +56,7 @@ def test_a_shared_prefix_runs_once_even_across_batches(model):
 def test_a_stem_that_is_held_once_gives_the_same(model, monkeypatch):
     stems, original = [], attention._after_stem
     monkeypatch.setattr(
-        attention, "_after_stem", lambda *a: stems.append(a[4].shape[2]) or original(*a)
+        attention, "_after_stem", lambda *a: stems.append(a[4][0].shape[2]) or original(*a)
     )
     stem = tiny.random_ids(60, 0)
     ragged = [stem + tiny.random_ids(n, n) for n in (0, 1, 2, 3, 4, 9)]

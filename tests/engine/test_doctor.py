@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 import cotinterp as ci
 from cotinterp import cli
 from cotinterp.engine.doctor import examine
-from cotinterp.engine.forward import batch
+from cotinterp.engine.forward.cache import Batch
 
 import tiny
 
@@ -62,13 +62,13 @@ def test_a_faulty_template_fails(template, fault):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_batch_that_attends_to_its_padding_fails(monkeypatch, dtype):
-    model, layout = sound(dtype=dtype), batch.Batch.layout
+    model, layout = sound(dtype=dtype), Batch.layout
 
     def unmasked(batch, new):
         positions, mask = layout(batch, new)
         return positions, mask | True
 
-    monkeypatch.setattr(batch.Batch, "layout", unmasked)
+    monkeypatch.setattr(Batch, "layout", unmasked)
     assert list(failures(model)) == ["cache"]
 
 

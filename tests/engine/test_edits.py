@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import cotinterp as ci
+from cotinterp.engine.sites import Site
 
 import naive
 import tiny
@@ -133,12 +134,12 @@ def test_hooks_are_gone_afterwards_and_the_users_own_stay(family, fault, monkeyp
     model, calls = ci.load(tiny.module(family)), []
     model.generate([[1]], 1, capture=tiny.EVERY_SITE)
 
-    def own(module, args, output):
+    def users_hook(module, args, output):
         calls.append(1)
         if fault and len(calls) == 3:
             raise fault
 
-    naive.blocks(model.module)[2].register_forward_hook(own)
+    naive.blocks(model.module)[2].register_forward_hook(users_hook)
     before = hooks_of(model.module.train())
     options = {"capture": tiny.EVERY_SITE, "edits": [ci.Edit.add(SITE, PUSH)], "samples": 4}
     if fault:
@@ -167,3 +168,17 @@ def test_hooks_are_gone_afterwards_and_the_users_own_stay(family, fault, monkeyp
 def test_a_bad_edit_is_refused(llama, edit, message):
     with pytest.raises(ci.InputError, match=message):
         llama.generate([[1, 2, 3]], 2, edits=[edit])
+
+
+def test_attribution_follows_an_edit_of_the_middle_residual(llama):
+    """Adding to the attention's output is the same edit, and needs no hook on the block."""
+    trace, push = llama.make_trace([1, 2, 3], [4, 5]), torch.linspace(-1, 1, tiny.WIDTH)
+    sources = {Site(0, "resid_post"): torch.ones(2, tiny.WIDTH)}
+
+    def estimates(*kinds):
+        edits = [ci.Edit.add(f"blocks.1.hook_{kind}", push) for kind in kinds]
+        (placements,) = llama.engine.place_edits([trace], edits)
+        return llama.engine.attribute(trace.ids, placements, [6, 7], sources, [1, 4], 1)
+
+    naive.assert_close(estimates("resid_mid"), estimates("attn_out"))
+    assert (estimates("resid_mid") - estimates()).abs().max() > 0.01

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine.forward import batch
+from cotinterp.engine.forward.cache import Batch
 
 import naive
 import tiny
@@ -44,13 +44,13 @@ def test_a_sound_model_keeps_its_fast_paths_and_its_window(family, dtype):
 
 
 def test_a_model_whose_batches_go_wrong_runs_a_row_at_a_time(monkeypatch):
-    layout = batch.Batch.layout
+    layout = Batch.layout
 
     def unmasked(batch, new):
         positions, mask = layout(batch, new)
         return positions, mask | True
 
-    monkeypatch.setattr(batch.Batch, "layout", unmasked)
+    monkeypatch.setattr(Batch, "layout", unmasked)
     model = ci.load(tiny.module("llama"))
     with tiny.passes(model) as shapes:
         traces = model.generate([[1, 2], tiny.random_ids(9, 0)], 4, capture=tiny.EVERY_SITE)

@@ -39,6 +39,7 @@ def test_a_folder_loads_with_its_tokenizer_in_float32(family, tmp_path):
     naive.assert_close(logits_of(model), naive.forward(reference, IDS)[0])
 
 
+@pytest.mark.slow
 def test_a_hub_model_generates_what_transformers_does():
     model = ci.load(HUB_ID, device="cpu")
     prompts = ["What is the capital of France?", "Name a fruit.", "Hi", "What is 2 + 2?"]

@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 import cotinterp as ci
+from cotinterp.engine.decode.generation import Generation
 from cotinterp.engine.readout import Reply, reply_prompt
 
 import naive
@@ -95,12 +96,12 @@ def test_an_unclosed_cot_has_no_answer_and_a_readout_on_it_is_forced(model):
 def test_a_free_form_answer_is_forced_from_a_short_reply(llama, monkeypatch):
     trace, asked = llama.make_trace([1], "<think>Three and four"), []
 
-    def reply(prompts, count, temperature):
-        assert temperature == 0
-        asked.extend(prompt.content for prompt in prompts)
-        return [llama.make_trace(prompt, " 7.\nThe answer is 9.") for prompt in prompts]
+    def reply(job, requests):
+        assert job.sampling.temperature == 0
+        asked.extend(request.prompt.ids for request in requests)
+        return [llama.make_trace(ids, " 7.\nThe answer is 9.") for ids in asked]
 
-    monkeypatch.setattr(llama, "generate", reply)
+    monkeypatch.setattr(Generation, "run", reply)
     assert llama.force_answers(trace)[0].answer == ci.Answer("7", "forced")
     assert asked == [[*trace.ids, *encode(llama, "\n</think>\n\nThe answer is")]]
 
@@ -171,7 +172,9 @@ def test_a_cue_that_ends_inside_a_token_is_read_as_the_model_would_write_it():
     [(" 1, 2, 3, 4, 6", None), (" 12345678", None), (" 42, because the sum of", "42")],
 )
 def test_a_reply_that_was_cut_within_its_answer_forces_none(llama, monkeypatch, text, answer):
-    monkeypatch.setattr(llama, "_replies", lambda cuts, cue: [Reply(text, truncated=True)])
+    monkeypatch.setattr(
+        llama.engine, "short_replies", lambda cuts, cue: [Reply(text, truncated=True)]
+    )
     (trace,) = llama.force_answers(llama.make_trace([1], "<think>Hm"))
     assert trace.answer.value == answer
 

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 import cotinterp as ci
 from cotinterp.engine import memory
-from cotinterp.engine.decode import graphs, stepping
-from cotinterp.engine.forward import batch
+from cotinterp.engine.decode import stepping
+from cotinterp.engine.forward.cache import Batch
 
 import naive
 import tiny
@@ -60,7 +60,7 @@ def as_on_a_gpu(monkeypatch):
         monkeypatch.setattr("cotinterp.engine.decode.sampling.HOST_DEVICES", ())
         monkeypatch.setattr(stepping, "STATIC_ROOM", 11)
         monkeypatch.setattr(stepping, "STATIC_BURST", 4)
-        monkeypatch.setattr(graphs, "record", replayed_without_python)
+        monkeypatch.setattr(stepping, "record_graph", replayed_without_python)
 
     return switch
 
@@ -109,9 +109,9 @@ def test_static_replayed_steps_give_the_same_traces(family, capture, as_on_a_gpu
 
 def test_a_burst_of_static_steps_never_needs_the_host(qwen, as_on_a_gpu, monkeypatch):
     def host_operations(new):
-        with graphs.HostWatch() as watch:
+        with stepping.HostWatch() as watch:
             qwen.generate([[1, 2], [3]], new, temperature=1.0, top_p=0.9, min_p=0.01, capture=SITES)
-        return len(watch.found)
+        return len(watch.operations)
 
     host_operations(1)
     assert host_operations(11) > host_operations(3) + 8
@@ -141,7 +141,7 @@ def test_no_graph_is_recorded_past_a_hook_an_edit_or_a_value_read_on_the_host(as
 def test_a_failed_recording_falls_back_and_no_cache_waits_for_the_collector(
     as_on_a_gpu, monkeypatch
 ):
-    model, batches, build = ci.load(tiny.module("llama")), [], batch.Batch.__init__
+    model, batches, build = ci.load(tiny.module("llama")), [], Batch.__init__
     expected = model.generate(PROMPTS, 24)
     as_on_a_gpu()
 
@@ -152,10 +152,10 @@ def test_a_failed_recording_falls_back_and_no_cache_waits_for_the_collector(
         batches.append(weakref.ref(batch))
         build(batch, *args)
 
-    monkeypatch.setattr(graphs, "record", refuse)
+    monkeypatch.setattr(stepping, "record_graph", refuse)
     with pytest.warns(UserWarning, match="without CUDA graphs"):
         assert model.generate(PROMPTS, 24) == expected
-    monkeypatch.setattr(batch.Batch, "__init__", watched)
+    monkeypatch.setattr(Batch, "__init__", watched)
     gc.disable()
     try:
         model.generate(PROMPTS, 24)

@@ -75,7 +75,7 @@ def test_an_edit_reaches_the_next_thought_at_the_first_layer():
             hidden[5] += push
 
     edits = [ci.Edit.add("blocks.3.hook_resid_pre", push, 5)]
-    (clean,), (edited,) = (thinker.replay(trace, SITES, edits=own) for own in ([], edits))
+    (clean,), (edited,) = (thinker.replay(trace, SITES, edits=run) for run in ([], edits))
     naive.assert_clean(thinker.module, edited, edit)
     moved = (edited.activations[SITES[0]] - clean.activations[SITES[0]]).norm(dim=1)
     assert (moved > 1e-3).nonzero().flatten().tolist() == [6]

@@ -22,36 +22,58 @@ from cotinterp.engine import memory
 from cotinterp.engine.decode import stepping
 from cotinterp.engine.decode.rows import Row, Stops
 from cotinterp.engine.decode.sampling import Sampling, draw_seed
-from cotinterp.engine.decode.stepping import Flexible, Static
+from cotinterp.engine.decode.stepping import DynamicStepper, StaticStepper
 from cotinterp.engine.forward.cache import Past
 from cotinterp.engine.forward.capture import Captures
 from cotinterp.engine.forward.network import Network
-from cotinterp.engine.forward.nodes import Node, shared_length
-from cotinterp.engine.forward.sites import Site
-from cotinterp.engine.forward.transfer import Transfer
-from cotinterp.engine.forward.tree import Tree
+from cotinterp.engine.forward.tree import Node, Tree
+from cotinterp.engine.ids import shared_length
+from cotinterp.engine.sites import Site
 from cotinterp.errors import InputError
 
 _NOT_FINITE = -1
 HORIZON = 384
 """A row joins a batch only if all then have room for so many more tokens."""
-Stepper = Flexible | Static
+Stepper = DynamicStepper | StaticStepper
+
+
+class _Transfer:
+    """A copy of captures off a GPU, on a separate stream, while the GPU goes on decoding."""
+
+    def __init__(self, tensor: Float[Tensor, "..."]) -> None:
+        self._source = tensor  # held, so that its memory is not reused while it is being read
+        self._done = None
+        if tensor.is_cuda and tensor.numel():
+            stream = torch.cuda.Stream(tensor.device)
+            stream.wait_stream(torch.cuda.current_stream(tensor.device))
+            self._pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+            with torch.cuda.stream(stream):
+                self._pinned.copy_(tensor, non_blocking=True)
+            self._done = stream.record_event()
+
+    def result(self) -> Float[Tensor, "..."]:
+        """Wait, and return the tensor in ordinary memory: pinned memory is too scarce to keep."""
+        if self._done is None:
+            return self._source.cpu()
+        self._done.synchronize()
+        return torch.empty(self._pinned.shape, dtype=self._pinned.dtype).copy_(self._pinned)
 
 
 @dataclass(frozen=True)
 class _Burst:
     """Captures on their way to the host, with how many of the steps each row took."""
 
-    transfer: Transfer
+    transfer: _Transfer
     counts: dict[Row, int]
     finished: list[Row]
 
 
 class Decoder:
-    """`finish` is called with each row as soon as it and its activations are complete.
+    """Writes rows to their ends, in batches.
 
-    `watched` is the site that rows are shown token by token, which makes the host wait for it.
-    `report` is called after every burst of steps, when each row's ids are up to date.
+    `finish` is called with each row as soon as it and its activations are complete. `watched` is
+    the site that rows are shown token by token, which makes the host wait for it. `report` is
+    called after every burst of steps, when each row's ids are up to date.
     """
 
     def __init__(
@@ -61,13 +83,14 @@ class Decoder:
         sampling: Sampling,
         stops: Stops,
         finish: Callable[[Row], None],
-        watched: Site | None = None,
-        report: Callable[[], None] = lambda: None,
+        watched: Site | None,
+        report: Callable[[], None],
     ) -> None:
         self.report = report
         self.budget: int | None = None
         """The most positions that a batch's cache may hold, unless its size was given."""
         self.stem = 0
+        """The length of the prefix that all rows share, and that the cache holds once."""
         self.watched = None if watched is None else sites.index(watched)
         self.network, self.sites, self.sampling = network, sites, sampling
         self.stops, self.finish = stops, finish
@@ -76,22 +99,24 @@ class Decoder:
         self.active: list[Row] = []
         self.pasts: dict[Row, Past] = {}
         self.ends: dict[Row, Node] = {}
+        """For a row that is not yet prefilled, the node of the tree at which its ids end."""
         self.in_flight: deque[_Burst] = deque()
 
     def batch_size(self, rows: Sequence[Row], captures: Captures) -> int:
-        """As many rows as their captures leave memory for. From now on the cache has a budget."""
+        """Return as many rows as there is memory for, and give the cache a budget from now on."""
         network, new = self.network, self.stops.max_new_tokens
-        prompt, ids = max(row.start for row in rows), [row.opening.ids for row in rows]
-        kept = captures.expected_bytes(prompt, new, network.vector_bytes)
+        ids = [row.prompt.ids for row in rows]
+        prompt = max(map(len, ids))
+        captured = captures.expected_bytes(prompt, new, network.vector_bytes)
         self.stem = shared_length(min(ids), max(ids)) if network.shares_stems else 0
         self.budget = network.cache_budget()
         positions = prompt - self.stem + min(new, HORIZON)
-        return memory.batch_rows(len(rows), positions, kept, self.budget, network.device)
+        return memory.batch_rows(len(rows), positions, captured, self.budget, network.device)
 
     def run(self, rows: Sequence[Row], capacity: int) -> None:
-        """Rows run in the order of their ids, which puts shared prefixes together."""
+        """Write these rows, `capacity` at a time. Sorting them puts shared prefixes together."""
         capacity = capacity if self.network.paths.batches else 1
-        self.waiting.extend(sorted(rows, key=lambda row: row.opening.ids))
+        self.waiting.extend(sorted(rows, key=lambda row: row.prompt.ids))
         for row in self.waiting:
             self.ends[row] = self.tree.add(
                 row.ids[:],
@@ -111,14 +136,16 @@ class Decoder:
         self._deliver()  # the last traces take the memory that packed weights have just given up
 
     def _begin(self, row: Row, logits: Float[Tensor, " vocab"]) -> None:
+        """Choose a row's first token, from the logits that end its prefill."""
         if len(row.ids) == row.fed:  # a pass that ran out of memory is read again
-            if (allowed := row.opening.first_ids) and len(row.ids) == row.start:
+            if (allowed := row.prompt.first_ids) and len(row.ids) == row.start:
                 others = torch.ones_like(logits, dtype=torch.bool)
                 others[list(allowed)] = False
                 logits = logits.masked_fill(others, -torch.inf)
             row.append(int(self._choose(logits[None], [row], ahead=0)))
 
     def _admit(self, capacity: int) -> None:
+        """Set rows aside if the batch has outgrown its budget, and prefill those that can join."""
         while len(self.active) > 1 and not self._fit(self.active, HORIZON // 8):
             self._set_aside([self.active.pop()])
         while self.waiting and len(self.active) < capacity and self._next_fits():
@@ -132,13 +159,14 @@ class Decoder:
             self.finish(row)
 
     def _room(self, rows: Sequence[Row]) -> int:
-        """How many steps these rows can take together. Each is padded to the longest."""
+        """Return how many steps these rows can take together. Each is padded to the longest."""
         most = max(map(self._left, rows))
         if self.budget is None or len(rows) == 1:
             return most
         return min(most, self.budget // len(rows) - max(row.fed for row in rows) + self.stem)
 
     def _fit(self, rows: Sequence[Row], steps: int) -> bool:
+        """Whether these rows have room for so many steps, or for all that they still need."""
         return self._room(rows) >= min(steps, max(map(self._left, rows)))
 
     def _next_fits(self) -> bool:
@@ -156,21 +184,24 @@ class Decoder:
         self.waiting.extendleft(reversed(rows))
 
     def _retreat(self, cause: str) -> int:
-        """After memory has run out, set the whole batch aside. Gives the new capacity."""
+        """Set the whole batch aside, after memory has run out. Return the new capacity."""
         if len(self.active) <= 1:
             raise InputError(f"The device's memory does not hold even one trace: {cause}")
         self._set_aside(self.active)
-        capacity, self.active = len(self.active) // 2, []
+        capacity = len(self.active) // 2
+        self.active = []
         return capacity
 
     def _round(self) -> None:
+        """Step the batch until half of its rows are done, or a quarter if others can join."""
         if not self.active:
             return
         unedited = not any(row.edited_while_writing for row in self.active)
         allowed = self.network.paths.fixed_shapes and stepping.suits_static(self.network)
-        kind = Static if unedited and allowed else Flexible
+        kind = StaticStepper if unedited and allowed else DynamicStepper
         stepper = kind(self.network, self.pasts, self.sites, self._room(self.active))
-        self.pasts, began = {}, len(self.active)
+        self.pasts = {}
+        began = len(self.active)
         while self.active and stepper.room:
             self._burst(stepper)
             self.report()
@@ -181,6 +212,7 @@ class Decoder:
         self.pasts = {row: stepper.batch.snapshot(places[row]) for row in self.active}
 
     def _burst(self, stepper: Stepper) -> None:
+        """Take some steps with the tokens on the device, and then hand them to their rows."""
         rows, chosen, captures = stepper.rows, [], []
         tokens = torch.tensor([row.ids[-1] for row in rows], device=self.network.device)
         read = not all(row.stop_reason for row in rows)
@@ -191,7 +223,7 @@ class Decoder:
             broken = ~logits.amax(dim=-1).isfinite()
             chosen.append(tokens.masked_fill(broken, _NOT_FINITE) if read else tokens)
             captures.append(captured)
-        transfer = Transfer(torch.cat(captures, dim=2) if len(captures) > 1 else captures[0])
+        transfer = _Transfer(torch.cat(captures, dim=2) if len(captures) > 1 else captures[0])
         self._deliver()  # the last burst's captures, while the device works on this one
         written = torch.stack(chosen, dim=1).tolist()
         seen = None if self.watched is None else transfer.result()[self.watched]
@@ -208,12 +240,13 @@ class Decoder:
     def _choose(
         self, logits: Float[Tensor, "batch vocab"], rows: Sequence[Row], ahead: int
     ) -> Int[Tensor, " batch"]:
+        """Draw each row's token, for the position `ahead` of those that it has taken."""
         return self.sampling.choose(logits, (draw_seed(r.key, len(r.ids) + ahead) for r in rows))
 
     def _accept(
         self, row: Row, tokens: Sequence[int], seen: Float[Tensor, "step width"] | None
     ) -> int:
-        """Append tokens until the row stops. Gives how many of the steps were its own."""
+        """Append tokens until the row stops. Return how many of the steps it took."""
         for step, token in enumerate(tokens):
             if seen is not None:
                 row.watch(seen[step])
@@ -227,6 +260,7 @@ class Decoder:
         return count
 
     def _deliver(self) -> None:
+        """Hand earlier bursts' captures to their rows, and finish the rows that are done."""
         while self.in_flight:
             burst = self.in_flight.popleft()
             block = burst.transfer.result()
@@ -237,7 +271,7 @@ class Decoder:
                 self.finish(row)
 
     def _left(self, row: Row) -> int:
-        """The most steps that the row can still need. Its last token is run only for capture."""
+        """Return the most steps that a row may still need. Its last token runs only for capture."""
         end = len(row.ids) if row.stop_reason else row.turn_start + self.stops.max_new_tokens
         return end - row.fed - (not self.sites)
 

@@ -12,7 +12,7 @@ from cotinterp.engine.codec import Codec, TokenTexts
 from cotinterp.engine.decode.parts import Completion
 from cotinterp.engine.decode.sampling import sample_key
 from cotinterp.engine.decode.watching import Watcher
-from cotinterp.engine.edits import GROWING_SPANS, Placement, as_kept
+from cotinterp.engine.edits import GROWING_SPANS, Placement, as_stored, with_exceptions
 from cotinterp.engine.forward.capture import Block, Captures, Recording
 from cotinterp.errors import InputError
 from cotinterp.traces.case import Case, Prompt
@@ -31,7 +31,7 @@ _LONGEST_MARKER = 24
 
 @dataclass(frozen=True)
 class Begun(Prompt):
-    """Ids that go on from a trace."""
+    """A prompt of ids that go on from a trace."""
 
     written: int = 0
     """How many of them begin the model's turn, and count towards its limit."""
@@ -44,7 +44,7 @@ class Begun(Prompt):
 
 
 @dataclass(frozen=True)
-class Opening:
+class EncodedPrompt:
     """A prompt in tokens."""
 
     ids: list[int]
@@ -53,10 +53,12 @@ class Opening:
     earlier: tuple[Turn, ...]
     formats: tuple[Format, ...]
     written: int = 0
+    """How many of the ids begin the model's turn."""
     edits: tuple[Edit, ...] = ()
     first_ids: Sequence[int] = ()
     """The ids among which the first new token is chosen, if not among all."""
     results: tuple[range, ...] = ()
+    """The positions of the tool results since the last turn."""
 
     @cached_property
     def turns(self) -> tuple[Turn, ...]:
@@ -68,7 +70,7 @@ class Opening:
         return (*self.earlier, replace(empty, results=self.results))
 
     def turns_of(self, tokens: Sequence[str], finished: bool, stop_token: bool) -> tuple[Turn, ...]:
-        """The turns of these tokens, which begin with this prompt's."""
+        """Return the turns of these tokens, which begin with this prompt's."""
         start = len(self.ids) - self.written
         turn = read_turn(
             tokens, start, finished=finished, stop_token=stop_token, formats=self.formats
@@ -78,6 +80,8 @@ class Opening:
 
 @dataclass(frozen=True)
 class Stops:
+    """What ends a row: a token limit, stop ids, and stop strings in its reply."""
+
     max_new_tokens: int
     ids: Collection[int]
     strings: Sequence[str] = ()
@@ -101,14 +105,17 @@ class Draft:
 
     @cached_property
     def parts(self) -> dict[int, str]:
+        """By position, the part that the draft's token is in."""
         return {position: name for name in PARTS for position in self.trace.span(name)}
 
 
 class Row:
+    """One sample's ids so far, with its edits, its recording and why it has stopped, if it has."""
+
     def __init__(
         self,
         codec: Codec,
-        opening: Opening,
+        prompt: EncodedPrompt,
         sample: int,
         captures: Captures,
         stops: Stops,
@@ -117,17 +124,20 @@ class Row:
         watcher: Watcher | None = None,
         draft: Draft | None = None,
     ) -> None:
-        self.opening, self.sample, self.placements = opening, sample, placements
-        self.stops, self.ids = stops, list(opening.ids)
+        self.prompt, self.sample, self.placements = prompt, sample, placements
+        self.stops = stops
+        self.ids = list(prompt.ids)
         self.start = self.fed = self._recorded = len(self.ids)
         """`fed` counts the ids that the model has run, once the prompt is prefilled."""
-        self.turn_start = self.start - opening.written
-        self.key = sample_key(seed, opening.ids, sample)
-        self.texts = TokenTexts(codec, self.ids, opening.tokens)
-        self.recording = Recording(captures, opening.turns, self.start)
+        self.turn_start = self.start - prompt.written
+        self.key = sample_key(seed, prompt.ids, sample)
+        self.texts = TokenTexts(codec, self.ids, prompt.tokens)
+        self.recording = Recording(captures, prompt.turns, self.start)
         self.stop_reason: StopReason | None = None
         self.settled = max(draft.settled if draft else 0, self.start)
-        self._draft, self._answering = draft, False
+        """Before this position, where the edits act is not decided again."""
+        self._draft = draft
+        self._answering = False
         self._growing = [p for p in placements if p.edit.span in GROWING_SPANS]
         self._by_part = [p for p in self._growing if p.edit.span in PARTS]
         self._watched_span = watcher.span if watcher else None
@@ -135,9 +145,9 @@ class Row:
         self._unwatched: int | None = None
         self._completion: Completion | None = None
         if stops.strings or self._by_part or watcher:
-            halves = opening.tokens[: self.turn_start], opening.tokens[self.turn_start :]
-            prompt, begun = map("".join, halves)
-            self._completion = Completion(prompt, begun, opening.formats, stops.strings)
+            halves = prompt.tokens[: self.turn_start], prompt.tokens[self.turn_start :]
+            before, begun = map("".join, halves)
+            self._completion = Completion(before, begun, prompt.formats, stops.strings)
         self._watched_format = PLAIN
 
     @property
@@ -147,11 +157,13 @@ class Row:
 
     @property
     def edited_while_writing(self) -> bool:
+        """Whether any edit acts on the tokens that it writes."""
         return bool(self._growing) or any(p.positions[-1:] >= [self.start] for p in self.placements)
 
     def append(self, token: int) -> None:
         """Take the next token: note the edits that act on it, and whether it ends the row."""
-        spans, position = ["all", "generated"], len(self.ids)
+        position = len(self.ids)
+        spans = ["all", "generated"]
         if token in self.stops.ids:
             self.texts.tokens(final=True)
             self.stop_reason = "stop_token"
@@ -186,8 +198,9 @@ class Row:
             self.stop_reason = self.stop_reason or "monitor"
 
     def _parts_of_last_token(self, completion: Completion) -> list[str]:
-        """Those that it is expected to be in: by the draft, or else by the text so far."""
-        was_plain, position = completion.format is PLAIN, len(self.ids) - 1
+        """Return the parts that the last token is expected to be in, by the draft or the text."""
+        was_plain = completion.format is PLAIN
+        position = len(self.ids) - 1
         parts = completion.add(self.texts.tokens()[-1])
         if completion.stopped:
             self.stop_reason = "stop_string"
@@ -204,6 +217,7 @@ class Row:
         return parts
 
     def record(self, block: Block) -> None:
+        """Take the activations of its next positions."""
         self.recording.add(block)
         if len(self.ids) - self._recorded >= STEPS_BETWEEN_SETTLING and not self.stop_reason:
             self._settle()
@@ -211,7 +225,7 @@ class Row:
     def _settle(self) -> None:
         """Let the recording reduce the positions whose spans can no longer change."""
         self._recorded = len(self.ids)
-        turns = self.opening.turns_of(self.texts.tokens(), finished=False, stop_token=False)
+        turns = self.prompt.turns_of(self.texts.tokens(), finished=False, stop_token=False)
         if (turn := turns[-1]).answer:  # its first tokens may yet spell an opener, or a call
             known = max(turn.answer.start, turn.answer[-1] - _LONGEST_MARKER)
         elif len(turn.steps) >= UNSETTLED_STEPS:
@@ -221,9 +235,10 @@ class Row:
         self.recording.settle(turns, known)
 
     def trace(self, generation: Mapping[str, Any] | None = None) -> Trace:
-        reason, case = self.stop_reason or "given", self.opening.case
+        """Return the finished row as a trace. `generation` says how it was sampled."""
+        reason, case = self.stop_reason or "given", self.prompt.case
         tokens = self.texts.tokens(final=True)
-        turns = self.opening.turns_of(tokens, reason not in CUT_OFF, reason == "stop_token")
+        turns = self.prompt.turns_of(tokens, reason not in CUT_OFF, reason == "stop_token")
         self.recording.settle(turns, len(self.ids))
         answer = read_answer(tokens, turns[-1], reason, case)
         fields = tuple(self.ids), tuple(tokens), turns, reason, answer, self.sample, case
@@ -240,10 +255,10 @@ class Row:
 
 
 def _as_acted(placement: Placement, turns: Sequence[Turn]) -> Edit:
-    """The edit, with the positions at which its action and its span differ in these turns."""
-    edit = as_kept(placement)
+    """Return the edit, with the positions at which its action and its span differ as exceptions."""
+    edit = as_stored(placement)
     if edit.span not in PARTS:
         return edit
     span = named_span(str(edit.span), turns)
     exceptions = tuple(sorted(set(placement.positions).symmetric_difference(span)))
-    return edit if exceptions == edit.exceptions else replace(edit, exceptions=exceptions)
+    return with_exceptions(edit, exceptions)

@@ -19,7 +19,10 @@ HOST_DEVICES = ("cpu",)
 
 @dataclass(frozen=True)
 class Sampling:
-    """Filters apply in transformers' order: temperature, top-k, top-p, min-p."""
+    """How the next token is drawn.
+
+    The settings apply in transformers' order: temperature, top-k, top-p, min-p.
+    """
 
     temperature: float = 0.0
     top_p: float | None = None
@@ -39,20 +42,27 @@ class Sampling:
 
     @staticmethod
     def recommended(generation_config: Any) -> "Sampling":
-        """What a model's `generation_config.json` asks for: greedy, unless it says to sample."""
+        """Return what a `generation_config.json` asks for: greedy, unless it says to sample."""
         if not generation_config.do_sample:
             return Sampling()
         names = ("temperature", "top_p", "top_k", "min_p")
         return Sampling(1.0).changed(**{name: getattr(generation_config, name) for name in names})
 
-    def changed(self, **given: Any) -> "Sampling":
-        """With those of the arguments that are not None."""
-        return replace(self, **{name: value for name, value in given.items() if value is not None})
+    def changed(self, **arguments: Any) -> "Sampling":
+        """Return a copy with those of the arguments that are not None."""
+        return replace(
+            self, **{name: value for name, value in arguments.items() if value is not None}
+        )
 
     def choose(
         self, logits: Float[Tensor, "batch vocab"], seeds: Iterable[int]
     ) -> Int[Tensor, " batch"]:
-        """The Gumbel-max trick: rounding noise changes a draw only when two tokens nearly tie."""
+        """Draw a token for each row, with that row's seed.
+
+        This is the Gumbel-max trick: argmax(logits / temperature - log(-log u)), with each u
+        uniform, is a draw from the softmax. Rounding noise then changes a draw only when two
+        tokens nearly tie.
+        """
         if self.temperature == 0:
             return logits.argmax(dim=-1)
         scores = logits / self.temperature
@@ -80,6 +90,7 @@ class Sampling:
         noise: Float[Tensor, "batch vocab"],
         nucleus: bool = True,
     ) -> Int[Tensor, " batch"]:
+        """Apply min-p, and top-p if `nucleus`, and return the best token under the noise."""
         if nucleus and self.top_p is not None and self.top_p < 1:
             scores = transformers.TopPLogitsWarper(self.top_p)(None, scores)
         if self.min_p:
@@ -92,10 +103,10 @@ USUAL_FOR_THINKING = Sampling(temperature=0.6, top_p=0.95)
 
 
 def sample_key(seed: int, prompt: Sequence[int], sample: int) -> bytes:
-    """Depends on these alone, so not on the batch, the order or the number of samples."""
+    """Return a sample's random key, which depends on neither its batch nor the other samples."""
     return sha256(repr((int(seed), list(prompt), sample)).encode()).digest()
 
 
 def draw_seed(key: bytes, position: int) -> int:
-    """Each token has its own seed, so a row can stop and go on with no state to carry."""
+    """Return the seed of one token, so that a row can stop and go on with no state to carry."""
     return int.from_bytes(sha256(key + position.to_bytes(8)).digest()[:8]) >> 1

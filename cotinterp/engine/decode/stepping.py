@@ -1,32 +1,38 @@
 """Two ways to take one decoding step for a batch of rows.
 
-`Flexible` lets rows leave at any step and applies edits, so the host takes part in each step.
-`Static` keeps every shape and address fixed and all its counters on the device, so that steps
-need no synchronisation and can be replayed as a CUDA graph.
+`DynamicStepper` lets rows leave at any step and applies edits, so the host takes part in each step.
+`StaticStepper` keeps every shape and address fixed and all its counters on the device, so that
+steps need no synchronisation and can be replayed as a CUDA graph. A replay runs no Python. So a
+step may be recorded only if no hook of the user's expects to be called, and if it never reads a
+value back to the host or sends one to the device.
 """
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from cotinterp.engine.decode import graphs
 from cotinterp.engine.decode.rows import Row
 from cotinterp.engine.forward.cache import Past
 from cotinterp.engine.forward.network import Feed, Network
-from cotinterp.engine.forward.sites import Site
+from cotinterp.engine.sites import Site, have_foreign_hooks
 from cotinterp.progress import count_tokens
 
 Step = tuple[Float[Tensor, "_ vocab"], Float[Tensor, "site batch 1 width"]]
 STATIC_BURST = 16
 STATIC_ROOM = 512
 _STEPS_THAT_REPAY_A_GRAPH = 8
+_TALKS_TO_THE_HOST = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
-class Flexible:
+class DynamicStepper:
+    """Steps a batch from which rows leave as soon as they are done."""
+
     burst = 1
 
     def __init__(
@@ -36,16 +42,19 @@ class Flexible:
         self.batch = network.batch(list(pasts.values()), room)
 
     def step(self, tokens: Int[Tensor, " batch"], read: bool) -> Step:
-        feeds = [Feed([row.ids[row.fed]], row.placements, [0] * read) for row in self.rows]
+        """Run each row's next id, which is read on the host. Return any logits, and the sites."""
+        columns = [0] if read else []
+        feeds = [Feed([row.ids[row.fed]], row.placements, columns) for row in self.rows]
         self.room -= 1
         return self.network.forward(self.batch, feeds, self.sites)
 
     def release(self, done: Sequence[bool]) -> None:
+        """Remove the rows that are done."""
         self.rows = [self.rows[index] for index in self.batch.drop(done)]
 
 
-class Static:
-    """Rows that are done stay in the batch, idle, until the decoder builds a smaller one."""
+class StaticStepper:
+    """Steps a batch of fixed shape. Rows that are done stay, idle, until a smaller one is built."""
 
     def __init__(
         self, network: Network, pasts: dict[Any, Past], sites: Sequence[Site], room: int
@@ -55,12 +64,13 @@ class Static:
         self.batch = network.batch(list(pasts.values()), self.room, static=True)
         self.positions, self.mask = (t.to(network.device) for t in self.batch.layout(self.room))
         self.tokens = torch.zeros_like(self.positions)
-        self.graphed = network.cuda_graphs and not graphs.runs_foreign_code(network.module)
+        self.graphed = network.cuda_graphs and not runs_foreign_code(network.module)
         self.graphed &= self.room >= _STEPS_THAT_REPAY_A_GRAPH
         self._steps = 0
         self._replay: Callable[[], Step] | None = None
 
     def step(self, tokens: Int[Tensor, " batch"], read: bool) -> Step:
+        """Run these tokens. Return the logits, and the sites."""
         self.tokens.copy_(tokens[:, None])
         logits, captured = self._replay() if self._replay else self._unrecorded()
         self._steps += 1
@@ -70,10 +80,13 @@ class Static:
         return logits, captured.clone()
 
     def release(self, done: Sequence[bool]) -> None:
+        """Do nothing, since the batch keeps its shape."""
         pass
 
     def _run(self) -> Step:
-        output = self.network.run(self.batch, self.tokens, self.positions, self.mask, self.sites)
+        """Take a step, and advance the counters on the device. This is what a graph records."""
+        inputs = self.tokens, self.positions, self.mask
+        output = self.network.run(self.batch, *inputs, self.sites, writes={})
         self.batch.column.add_(1)
         self.positions.add_(1)
         if self.network.context:  # an idle row must not run off a table of positions
@@ -81,13 +94,15 @@ class Static:
         return output
 
     def _unrecorded(self) -> Step:
-        """The first step allocates the cache and warms up. The second shows if a graph is safe."""
+        """Take a step with no graph. The first warms up, and the second shows if one is safe."""
         if self._steps != 1 or not self.graphed:
             return self._run()
-        with graphs.HostWatch() as watch:
+        with HostWatch() as watch:
             output = self._run()
         try:
-            self._replay = None if watch.found else graphs.record(self._run, self.network.device)
+            self._replay = (
+                None if watch.operations else record_graph(self._run, self.network.device)
+            )
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -97,7 +112,58 @@ class Static:
 
 
 def suits_static(network: Network) -> bool:
-    """On a CPU nothing is gained, and attending over unused room costs time."""
+    """Whether fixed shapes pay. On a CPU they do not: attending over unused room costs time."""
     single = len({parameter.device for parameter in network.module.parameters()}) == 1
     masked = network.config._attn_implementation in ("sdpa", "eager")
     return network.device.type == "cuda" and single and masked and network.thoughts.token is None
+
+
+def runs_foreign_code(module: nn.Module) -> bool:
+    """Whether a pass would call a hook of the user's, or a `forward` set on an instance."""
+    parts = list(module.modules())
+    return have_foreign_hooks(parts) or any("forward" in vars(part) for part in parts)
+
+
+class HostWatch(TorchDispatchMode):
+    """Lists the operations that would need the host's part in a step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **kwargs or {})
+        if _needs_the_host(func, args, output):
+            self.operations.append(str(func))
+        return output
+
+
+def _needs_the_host(func: Any, args: Sequence[Any], output: Any) -> bool:
+    """Whether an operation reads a value back from the device, or sends one there."""
+    if func is torch.ops.aten.index.Tensor:  # tagged for masks, but harmless with integers
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    if func is torch.ops.aten._grouped_mm.default:  # reads its offsets back on many GPUs
+        return True
+    if func is torch.ops.aten.lift_fresh.default:  # a tensor made from Python values
+        return output.ndim > 0 or output.device.type != "cpu"
+    devices = {t.device for t in (*args, output) if isinstance(t, Tensor) and t.ndim}
+    return len(devices) > 1 or any(tag in func.tags for tag in _TALKS_TO_THE_HOST)
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the one stream for all recordings: cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def record_graph(step: Callable[[], Step], device: torch.device) -> Callable[[], Step]:
+    """Record `step` without running it. Every replay overwrites the same output tensors."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=_stream(device)):
+        outputs = step()
+
+    def replay() -> Step:
+        graph.replay()
+        return outputs
+
+    return replay

@@ -1,1 +1,1 @@
-"""Fast paths on a CPU. Each is held against a plain pass when a model loads."""
+"""Fast paths, and the trials that hold them against a plain pass when a model loads."""

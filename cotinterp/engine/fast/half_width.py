@@ -29,7 +29,7 @@ _METADATA = {
 
 
 def is_available() -> bool:
-    """The kernel needs an x86 processor with AVX2."""
+    """Whether the kernel can run here. It needs an x86 processor with AVX2."""
     return (
         torch.backends.quantized.engine in ("x86", "fbgemm")
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -49,13 +49,14 @@ class HalfWidth:
 
     @staticmethod
     def of(weight: Float[Tensor, "out in"], scratch: Float[Tensor, " _"]) -> "HalfWidth | None":
-        """None if 16 bits cannot hold the weights. `scratch` has room for them, and is reused."""
+        """Return the weights in 16 bits, or None if they do not fit. `scratch` must hold them."""
         flat = weight.detach().reshape(-1)
         largest = max(abs(float(end)) for end in flat.aminmax())
         if not 2.0**-60 < largest <= 2.0**15:
             return None
-        scale = 2.0 ** (15 - math.ceil(math.log2(largest)))
-        scaled, rounded_at = scratch[: len(flat)], [torch.empty(0, dtype=torch.long)]
+        scale = 2.0 ** (15 - math.ceil(math.log2(largest)))  # the largest lands just below 2^15
+        scaled = scratch[: len(flat)]
+        rounded_at = [torch.empty(0, dtype=torch.long)]
         for start in range(0, len(flat), _CHECKED_AT_ONCE):  # pieces that stay in the cache
             piece = slice(start, start + _CHECKED_AT_ONCE)
             part = torch.mul(flat[piece], scale, out=scaled[piece])
@@ -74,14 +75,14 @@ class HalfWidth:
     def multiply(
         self, bias: Float[Tensor, " outputs"] | None, rows: Float[Tensor, "*batch inputs"]
     ) -> Float[Tensor, "*batch outputs"]:
-        """The same as `linear(rows, weight, bias)`."""
+        """Return the same as `linear(rows, weight, bias)`."""
         flat = rows.reshape(-1, rows.shape[-1])
         product = torch.ops.quantized.linear_dynamic_fp16(flat, self.packed).mul_(1 / self.scale)
         product = product if bias is None else product.add_(bias)
         return product.view(*rows.shape[:-1], product.shape[-1])
 
     def widened(self) -> Float[Tensor, "out in"]:
-        """The float32 weights, exactly as they were."""
+        """Return the float32 weights, exactly as they were."""
         with torch.inference_mode(False), torch.no_grad():
             weight = torch.ops.quantized.linear_unpack_fp16(self.packed)[0].mul_(1 / self.scale)
             weight.view(-1)[self.rounded_at] = self.rounded
@@ -107,14 +108,15 @@ class _Moved(nn.Parameter):
         return self.__reduce_ex__(protocol)
 
 
-def _restore_all(given: Any) -> None:
-    if isinstance(given, dict):
-        given = list(given.values())
-    if isinstance(given, list | tuple):
-        for item in given:
+def _restore_all(arguments: Any) -> None:
+    """Restore each moved parameter among some nested arguments."""
+    if isinstance(arguments, dict):
+        arguments = list(arguments.values())
+    if isinstance(arguments, list | tuple):
+        for item in arguments:
             _restore_all(item)
-    elif isinstance(given, _Moved):
-        restore(given)
+    elif isinstance(arguments, _Moved):
+        restore(arguments)
 
 
 def can_move(parameter: Float[Tensor, "out in"]) -> bool:

@@ -1,6 +1,7 @@
 """Captures: which activations to keep, and the recording that selects and pools them."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +9,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from cotinterp.engine.forward.joining import Joining
-from cotinterp.engine.forward.sites import Site, parse_sites
+from cotinterp.engine.sites import Site, parse_sites
 from cotinterp.errors import InputError, unknown
 from cotinterp.traces.formats import PLAIN
 from cotinterp.traces.spans import SPAN_NAMES, Span, Turn, named_span, spaced_steps
 
 Block = Float[Tensor, "site position width"]
+_Mapping: Any = MutableMapping
 POOLS = ("mean", "max", "last")
 _TOKENS_PER_STEP = 6  # for estimates only; steps are rarely this short on average
 
@@ -27,16 +28,19 @@ class Selection:
     pool: str | None = None
 
     def key(self, site: Site) -> str:
+        """Return the name under which a trace holds these rows of a site."""
         if self == Selection():
             return str(site)
         return f"{site}@{self.span}" + (f":{self.pool}" if self.pool else "")
 
     def groups(self, turns: Sequence[Turn]) -> list[Span]:
+        """Return the spans that are kept, or that are each pooled to one row."""
         if self.span == "steps":
             return [Span((step,)) for turn in turns for step in turn.steps]
         return [named_span(self.span, turns)]
 
     def expected_rows(self, prompt: int, generated: int) -> int:
+        """Estimate how many rows it keeps of a trace of these lengths."""
         if self.span == "steps" or (self.span == "step_ends" and not self.pool):
             return generated // _TOKENS_PER_STEP + 1
         if self.span == "spaced_steps" and not self.pool:
@@ -48,7 +52,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Captures:
-    """A checked request. Each name is `SITE`, `SITE@SPAN` or `SITE@SPAN:POOL`."""
+    """A checked request for activations, from names `SITE`, `SITE@SPAN` or `SITE@SPAN:POOL`."""
 
     sites: tuple[Site, ...]
     selections: dict[Selection, list[int]]
@@ -56,45 +60,43 @@ class Captures:
 
     @staticmethod
     def parse(names: str | Sequence[str], n_layers: int) -> "Captures":
+        """Check the names, and return the captures that they ask of a model of so many layers."""
         sites: dict[Site, int] = {}
         selections: dict[Selection, set[int]] = {}
         for name in [names] if isinstance(names, str) else names:
             head, _, pool = name.partition(":")
             pattern, _, span = head.partition("@")
-            indices = selections.setdefault(_selection(name, span or "all", pool or None), set())
-            indices.update(sites.setdefault(s, len(sites)) for s in parse_sites(pattern, n_layers))
+            if span and span not in (*SPAN_NAMES, "steps"):
+                raise unknown("span", span, (*SPAN_NAMES, "steps"))
+            if pool and pool not in POOLS:
+                raise unknown("pool", pool, POOLS)
+            if span == "steps" and not pool:
+                raise InputError(
+                    f"{name!r} needs a pool, as in {name}:mean. For every token, use @cot."
+                )
+            indices = selections.setdefault(Selection(span or "all", pool or None), set())
+            for site in parse_sites(pattern, n_layers):
+                indices.add(sites.setdefault(site, len(sites)))
         return Captures(tuple(sites), {key: sorted(value) for key, value in selections.items()})
-
-    @staticmethod
-    def of(sites: Sequence[Site]) -> "Captures":
-        """These sites at every position."""
-        return Captures(tuple(sites), {Selection(): list(range(len(sites)))})
 
     @property
     def keys(self) -> list[str]:
         """The names under which a trace holds them."""
-        return [s.key(self.sites[index]) for s, own in self.selections.items() for index in own]
+        keys: list[str] = []
+        for selection, indices in self.selections.items():
+            keys += [selection.key(self.sites[index]) for index in indices]
+        return keys
 
     def including(self, site: Site) -> "Captures":
-        """With one more site tapped, of which nothing more is kept."""
+        """Return these captures with one more site tapped, of which nothing more is kept."""
         return self if site in self.sites else Captures((*self.sites, site), self.selections)
 
     def expected_bytes(self, prompt: int, generated: int, vector: int) -> int:
-        """What a trace of this size is expected to keep, at `vector` bytes a row."""
-        return vector * sum(
-            selection.expected_rows(prompt, generated) * len(indices)
-            for selection, indices in self.selections.items()
-        )
-
-
-def _selection(name: str, span: str, pool: str | None) -> Selection:
-    if span not in (*SPAN_NAMES, "steps"):
-        raise unknown("span", span, (*SPAN_NAMES, "steps"))
-    if pool is not None and pool not in POOLS:
-        raise unknown("pool", pool, POOLS)
-    if span == "steps" and pool is None:
-        raise InputError(f"{name!r} needs a pool, as in {name}:mean. For every token, use @cot.")
-    return Selection(span, pool)
+        """Estimate what a trace of these lengths keeps, at `vector` bytes a row."""
+        rows = 0
+        for selection, indices in self.selections.items():
+            rows += selection.expected_rows(prompt, generated) * len(indices)
+        return rows * vector
 
 
 class Recording:
@@ -103,21 +105,27 @@ class Recording:
     def __init__(self, captures: Captures, turns: Sequence[Turn], known: int) -> None:
         self.captures = captures
         self.turns, self.known = turns, known
+        """The spans of `turns` are final before position `known`."""
         self.done = 0
         self.waiting: list[Block] = []
-        self.kept: dict[Selection, dict[int, list[Block]]] = {s: {} for s in captures.selections}
+        self.selected: dict[Selection, dict[int, list[Block]]] = {
+            s: {} for s in captures.selections
+        }
+        """The rows so far of each selection's groups."""
         self.shared: dict[Selection, list[Block]] = {s: [] for s in captures.selections}
+        """Leading blocks that other recordings hold too, up to position `shared_until`."""
         self.shared_until = 0
         self.empty = torch.empty(0, 0)
 
     @staticmethod
     def of(sites: Sequence[Site], length: int) -> "Recording":
-        """For the next `length` positions of a sequence that is no trace."""
+        """Return a recording of the next `length` positions of a sequence that is no trace."""
         turn = Turn(0, length, PLAIN.name, (), range(0), closed=True)
-        return Recording(Captures.of(sites), [turn], length)
+        captures = Captures(tuple(sites), {Selection(): list(range(len(sites)))})
+        return Recording(captures, [turn], length)
 
     def add(self, block: Block, shared: bool = False) -> None:
-        """A `shared` block is given to other recordings too, and is never written to."""
+        """Take the next positions. A `shared` block goes to others too, and is never written to."""
         if shared and self.done == self.shared_until and not self.waiting:
             self.shared_until += block.shape[1]
         self.empty = block.new_empty(0, block.shape[2])
@@ -132,11 +140,12 @@ class Recording:
         block = torch.cat(self.waiting, dim=1) if len(self.waiting) > 1 else self.waiting[0]
         block, rest = block[:, : known - self.done], block[:, known - self.done :]
         self.waiting = [rest.clone()] if rest.shape[1] else []
-        for selection in self.kept:
+        for selection in self.selected:
             self._reduce(selection, block)
         self.done += block.shape[1]
 
     def _reduce(self, selection: Selection, block: Block) -> None:
+        """Keep, or pool, what one selection takes from the next block."""
         sites = self.captures.selections[selection]
         for group, span in enumerate(selection.groups(self.turns)):
             local = [p - self.done for p in span.between(self.done, self.done + block.shape[1])]
@@ -144,7 +153,7 @@ class Recording:
                 continue
             picked = block if len(local) == block.shape[1] else block[:, local]
             picked = picked if len(sites) == len(block) else picked[sites]
-            parts = self.kept[selection].setdefault(group, [])
+            parts = self.selected[selection].setdefault(group, [])
             if self.done < self.shared_until and picked is block and not (parts or selection.pool):
                 parts = self.shared[selection]
             parts.append(picked)
@@ -152,35 +161,67 @@ class Recording:
                 parts[:] = [_pool(torch.cat([part.float() for part in parts], 1), selection.pool)]
 
     def finish(self) -> dict[str, Float[Tensor, "_ width"]]:
-        """Fresh tensors by key. Pooling an empty span gives a row of NaN.
+        """Return fresh tensors by key. Pooling an empty span gives a row of NaN.
 
         One that is mostly a shared prefix is not put together until it is read.
         """
         activations: dict[str, Any] = {}
-        for selection, kept in self.kept.items():
+        for selection, groups in self.selected.items():
             sites = self.captures.selections[selection]
             parts: list[Block] = []
             for group, span in enumerate(selection.groups(self.turns)):
                 if selection.pool and not span:
                     parts.append(torch.full((len(sites), 1, self.empty.shape[1]), torch.nan))
                 elif selection.pool == "mean":
-                    parts.append(kept[group][0] / len(span))
+                    parts.append(groups[group][0] / len(span))
                 elif span:
-                    parts.extend(kept[group])
-            lead, self.shared[selection] = self.shared[selection], []
-            if sum(part.shape[1] for part in lead) <= sum(part.shape[1] for part in parts):
-                lead, parts = [], [*lead, *parts]
-            for place, site in enumerate(sites):
-                rows = torch.cat([self.empty, *(part[place] for part in parts)]).to(self.empty)
+                    parts.extend(groups[group])
+            prefix, self.shared[selection] = self.shared[selection], []
+            if sum(part.shape[1] for part in prefix) <= sum(part.shape[1] for part in parts):
+                prefix, parts = [], [*prefix, *parts]
+            for index, site in enumerate(sites):
+                rows = torch.cat([self.empty, *(part[index] for part in parts)]).to(self.empty)
                 key = selection.key(self.captures.sites[site])
-                activations[key] = [*(part[place] for part in lead), rows] if lead else rows
-            kept.clear()
-        waits = any(isinstance(rows, list) for rows in activations.values())
-        return Joining(activations) if waits else activations
+                activations[key] = [*(part[index] for part in prefix), rows] if prefix else rows
+            groups.clear()
+        unjoined = any(isinstance(rows, list) for rows in activations.values())
+        return LazilyJoined(activations) if unjoined else activations
 
 
 def _pool(block: Block, pool: str) -> Float[Tensor, "site 1 width"]:
-    """A running form of the pool: the mean is carried as a sum."""
+    """Pool a block to one row, in a running form: the mean is carried as a sum."""
     if pool == "last":
         return block[:, -1:].clone()
     return block.sum(1, keepdim=True) if pool == "mean" else block.amax(1, keepdim=True)
+
+
+class LazilyJoined(dict[str, Any]):
+    """A dict of activations, in which a prefix that several traces share is held only once.
+
+    A tensor given as a list of parts is joined when it is first looked up. This is a real dict
+    because safetensors takes no other mapping. Every way of reading it goes through `__getitem__`:
+    `dict(...)`, `copy` and `|` do so once `__iter__` is overridden.
+    """
+
+    get, items, values = _Mapping.get, _Mapping.items, _Mapping.values
+    popitem, setdefault = _Mapping.popitem, _Mapping.setdefault
+
+    def __getitem__(self, key: str) -> Any:
+        if isinstance(value := super().__getitem__(key), list):
+            value = self[key] = torch.cat(value)
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        return super().__iter__()
+
+    def pop(self, key: str, *default: Any) -> Any:
+        """Remove a tensor and return it, joined."""
+        self.get(key)
+        return super().pop(key, *default)
+
+    def __reduce__(self) -> Any:
+        """Be saved as an OrderedDict, since `torch.load` accepts no class of ours."""
+        return OrderedDict, (), None, None, iter(self.items())
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

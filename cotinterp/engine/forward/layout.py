@@ -1,30 +1,32 @@
 """What a model's blocks are made of, found by probing it: inner sites, and what may be skipped."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
+import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from transformers.cache_utils import DummyLayer
 
-from cotinterp.engine.bridge import find_sublayers
-from cotinterp.engine.fast import fused_block as lean
-from cotinterp.engine.forward.cache import shares_keys
-from cotinterp.engine.forward.sites import (
+from cotinterp.engine.bridge import ONLY_RESIDUALS, find_sublayers
+from cotinterp.engine.fast import fused_block
+from cotinterp.engine.forward.cache import layer_kinds
+from cotinterp.engine.sites import (
     HEADS,
     STREAMS,
     SUBLAYER_KINDS,
+    TAP_ORDER,
     Hidden,
     Site,
     Tap,
-    on_streams,
     swap_forward,
-    tap_block,
     tap_input,
-    tap_order,
+    tap_output,
 )
 from cotinterp.errors import InputError
 
@@ -40,10 +42,15 @@ class Skip:
 
 
 NO_SKIP = Skip()
+Sublayers = dict[str, nn.Module]
+"""By kind of site, the module inside a block at which it lies."""
 
 
 class Layout:
-    """`probe` runs the model on a few tokens. Each thing is found out when first asked for."""
+    """The sites inside a model's blocks, and the work that a pass may skip.
+
+    `probe` runs the model on a few tokens. Each thing is found out when it is first asked for.
+    """
 
     def __init__(
         self, module: Any, blocks: nn.ModuleList, probe: Callable[[], Float[Tensor, "_ vocab"]]
@@ -55,15 +62,17 @@ class Layout:
         self._head_widths: dict[int, int] = {}
 
     def has(self, site: Site) -> bool:
+        """Whether the model has this site."""
         return site.kind not in SUBLAYER_KINDS or site.kind in self._sublayers[site.layer]
 
     def check(self, sites: Iterable[Site]) -> None:
+        """Refuse any of these sites that the model lacks."""
         for site in sites:
             if not self.has(site):
                 raise InputError(f"{self.name} models have no site {site}.")
 
     def width(self, sites: Sequence[Site]) -> int | None:
-        """That of these sites, unless it is the residual stream's."""
+        """Return the width of these sites, or None if it is that of the residual stream."""
         if sites and sites[0].kind == STREAMS:
             return self.streams * self.config.hidden_size
         if not sites or sites[0].kind != HEADS:
@@ -76,44 +85,46 @@ class Layout:
             )
         return widths.pop()
 
-    @contextmanager
-    def tapped(self, taps: Mapping[Site, Tap]) -> Iterator[None]:
+    def tap(self, taps: Mapping[Site, Tap], hooks: ExitStack) -> None:
+        """Attach a tap to each of these sites, for as long as `hooks` lasts."""
         self.check(taps)
         inner = any(site.kind in SUBLAYER_KINDS for site in taps)
-        with self._tapped(taps, self._sublayers if inner else ()):
-            yield
+        self._attach(taps, self._sublayers if inner else (), hooks)
 
     def skip(self, skip: Skip, hooks: ExitStack) -> None:
-        extras = self._extra_outputs if skip.below else None
-        for block in self.blocks[: skip.below] if skip.below else ():
-            swap_forward(block, partial(_unchanged, extras), hooks)
-        if not skip.mlps:
-            return
-        hooks.enter_context(
-            lean.needing(dict.fromkeys(self.blocks, torch.empty(0, dtype=torch.long)))
-        )
-        for block in self.blocks:
-            if (mlp := getattr(block, "mlp", None)) is not None and not lean.is_lean(block):
-                # One position's output broadcasts, and is then overwritten.
-                tap_input(mlp, _first_position, hooks)
+        """Leave out this work from the model's passes, for as long as `hooks` lasts."""
+        if skip.below:
+            unchanged = partial(_unchanged, self._extra_outputs)
+            for block in self.blocks[: skip.below]:
+                swap_forward(block, unchanged, hooks)
+        if skip.mlps:
+            nowhere = dict.fromkeys(self.blocks, torch.empty(0, dtype=torch.long))
+            hooks.enter_context(fused_block.needing(nowhere))
+            for block in self.blocks:
+                mlp = getattr(block, "mlp", None)
+                if mlp is not None and not fused_block.is_fused(block):
+                    # One position's output broadcasts, and is then overwritten.
+                    tap_input(mlp, lambda hidden: hidden[:, :1].contiguous(), hooks)
 
     def below(self, layer: int) -> Skip:
-        """What to skip when this layer's input is replaced: nothing, if that would not be exact."""
+        """Return what to skip when this layer's input is replaced: nothing, if that is inexact."""
         return Skip(below=layer) if self.layers_stand_alone else NO_SKIP
 
     @cached_property
     def layers_stand_alone(self) -> bool:
         """Whether a block takes nothing from those before it but the residual stream."""
-        last, seen = Site(len(self.blocks) - 1, "resid_pre"), []
+        last = Site(len(self.blocks) - 1, "resid_pre")
+        seen: list[Hidden] = []
 
         def first_seen(hidden: Hidden) -> Hidden:
             seen.append(hidden.clone())
             return seen[0]
 
-        if self.streams > 1 or shares_keys(self.module.config):
+        caches = layer_kinds(self.module.config)  # a layer with none may read another's keys
+        if self.streams > 1 or len(caches) < len(self.blocks) or DummyLayer in caches:
             return False
         with ExitStack() as hooks:
-            hooks.enter_context(self.tapped({last: first_seen}))
+            self.tap({last: first_seen}, hooks)
             whole = self.probe()
             self.skip(Skip(below=last.layer), hooks)
             try:
@@ -122,19 +133,25 @@ class Layout:
                 return False
         return bool(error <= 8 * torch.finfo(self.module.dtype).eps * whole.norm())
 
-    @contextmanager
-    def _tapped(
-        self, taps: Mapping[Site, Tap], sublayers: Sequence[Mapping[str, nn.Module]]
-    ) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for site in sorted(taps, key=tap_order):
-                inner = sublayers[site.layer] if sublayers else {}
-                tap: Any = taps[site]
-                if self.streams > 1:
-                    active = None if site.kind == STREAMS else self.config.altup_active_idx
-                    tap = partial(on_streams, tap, active)
-                tap_block(site.kind, self.blocks[site.layer], inner, tap, hooks)
-            yield
+    def _attach(
+        self, taps: Mapping[Site, Tap], sublayers: Sequence[Sublayers], hooks: ExitStack
+    ) -> None:
+        for site in sorted(taps, key=lambda site: TAP_ORDER.index(site.kind)):
+            block = self.blocks[site.layer]
+            tap: Any = taps[site]
+            if self.streams > 1:
+                active = None if site.kind == STREAMS else self.config.altup_active_idx
+                tap = partial(_on_streams, tap, active)
+            if site.kind in ("resid_pre", STREAMS):
+                tap_input(block, tap, hooks)
+            elif site.kind == "resid_post":
+                tap_output(block, tap, hooks)
+            elif site.kind == HEADS:
+                tap_input(sublayers[site.layer][HEADS], tap, hooks)
+            elif site.kind == "resid_mid":
+                _tap_middle(block, sublayers[site.layer]["attn_out"], tap, hooks)
+            else:
+                tap_output(sublayers[site.layer][site.kind], tap, hooks)
 
     @cached_property
     def _extra_outputs(self) -> int | None:
@@ -145,13 +162,10 @@ class Layout:
         return len(outputs[0]) - 1 if isinstance(outputs[0], tuple) else None
 
     @cached_property
-    def _sublayers(self) -> list[dict[str, nn.Module]]:
+    def _sublayers(self) -> list[Sublayers]:
         """Each block's inner sites, once it is seen that they add up to the block's output."""
         if self.streams > 1:
-            raise InputError(
-                f"A {self.name} block mixes several streams, so only hook_resid_pre and "
-                "hook_resid_post are offered. The others are on model.bridge."
-            )
+            raise InputError(f"A {self.name} block mixes several streams, {ONLY_RESIDUALS}")
         sublayers = find_sublayers(self.module, self.blocks)
         seen: dict[Site, Hidden] = {}
 
@@ -160,33 +174,58 @@ class Layout:
             return hidden
 
         kinds = ("resid_pre", "attn_out", "mlp_out", "resid_post")
-        sites = [[Site(layer, kind) for kind in kinds] for layer in range(len(self.blocks))]
+        sites = [Site(layer, kind) for layer, kind in product(range(len(self.blocks)), kinds)]
         heads = [Site(layer, HEADS) for layer, inner in enumerate(sublayers) if HEADS in inner]
-        taps = {site: partial(record, site) for row in (*sites, heads) for site in row}
-        with self._tapped(taps, sublayers):
+        with ExitStack() as hooks:
+            self._attach({site: partial(record, site) for site in sites + heads}, sublayers, hooks)
             self.probe()
         for site in heads:
             if site in seen:
                 self._head_widths[site.layer] = seen[site].shape[-1]
             else:
                 del sublayers[site.layer][HEADS]
-        for row in sites:
-            if silent := [site for site in row if site not in seen]:
+        for layer in range(len(self.blocks)):
+            if silent := [Site(layer, kind) for kind in kinds if Site(layer, kind) not in seen]:
                 raise RuntimeError(f"The hook at {silent[0]} fired 0 times in one pass.")
-            pre, attention, mlp, post = (seen[site] for site in row)
+            pre, attention, mlp, post = (seen[Site(layer, kind)] for kind in kinds)
             slack = 8 * torch.finfo(self.module.dtype).eps * (pre.norm() + post.norm())
             if attention.shape != mlp.shape or (pre + attention + mlp - post).norm() > slack:
                 raise InputError(
-                    f"In layer {row[0].layer} of this {self.name} model, input plus "
-                    "attention plus MLP is not the block's output, so only hook_resid_pre and "
-                    "hook_resid_post are offered. The others are on model.bridge."
+                    f"In layer {layer} of this {self.name} model, input plus attention plus MLP is "
+                    f"not the block's output, {ONLY_RESIDUALS}"
                 )
         return sublayers
 
 
 def _unchanged(extras: int | None, hidden_states: Hidden, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for a block that is skipped."""
     return hidden_states if extras is None else (hidden_states, *[None] * extras)
 
 
-def _first_position(hidden: Hidden) -> Float[Tensor, "batch 1 width"]:
-    return hidden[:, :1].contiguous()
+def _on_streams(
+    tap: Tap, active: int | None, streams: Float[Tensor, "stream batch position width"]
+) -> Float[Tensor, "stream batch position width"]:
+    """Show `tap` the `active` stream, as TransformerLens does, or else all of them as one."""
+    if active is None:
+        joined = tap(einops.rearrange(streams, "s b p w -> b p (s w)"))
+        return einops.rearrange(joined, "b p (s w) -> s b p w", s=len(streams)).contiguous()
+    return torch.stack([tap(stream) if n == active else stream for n, stream in enumerate(streams)])
+
+
+def _tap_middle(block: nn.Module, attention: nn.Module, tap: Tap, hooks: ExitStack) -> None:
+    """Tap `resid_mid`. No module sees both of its uses, so an edit goes in with the attention."""
+    entered: list[Hidden] = []
+
+    def remember(residual: Hidden) -> Hidden:
+        entered.append(residual)
+        return residual
+
+    def through_attention(output: Hidden) -> Hidden:
+        # A backward pass runs the attention again, without the hook on the block's input.
+        residual = entered[-1] if torch.is_grad_enabled() else entered.pop()
+        middle = residual.to(output.device) + output
+        edited = tap(middle)
+        return output if edited is middle else output + (edited - middle)
+
+    tap_input(block, remember, hooks)
+    tap_output(attention, through_attention, hooks)

@@ -10,25 +10,27 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from cotinterp.engine import identity, memory
 from cotinterp.engine.bridge import refuse_hooks
-from cotinterp.engine.edits import Placement
-from cotinterp.engine.fast import fused_block as lean
+from cotinterp.engine.edits import Edits, Knockout, Placement, edits_by_row, place
+from cotinterp.engine.fast import fused_block
 from cotinterp.engine.fast.attention import grouped_attention, takes_a_stem
 from cotinterp.engine.fast.packing import packed
-from cotinterp.engine.forward.batch import Batch, common_stem
-from cotinterp.engine.forward.cache import Past, attends_to_everything, is_recurrent
+from cotinterp.engine.forward.cache import Batch, Past, common_stem, layer_kinds
 from cotinterp.engine.forward.layout import NO_SKIP, Layout, Skip
-from cotinterp.engine.forward.sites import STREAMS, Hidden, Site, have_foreign_hooks, tap_output
+from cotinterp.engine.forward.masking import Hiding, knock_out
 from cotinterp.engine.forward.thoughts import Thoughts
-from cotinterp.engine.interventions import masking
+from cotinterp.engine.sites import STREAMS, Hidden, Site, have_foreign_hooks, tap_output
 from cotinterp.errors import InputError, NotFiniteError, TooLongError
 from cotinterp.progress import count_tokens
+from cotinterp.traces.edits import Edit
+from cotinterp.traces.spans import Turn
+from cotinterp.traces.trace import Trace
 
-Writes = Mapping[Site, Sequence[tuple[int, list[int], Placement, int]]]
-"""By site: the row, its columns in this pass, the placement and its progress so far."""
-_NO_WRITES: Writes = {}
+Writes = Mapping[Site, Sequence[tuple[int, list[int], Edit, int]]]
+"""By site: a row, its columns in this pass, an edit, and how many positions that has acted at."""
 _PASSES_THAT_REPAY_PACKING = 12
 _ROWS_THAT_REPAY_PACKING = 4
 WORK_WITHOUT_MLP = 0.1
@@ -51,31 +53,17 @@ class FastPaths:
     """The shortcuts that may be taken on a model. `exactness` finds out which they are."""
 
     grouped_attention: bool = False
+    """Attention that does not copy the keys of grouped heads."""
     chunks: bool = False
     """Several tokens in one pass after a cached past. Otherwise they go one at a time."""
     batches: bool = False
     """Several rows in one pass, with padding."""
     skipped_mlps: bool = False
+    """Passes that make only keys and values, when every block's input is put in."""
     stems: bool = False
+    """One copy of the keys of a prefix that a whole batch shares."""
     fixed_shapes: bool = False
-
-
-def _visit(
-    writes: Writes,
-    slots: Mapping[Site, Hidden],
-    fired: Counter[Site],
-    site: Site,
-    hidden: Hidden,
-) -> Hidden:
-    """Count a site's firing, make its edits, and then capture it."""
-    fired[site] += 1
-    if site in writes:
-        hidden = hidden.clone()
-        for row, columns, placement, first in writes[site]:
-            hidden[row, columns] = placement.edit.apply(hidden[row, columns], first)
-    if site in slots:
-        slots[site].copy_(hidden)
-    return hidden
+    """Decoding steps that a GPU can record as a graph."""
 
 
 class Network:
@@ -97,19 +85,19 @@ class Network:
             )
         self.paths = FastPaths()
         self.head_counts = {layer.num_attention_heads for layer in layers}
-        self.decoder, self.blocks = _find_blocks(
-            module.get_decoder(), self.config.num_hidden_layers
-        )
+        self.n_layers: int = self.config.num_hidden_layers
+        self.decoder, self.blocks = _find_blocks(module.get_decoder(), self.n_layers)
         self.layout = Layout(module, self.blocks, self._probe)
         self.thoughts = Thoughts(module, self.decoder)
-        self.recurrent = is_recurrent(module.config)
-        self._full = attends_to_everything(module.config)
-        self.n_layers = len(self.blocks)
+        caches = set(layer_kinds(module.config))
+        self.recurrent = LinearAttentionLayer in caches
+        """Whether padding after a sequence would enter the model's state."""
+        self._attends_to_everything = caches <= {DynamicLayer}
         self.width: int = self.config.hidden_size
         self.context: int | None = _context(self.config)
         self._frozen_weights: dict[str, str] | None = None
         self.bridges: list[Any] = []
-        """TransformerBridges on its weights, whose hooks its own passes would not fire."""
+        """TransformerBridges on its weights, whose hooks its passes would not fire."""
 
     @property
     def device(self) -> torch.device:
@@ -119,13 +107,15 @@ class Network:
 
     @property
     def learned_positions(self) -> bool:
+        """Whether the model adds an embedding of the position to that of the token."""
         tables = (name for name, m in self.decoder.named_children() if isinstance(m, nn.Embedding))
         return any(name == "wpe" or "pos" in name for name in tables)
 
     @property
     def shares_stems(self) -> bool:
+        """Whether a batch may hold the prefix that its rows share only once."""
         allowed = self.paths.stems and self.paths.grouped_attention
-        return allowed and self._full and takes_a_stem(self.config, self.device)
+        return allowed and self._attends_to_everything and takes_a_stem(self.config, self.device)
 
     @property
     def block_inputs(self) -> list[Site]:
@@ -135,19 +125,21 @@ class Network:
 
     @property
     def vector_bytes(self) -> int:
+        """The size of one position's residual stream."""
         return self.width * self.module.dtype.itemsize
 
     def cache_budget(self) -> int:
+        """Return how many positions to keep keys and values for, over all rows."""
         return memory.cache_budget(self.module, self.device)
 
     def facts(self) -> dict[str, Any]:
-        """What decides its activations: its config, and digests that read all its weights."""
+        """Return what decides its activations: its config, and digests of all its weights."""
         weights = self._frozen_weights or identity.weight_facts(self.module)
         return weights | identity.config_facts(self.module)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        """A promise that the weights stay as they are, so that they are digested only once."""
+        """Promise that the weights stay as they are, so that they are digested only once."""
         outer = self._frozen_weights
         self._frozen_weights = outer or identity.weight_facts(self.module)
         try:
@@ -169,9 +161,26 @@ class Network:
                 f"{self.context}."
             )
 
+    def place(
+        self, edits: Sequence[Edit], turns: Sequence[Turn], limit: int | None = None
+    ) -> list[Placement]:
+        """Check edits against this model, and find where they act in a row with these turns."""
+        return [place(edit, turns, limit, self.n_layers, self.width) for edit in edits]
+
+    def place_on(self, traces: Sequence[Trace], edits: Edits = None) -> list[list[Placement]]:
+        """Check finished traces, and place the edits of each: `edits`, or else those it has."""
+        placed = []
+        for trace, replacing in zip(traces, edits_by_row(edits, len(traces)), strict=True):
+            self.check_ids(trace.ids, f"Trace {trace.id}")
+            if replacing is None:
+                placed.append(self.place(trace.edits, trace.turns))
+            else:
+                placed.append(self.place(replacing, trace.turns, len(trace.ids)))
+        return placed
+
     @contextmanager
     def running(self, passes: int = 0, rows: int = _ROWS_THAT_REPAY_PACKING) -> Iterator[None]:
-        """No gradients and no dropout, for about this many small passes. All is put back after."""
+        """Prepare for about so many small passes, with no gradients or dropout. Undo it after."""
         for bridge in self.bridges:
             refuse_hooks(bridge)
         training = [module for module in self.module.modules() if module.training]
@@ -189,34 +198,35 @@ class Network:
     def batch(
         self, pasts: Sequence[Past], room: int = 0, static: bool = False, stem: bool = True
     ) -> Batch:
+        """Return a batch of rows that go on from these pasts, with `room` for decoding."""
         shared = common_stem(pasts) if stem and self.shares_stems and not static else Past()
         return Batch(self.module.config, pasts, shared, room, self.device if static else None)
 
     def not_finite(self) -> NotFiniteError:
+        """Return the error for logits that have overflowed."""
         return NotFiniteError(
             f"The model's logits are not finite in {self.module.dtype}. "
             "Load it in bfloat16 or float32, or make any edit smaller."
         )
 
     def forward(
-        self,
-        batch: Batch,
-        feeds: Sequence[Feed],
-        sites: Sequence[Site] = (),
-        skip: Skip = NO_SKIP,
+        self, batch: Batch, feeds: Sequence[Feed], sites: Sequence[Site] = (), skip: Skip = NO_SKIP
     ) -> tuple[Float[Tensor, "read vocab"], Float[Tensor, "site batch position width"]]:
-        """Gives the logits that the feeds ask for, in order, and the sites after edits."""
-        width, writes = max(len(feed.ids) for feed in feeds), _writes(batch.lengths, feeds)
-        cuts = masking.cuts(batch.lengths, [(len(feed.ids), feed.placements) for feed in feeds])
+        """Make a pass. Return the logits that the feeds ask for, and the sites after edits."""
+        counts = [len(feed.ids) for feed in feeds]
+        width = max(counts)
+        writes, hidings = _edits_in_pass(batch.lengths, feeds)
         ids = torch.tensor([[*feed.ids, *[0] * (width - len(feed.ids))] for feed in feeds])
-        positions, mask = batch.advance([len(feed.ids) for feed in feeds])
+        positions, mask = batch.advance(counts)
         read = [row * width + index for row, feed in enumerate(feeds) for index in feed.read]
-        self.layout.check([*writes, *sites])  # its own pass must come before the hooks below
+        tapped = [*writes, *sites]
+        self.layout.check(tapped)  # it may make a pass, which must come before the hooks below
         with ExitStack() as hooks:
             if width > 1 and self.device.type == "cpu":
-                hooks.enter_context(lean.needing(self._needed(feeds, read, [*writes, *sites])))
+                hooks.enter_context(fused_block.needing(self._needed(counts, read, tapped)))
             self.layout.skip(skip, hooks)
-            masking.knock_out(self.blocks if cuts else (), cuts, batch.width, hooks)
+            if hidings:
+                knock_out(self.blocks, hidings, batch.width, hooks)
             self.thoughts.feed_back(batch, [feed.ids for feed in feeds], hooks)
             hooks.enter_context(self.decoder.register_forward_hook(partial(_keep_only, read)))
             ids, positions, mask = (tensor.to(self.device) for tensor in (ids, positions, mask))
@@ -224,7 +234,7 @@ class Network:
         if batch.stem and batch.stem.uses % (self.n_layers - skip.below):
             raise RuntimeError("A layer did not attend to the batch's shared prefix.")
         work = WORK_WITHOUT_MLP if skip.mlps else 1 - skip.below / self.n_layers
-        count_tokens(sum(len(feed.ids) for feed in feeds) * work)
+        count_tokens(sum(counts) * work)
         if len(logits) != len(read):
             raise RuntimeError(f"The model gave {len(logits)} rows of logits, not {len(read)}.")
         return logits, captured
@@ -236,15 +246,17 @@ class Network:
         positions: Int[Tensor, "batch position"],
         mask: Bool[Tensor, "batch _"],
         sites: Sequence[Site],
-        writes: Writes = _NO_WRITES,
+        writes: Writes,
     ) -> tuple[Float[Tensor, "_ vocab"], Float[Tensor, "site batch position width"]]:
-        """The pass itself. With no writes, it neither reads from the host nor waits for it."""
+        """Call the module. With no `writes`, this neither reads from the host nor waits for it."""
         shape = (len(sites), *ids.shape, self.layout.width(sites) or self.width)
         captured = torch.empty(shape, dtype=self.module.dtype, device=ids.device)
         slots = dict(zip(sites, captured, strict=True))
         fired: Counter[Site] = Counter()
-        taps = {site: partial(_visit, writes, slots, fired, site) for site in (*writes, *slots)}
-        with self.layout.tapped(taps):
+        visit = partial(_edit_and_capture, writes, slots, fired)
+        taps = {site: partial(visit, site) for site in (*writes, *slots)}
+        with ExitStack() as hooks:
+            self.layout.tap(taps, hooks)
             logits = self.module(
                 input_ids=ids,
                 position_ids=positions,
@@ -260,10 +272,9 @@ class Network:
                 raise RuntimeError(f"The hook at {site} fired {fired[site]} times in one pass.")
         return logits.flatten(0, 1).float(), captured
 
-    def _needed(self, feeds: Sequence[Feed], read: list[int], sites: Sequence[Site]) -> lean.Needed:
-        """No block's output matters at padding, nor the last one's where no logits are read."""
-        counts = torch.tensor([len(feed.ids) for feed in feeds])
-        real = torch.arange(int(counts.max())) < counts[:, None]
+    def _needed(self, counts: list[int], read: list[int], sites: list[Site]) -> fused_block.Needed:
+        """Return where each block's output matters: not at padding, nor the last one's unread."""
+        real = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
         needed = {} if real.all() else dict.fromkeys(self.blocks, real.flatten().nonzero()[:, 0])
         after = (self.decoder, *self.decoder.children(), self.blocks[-1])
         used = Site(self.n_layers - 1, "resid_post") in sites or self.thoughts.token is not None
@@ -272,33 +283,34 @@ class Network:
         return needed
 
     def _probe(self) -> Float[Tensor, "position vocab"]:
+        """Return the logits of a plain pass over a few tokens."""
         with self.running():
             ids = torch.arange(1, 5, device=self.device)[None]
             return self.module(input_ids=ids, use_cache=False).logits[0].float()
 
     def unembed(self, states: Float[Tensor, "state width"]) -> Float[Tensor, "state vocab"]:
-        """The logits if these were the last block's output: its final norm, head and capping."""
+        """Return the logits if these were the last block's output, with norm, head and capping."""
         if self.layout.streams > 1:
             raise InputError(f"The head of a {self.layout.name} model reads several streams.")
         ids = torch.zeros(len(states), 1, dtype=torch.long, device=self.device)
-        skip = self.layout.below(self.n_layers)
         with ExitStack() as hooks:
-            self.layout.skip(skip, hooks)
+            self.layout.skip(self.layout.below(self.n_layers), hooks)
             tap_output(self.blocks[-1], lambda hidden: states[:, None].to(hidden), hooks)
             return self.module(input_ids=ids, use_cache=False).logits[:, 0].float()
 
 
 def _settle_vector_maths() -> None:
-    """If MKL's first call of a function is on several threads, one may get a coarse kernel.
+    """Make MKL's first call of each function on a single thread.
 
-    In one process in forty, rotary angles were then off by 1e-4 (pytorch/pytorch#188792).
+    If it is on several, one may get a coarse kernel. In one process in forty, rotary angles were
+    then off by 1e-4 (pytorch/pytorch#188792).
     """
     for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.tanh, torch.erf, torch.sqrt):
         function(torch.ones(1, dtype=torch.float32, device="cpu"))
 
 
 def _find_blocks(root: Any, count: int) -> tuple[nn.Module, nn.ModuleList]:
-    """The module that runs the blocks, and the blocks."""
+    """Return the module that runs the blocks, and the blocks."""
     for owner in root.modules():
         for child in owner.children():
             if isinstance(child, nn.ModuleList) and len(child) == count:
@@ -307,9 +319,10 @@ def _find_blocks(root: Any, count: int) -> tuple[nn.Module, nn.ModuleList]:
 
 
 def _context(config: Any) -> int | None:
-    """Past its original length, LongRoPE changes the frequencies of the whole pass.
+    """Return the most tokens that a sequence may have, if the config says.
 
-    A row would then depend on its batch and its chunks, so that length is the limit.
+    Past its original length, LongRoPE changes the frequencies of the whole pass. A row would then
+    depend on its batch and its chunks, so that length is the limit.
     """
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
@@ -317,17 +330,39 @@ def _context(config: Any) -> int | None:
     return getattr(config, "max_position_embeddings", None)
 
 
-def _writes(starts: Sequence[int], feeds: Sequence[Feed]) -> Writes:
-    writes: dict[Site, list[tuple[int, list[int], Placement, int]]] = {}
+def _edits_in_pass(starts: Sequence[int], feeds: Sequence[Feed]) -> tuple[Writes, list[Hiding]]:
+    """Return the edits that act in a pass whose rows begin at `starts`, in that pass's columns."""
+    writes: dict[Site, list[tuple[int, list[int], Edit, int]]] = {}
+    hidings = []
     for row, (start, feed) in enumerate(zip(starts, feeds, strict=True)):
         for placement in feed.placements:
             first, positions = placement.within(start, start + len(feed.ids))
+            if not positions:
+                continue
+            edit = placement.edit
             columns = [position - start for position in positions]
-            for site in placement.sites if columns else ():
-                writes.setdefault(site, []).append((row, columns, placement, first))
-    return writes
+            if isinstance(edit, Knockout) and edit.keys:
+                keys = range(edit.keys.start - start, edit.keys.stop - start)
+                hidings.append((row, columns, keys))
+            for site in placement.sites:
+                writes.setdefault(site, []).append((row, columns, edit, first))
+    return writes, hidings
+
+
+def _edit_and_capture(
+    writes: Writes, slots: Mapping[Site, Hidden], fired: Counter[Site], site: Site, hidden: Hidden
+) -> Hidden:
+    """Count a site's firing, make its edits, and then capture it."""
+    fired[site] += 1
+    if site in writes:
+        hidden = hidden.clone()
+        for row, columns, edit, first in writes[site]:
+            hidden[row, columns] = edit.apply(hidden[row, columns], first)
+    if site in slots:
+        slots[site].copy_(hidden)
+    return hidden
 
 
 def _keep_only(read: list[int], _: nn.Module, args: tuple, output: Any) -> None:
-    """Hand the head only the states whose logits are read; it still applies its own capping."""
+    """Hand the head only the states whose logits are read. It still applies any capping."""
     output.last_hidden_state = output.last_hidden_state.flatten(0, 1)[read][None]

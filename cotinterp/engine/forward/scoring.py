@@ -1,8 +1,9 @@
-"""Running given ids: replay, logits, and the probabilities of answers after a cue."""
+"""Running given ids: replay, logits, and answers after a cue, from the last layer or from each."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from jaxtyping import Float
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from cotinterp.engine.edits import Placement, over_the_cue
 from cotinterp.engine.forward.capture import Captures, Recording
+from cotinterp.engine.forward.layout import NO_SKIP, Skip
 from cotinterp.engine.forward.network import Network
-from cotinterp.engine.forward.nodes import Node
-from cotinterp.engine.forward.tree import Tree
+from cotinterp.engine.forward.tree import Node, Tree
 from cotinterp.engine.ids import Cut, Ids
 from cotinterp.engine.memory import capture_budget, within_budget
+from cotinterp.engine.sites import Site
 from cotinterp.traces.trace import Trace
 
 _ROUNDING = 1e-7
@@ -27,46 +29,43 @@ def replay(
     placements: Sequence[Sequence[Placement]],
     chunk: int,
 ) -> Iterator[dict[str, Float[Tensor, "_ width"]]]:
-    """Each trace's activations, holding at most `chunk` positions of it unreduced."""
-    budget, vector = network.cache_budget(), network.vector_bytes
-    kept = (
-        captures.expected_bytes(len(t.prompt_ids), len(t.generated_ids), vector) for t in traces
-    )
-    sizes = [
-        max(len(t.ids), size * budget // capture_budget())
-        for t, size in zip(traces, kept, strict=True)
-    ]
+    """Yield each trace's activations, holding at most `chunk` positions of it unreduced."""
+    budget, sizes = network.cache_budget(), []
+    for trace in traces:  # each counts as its share of the cache or of the captures, if larger
+        lengths = len(trace.prompt_ids), len(trace.generated_ids)
+        captured = captures.expected_bytes(*lengths, network.vector_bytes)
+        sizes.append(max(len(trace.ids), captured * budget // capture_budget()))
     for group in within_budget(sizes, budget):
         tree = Tree(network, captures.sites, chunk)
         recordings = {i: Recording(captures, traces[i].turns, len(traces[i].ids)) for i in group}
+        ends = [
+            tree.add(traces[i].ids, placements=placements[i], recording=recordings[i])
+            for i in group
+        ]
         with network.running():
-            tree.run(
-                tree.add(traces[i].ids, placements=placements[i], recording=recordings[i])
-                for i in group
-            )
+            tree.run(ends)
         yield from (recording.finish() for recording in recordings.values())
 
 
 def logits_at(
     network: Network, ids: Ids, positions: Sequence[int], placements: Sequence[Placement]
 ) -> Float[Tensor, "position vocab"]:
-    found: dict[int, Tensor] = {}
+    """Return the logits that follow each of `positions`."""
+    by_position: dict[int, Tensor] = {}
 
     def keep(position: int, logits: Float[Tensor, " vocab"]) -> None:
-        found[position] = logits.cpu()
+        by_position[position] = logits.cpu()
 
     tree = Tree(network)
     readers = {position: partial(keep, position) for position in positions}
     with network.running():
         tree.run([tree.add(ids[: max(positions) + 1], placements=placements, readers=readers)])
-    return torch.stack([found[position] for position in positions])
+    return torch.stack([by_position[position] for position in positions])
 
 
 class Scores:
     """Adds a cue and answers after a node. Once `ends` have run, `log_probs` holds the results.
 
-    An answer's probability is the product over its tokens, each from the full vocabulary.
-    An answer that begins another, as 1 begins 12, does not count that other's probability.
     `placements` has one list for each answer.
     """
 
@@ -76,30 +75,42 @@ class Scores:
         after: Node,
         cue: Ids,
         answers: Sequence[Ids],
-        placements: Sequence[Sequence[Placement]] = (),
+        placements: Sequence[Sequence[Placement]],
     ) -> None:
+        self._answers = [tuple(answer) for answer in answers]
         self._terms: list[dict[int, float]] = [{} for _ in answers]
-        self._answers, self.ends = [tuple(answer) for answer in answers], []
+        self.ends = []
         first = after.stop + len(cue) - 1
-        for index, answer in enumerate(answers):
+        for answer, terms, acting in zip(answers, self._terms, placements, strict=True):
+            readers = {first + i: partial(_note, terms, i, token) for i, token in enumerate(answer)}
             ids = [*cue, *answer[:-1]]
-            readers = {first + i: partial(self._take, index, i, t) for i, t in enumerate(answer)}
-            acting = placements[index] if placements else ()
             self.ends.append(tree.add(ids, after, placements=acting, readers=readers))
 
     @property
     def log_probs(self) -> list[float]:
-        begun = dict(zip(self._answers, (math.fsum(t.values()) for t in self._terms), strict=True))
-        found = []
-        for answer in self._answers:
-            longer = [other for other in begun if _extends(other, answer)]
-            nearest = [a for a in longer if not any(_extends(a, b) for b in longer)]
-            taken = sum(math.exp(begun[other] - begun[answer]) for other in nearest)
-            found.append(begun[answer] + math.log(max(1 - taken, _ROUNDING)))
-        return found
+        """Each answer's log-probability: the sum over its tokens, each from the full vocabulary.
 
-    def _take(self, index: int, place: int, token: int, logits: Float[Tensor, " vocab"]) -> None:
-        self._terms[index][place] = float(logits[token] - logits.logsumexp(dim=0))
+        An answer a that begins others, as 1 begins 12, does not count their probability:
+        P(a) = P(begins with a) * (1 - sum of P(b | a) over the shortest answers b that extend a).
+        """
+        begins = dict(zip(self._answers, (math.fsum(t.values()) for t in self._terms), strict=True))
+        log_probs = []
+        for answer in self._answers:
+            longer = [other for other in begins if _extends(other, answer)]
+            shortest = [a for a in longer if not any(_extends(a, b) for b in longer)]
+            extended = sum(math.exp(begins[other] - begins[answer]) for other in shortest)
+            log_probs.append(begins[answer] + math.log(max(1 - extended, _ROUNDING)))
+        return log_probs
+
+
+def run_scores(tree: Tree, scores: Iterable[Scores], skip: Skip = NO_SKIP) -> None:
+    """Run the cues and answers of all these scores together."""
+    tree.run(chain.from_iterable(score.ends for score in scores), skip)
+
+
+def _note(terms: dict[int, float], index: int, token: int, logits: Float[Tensor, " vocab"]) -> None:
+    """Put the log-probability of an answer's token among its terms."""
+    terms[index] = float(logits[token] - logits.logsumexp(dim=0))
 
 
 def _extends(longer: tuple[int, ...], shorter: tuple[int, ...]) -> bool:
@@ -112,7 +123,7 @@ def score_cuts(
     cuts: Sequence[Sequence[Cut]],
     placements: Sequence[Sequence[Placement]],
 ) -> Iterator[Float[Tensor, "cut answer"]]:
-    """Log-probabilities at each sequence's cuts, given in order. A sequence is run only once."""
+    """Yield the answers' log-probabilities at each sequence's cuts. Each sequence runs once."""
     for group in within_budget([len(ids) for ids in sequences], network.cache_budget()):
         tree, scores = Tree(network), []
         for index in group:
@@ -124,6 +135,31 @@ def score_cuts(
                 row.append(Scores(tree, node, cut.cue, cut.answers, [acting] * len(cut.answers)))
             scores.append(row)
         with network.running():
-            tree.run(end for row in scores for score in row for end in score.ends)
+            run_scores(tree, chain(*scores))
         for row in scores:
             yield torch.tensor([score.log_probs for score in row], dtype=torch.float64)
+
+
+def logit_lens(
+    network: Network, ids: Ids, edits: Sequence[Placement], cuts: Sequence[Cut]
+) -> Float[Tensor, "cut layer answer"]:
+    """Return the log-probability of each answer's first token, had the model ended at each layer.
+
+    That is log softmax(head(final norm(resid_post))) at the last token of each cut's cue.
+    """
+    network.check_ids([*ids[: cuts[-1].length], *cuts[-1].cue], "A trace with its cue")
+    sites = [Site(layer, "resid_post") for layer in range(network.n_layers)]
+    recordings = [Recording.of(sites, 1) for _ in cuts]
+    tree = Tree(network, sites)
+    node, ends, log_probs = tree.root, [], []
+    for cut, recording in zip(cuts, recordings, strict=True):
+        node = tree.add(ids[node.stop : cut.length], node, placements=edits, trunk=True)
+        acting = over_the_cue(edits, range(node.stop, node.stop + len(cut.cue)))
+        cued = tree.add(cut.cue[:-1], node, placements=acting)
+        ends.append(tree.add(cut.cue[-1:], cued, placements=acting, recording=recording))
+    with network.running():
+        tree.run(ends)
+        for cut, recording in zip(cuts, recordings, strict=True):
+            logits = network.unembed(torch.cat(list(recording.finish().values())))
+            log_probs.append(logits.log_softmax(dim=-1)[:, [answer[0] for answer in cut.answers]])
+    return torch.stack(log_probs).double().cpu()

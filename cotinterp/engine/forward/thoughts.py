@@ -13,12 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from cotinterp.engine.forward.batch import Batch
-from cotinterp.engine.forward.sites import Hidden, tap_output
+from cotinterp.engine.forward.cache import Batch
 from cotinterp.engine.ids import THOUGHT_TOKEN_KEY
+from cotinterp.engine.sites import Hidden, tap_output
 from cotinterp.errors import InputError
-
-KEY = THOUGHT_TOKEN_KEY
 
 
 class Thoughts:
@@ -26,27 +24,30 @@ class Thoughts:
 
     def __init__(self, module: Any, decoder: nn.Module) -> None:
         self.module, self.decoder = module, decoder
-        self.token: int | None = getattr(module.config, KEY, None)
+        self.token: int | None = getattr(module.config, THOUGHT_TOKEN_KEY, None)
         if self.token is not None:
             size = module.get_input_embeddings().weight.shape[0]
             if type(self.token) is not int or not 0 <= self.token < size:
-                raise InputError(f"{KEY} must be an id from 0 to {size - 1}, not {self.token!r}.")
+                raise InputError(
+                    f"{THOUGHT_TOKEN_KEY} must be an id from 0 to {size - 1}, not {self.token!r}."
+                )
 
     def among(self, ids: Sequence[int]) -> bool:
+        """Whether any of these ids is a thought."""
         return self.token is not None and self.token in ids
 
     def in_one_pass(self, ids: Sequence[int], start: int) -> int:
-        """How many ids from `start` on can run together: all those before the next thought."""
+        """Return how many ids from `start` on can run together: those before the next thought."""
         rest = ids[start + 1 :] if self.token is not None else ()
         return 1 + rest.index(self.token) if self.token in rest else len(ids) - start
 
     def refuse(self, ids: Sequence[int], what: str) -> None:
-        """For what runs a whole sequence in a single pass of its own."""
+        """Refuse ids with thoughts, on behalf of `what`, which runs a sequence in a single pass."""
         if self.among(ids):
             raise InputError(f"{what} cannot follow continuous thoughts, and this trace has some.")
 
     def feed_back(self, batch: Batch, rows: Sequence[Sequence[int]], hooks: ExitStack) -> None:
-        """For one pass: put in each row's thought, and keep the states that may be the next."""
+        """Hook one pass to put in each row's thought, and keep the states that may be the next."""
         if self.token is None:
             return
         if any(self.among(ids[1:]) for ids in rows):

@@ -1,1 +1,1 @@
-"""Changing a pass: edits, patches, attention masks and mixed runs."""
+"""Experiments on a pass: patches, attention suppression and mixed runs."""

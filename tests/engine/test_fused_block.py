@@ -3,8 +3,7 @@ import torch
 import transformers as hf
 
 import cotinterp as ci
-from cotinterp.engine.fast import fused_block as lean
-from cotinterp.engine.fast import packing
+from cotinterp.engine.fast import fused_block, packing
 
 import naive
 import tiny
@@ -14,11 +13,11 @@ RESIDUALS = "blocks.*.hook_resid_post"
 
 
 @pytest.fixture(autouse=True)
-def lean_calls(monkeypatch):
-    calls, attended = [], lean._Lean._attended
+def fused_calls(monkeypatch):
+    calls, attended = [], fused_block._FusedBlock._attend
     monkeypatch.setattr(packing, "_FEWEST_WEIGHTS", 0)
     monkeypatch.setattr(
-        lean._Lean, "_attended", lambda *a, **k: calls.append(1) or attended(*a, **k)
+        fused_block._FusedBlock, "_attend", lambda *a, **k: calls.append(1) or attended(*a, **k)
     )
     return calls
 
@@ -45,10 +44,10 @@ def load(kind, **options):
         ("smollm3", {"pad_token_id": None, "no_rope_layer_interval": 2}),
     ],
 )
-def test_lean_blocks_match_a_plain_pass(kind, options, lean_calls):
+def test_fused_blocks_match_a_plain_pass(kind, options, fused_calls):
     model = load(kind, **options)
     traces = model.generate(PROMPTS, 12, capture=RESIDUALS)
-    assert len(lean_calls) > 12
+    assert len(fused_calls) > 12
     assert not any("forward" in vars(part) for part in model.module.modules())
     for trace in traces:
         naive.assert_clean(model.module, trace)
@@ -64,12 +63,12 @@ def test_a_hook_inside_a_block_still_fires():
     naive.assert_clean(model.module, model.generate(PROMPTS, 12, capture=tiny.EVERY_SITE)[0])
 
 
-def test_a_block_that_computes_something_else_keeps_its_own_forward(lean_calls, monkeypatch):
+def test_a_block_that_computes_something_else_keeps_its_own_forward(fused_calls, monkeypatch):
     model = load("llama")
     mlp = type(model.module.model.layers[0].mlp)
     monkeypatch.setattr(mlp, "forward", lambda self, rows: self.down_proj(self.up_proj(rows)))
     traces = model.generate(PROMPTS, 12, capture=RESIDUALS)
-    assert len(lean_calls) == 1
+    assert len(fused_calls) == 1
     naive.assert_clean(model.module, traces[0])
 
 

@@ -1,1 +1,0 @@
-from cotinterp.engine.edits import *  # noqa: F403
