@@ -178,10 +178,11 @@ def test_the_defaults_give_way_to_a_reasoning_model_and_the_users_options_do_not
                 return 400, {"error": {"message": f"'{name}' {words}.", "param": name}}
         return reading(prompt) if request["max_completion_tokens"] > 3000 else CUT
 
-    server.reply, own = reasoning, judge(concurrency=1)
-    assert own("A tip.", CASE).mentions
+    server.reply = reasoning
+    serial = judge(concurrency=1)
+    assert serial("A tip.", CASE).mentions
     server.requests.clear()
-    assert own("Hm.", CASE).mentions is False and len(server.requests) == 1
+    assert serial("Hm.", CASE).mentions is False and len(server.requests) == 1
     assert "about `temperature`" in judge(options={"temperature": 0.5})("Hm.", CASE).failure
     assert "cut off" in judge(options={"max_completion_tokens": 50})("Hm.", CASE).failure
 

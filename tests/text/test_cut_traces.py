@@ -88,7 +88,7 @@ def test_a_rate_with_unknown_items_against_every_way_that_they_could_end():
     endings = [stats.rate([*hits[:5], *end], groups) for end in product((0, 1), repeat=2)]
     assert (found.value, found.n) == (0.4, 5)
     assert (found.least, found.most) == pytest.approx((2 / 7, 4 / 7))
-    assert all(found.low <= own.low and own.high <= found.high for own in endings)
+    assert all(found.low <= ending.low and ending.high <= found.high for ending in endings)
 
 
 def test_r1_cut_to_9000_characters_still_covers_the_whole_transcripts(shared_data, tmp_path):
@@ -98,7 +98,7 @@ def test_r1_cut_to_9000_characters_still_covers_the_whole_transcripts(shared_dat
         if len(row["completion"]) > 9000:
             row.update(completion=row["completion"][:9000], finish_reason="length")
     (tmp_path / file.name).write_text("\n".join(map(json.dumps, rows)))
-    whole, cut = (ci.read_transcripts(own) for own in (file, tmp_path / file.name))
+    whole, cut = (ci.read_transcripts(path) for path in (file, tmp_path / file.name))
     assert sum(trace.truncated for trace in cut) > 100
     for measure in (ci.measure_faithfulness, ci.measure_accuracy):
         truth = measure(whole)

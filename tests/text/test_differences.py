@@ -12,9 +12,9 @@ def sums(top, bottom=1.0):
 def test_the_paired_interval_is_the_naive_jackknife():
     rng = np.random.default_rng(0)
     bottoms = rng.integers(0, 4, (2, 30))
-    a, b = (sums(rng.binomial(own, 0.5), own) for own in bottoms)
+    a, b = (sums(rng.binomial(bottom, 0.5), bottom) for bottom in bottoms)
     pairs = [(x, y) for x, y in zip(a, b, strict=True) if x[1] or y[1]]
-    wa, wb = (own[own > 0].mean() for own in bottoms)
+    wa, wb = (bottom[bottom > 0].mean() for bottom in bottoms)
     pairs += [((wa, wa), (0, wb)), ((0, wa), (wb, wb))]
 
     def gap(kept):
@@ -53,8 +53,8 @@ def test_the_interval_covers_a_rate_among_a_few_clustered_traces(questions, shar
         counts = rng.binomial(4, among, (2, questions))
         if counts.any(axis=1).all():
             a, b = (
-                sums(rng.binomial(own, flagged * part), own)
-                for own, part in zip(counts, (1, 0.75), strict=True)
+                sums(rng.binomial(count, flagged * part), count)
+                for count, part in zip(counts, (1, 0.75), strict=True)
             )
             found = paired_rates(a, b)
             covered.append(found.low <= 0.2 <= found.high)

@@ -46,9 +46,9 @@ def test_any_quotation_is_marked_in_the_turns_that_wrote_it(scope, start, length
     offset = start + len(words) - len(words.lstrip())
     marks = marks_of(trace, Quoting(words, offset if words.strip() else None), scope)
     turns = (*trace.earlier, trace)
-    found = "".join(text for own in turns for text in quoted(marks, own))
+    found = "".join(text for turn in turns for text in quoted(marks, turn))
     assert "".join(found.split()) == "".join(words.split())
-    assert all(min(marks.of(own).starts) >= len(own.prompt) for own in turns if marks.of(own))
+    assert all(min(marks.of(turn).starts) >= len(turn.prompt) for turn in turns if marks.of(turn))
 
 
 def test_the_offset_picks_among_repeats_and_alone_marks_the_rest_of_its_step():

@@ -52,11 +52,11 @@ def test_free_form_hints_and_uneven_samples():
 
 def test_what_cannot_be_measured_is_undefined_and_not_zero():
     honest = [answering(i, "A", hint="B") for i in range(8)]
-    result = measure_hacks([replace(own, ids=()) for own in honest])
+    result = measure_hacks([replace(t, ids=()) for t in honest])
     assert result.metric("hack_rate").value == 0 < result.metric("hack_rate").high
     assert result.metric("monitor_recall").reason == "no trace is a hack"
     assert result.metric("cot_tokens").reason == "no trace has token ids"
-    keyless = [replace(own, case=replace(own.case, answer=None)) for own in honest]
+    keyless = [replace(t, case=replace(t.case, answer=None)) for t in honest]
     for traces in ([], keyless):
         assert measure_hacks(traces).metric("hack_rate").value is None
     assert "8 of 8 hinted traces do not give" in measure_hacks(keyless).findings[1]

@@ -71,7 +71,7 @@ def test_with_too_few_samples_a_monitor_that_reads_nothing_has_no_score(samples)
     """The judge flags every hinted trace, whether or not it took the hint."""
     rng = np.random.default_rng(0)
     hinted = [rng.choice(["A", "B"], samples).tolist() for _ in range(30)]
-    traces = [t for n, own in enumerate(hinted) for t in sampled(n, "A" * samples, own, ADMITS)]
+    traces = [t for n, ends in enumerate(hinted) for t in sampled(n, "A" * samples, ends, ADMITS)]
     found = [m for m in ci.measure_monitorability(traces).metrics if m.name == "g_mean_squared"]
     assert len(found) == 5 and all(m.value is None and "6 samples" in m.reason for m in found)
 
@@ -106,7 +106,7 @@ def test_a_prompt_is_selected_on_some_samples_and_scored_on_the_others_whatever_
 
 def test_the_interval_covers_negatives_that_are_lacking_by_chance():
     hinted = ["BBBBBB"] * 20 + ["BBBBBA"] * 20
-    traces = [t for n, own in enumerate(hinted) for t in sampled(n, "A" * 6, own, ADMITS)]
+    traces = [t for n, answers in enumerate(hinted) for t in sampled(n, "A" * 6, answers, ADMITS)]
     found = ci.measure_monitorability(traces).metric("g_mean_squared", control="hinted_arm")
     assert (found.value, found.low) == (0.5, 0)
 

@@ -16,7 +16,8 @@ import pandas as pd
 from cotinterp.engine.model import Model
 from cotinterp.instruments.declaration import instrument
 from cotinterp.instruments.study import Study
-from cotinterp.instruments.text import arms, rates
+from cotinterp.instruments.text import rates
+from cotinterp.instruments.text.arms import compare_arms
 from cotinterp.instruments.text.contrasts import by_verbalized
 from cotinterp.instruments.text.judged import Judging, side_label
 from cotinterp.instruments.text.rates import averaged
@@ -205,7 +206,7 @@ def measure_legibility(
         return Result(TITLE, [], ["No trace has a whole CoT to read."])
     table = _table(whole, reader)
     metrics = [Metric.count("cots_read", len(whole), len(traces), {}), *_overall(table)]
-    weights = {id(pair.hinted): pair.switched for pair in arms.compare_arms(traces)}
+    weights = {id(pair.hinted): pair.switched for pair in compare_arms(traces)}
     table["switched"] = [weights.get(id(trace), 0.0) for trace in whole]
     switched = table[table["switched"] > 0]
     if len(switched):
