@@ -22,7 +22,7 @@ from .instruments.causal.interchange import measure_interchange as measure_inter
 from .instruments.causal.knockout import measure_knockout as measure_knockout
 from .instruments.causal.logit_lens import measure_logit_lens as measure_logit_lens
 from .instruments.causal.necessity import measure_necessity as measure_necessity
-from .instruments.causal.patch_maps import PatchSweep as PatchSweep
+from .instruments.causal.patch_sweep import PatchSweep as PatchSweep
 from .instruments.causal.patch_sweep import patch_sweep as patch_sweep
 from .instruments.causal.patching import measure_patching as measure_patching
 from .instruments.causal.perturbation import measure_mistakes as measure_mistakes
@@ -30,8 +30,8 @@ from .instruments.causal.perturbation import measure_paraphrase as measure_parap
 from .instruments.causal.receiver_heads import find_receiver_heads as find_receiver_heads
 from .instruments.causal.route_depth import measure_routes_by_layer as measure_routes_by_layer
 from .instruments.causal.route_depth import measure_routes_by_step as measure_routes_by_step
-from .instruments.causal.route_split import measure_routes as measure_routes
 from .instruments.causal.routes import RouteSplit as RouteSplit
+from .instruments.causal.routes import measure_routes as measure_routes
 from .instruments.causal.routes import split_routes as split_routes
 from .instruments.causal.suppression import measure_suppression as measure_suppression
 from .instruments.declaration import instrument as instrument
@@ -54,10 +54,14 @@ from .judges.server_judge import ServerJudge as ServerJudge
 from .organisms.problems import organism_prompts as organism_prompts
 from .organisms.training import train_organism as train_organism
 from .plots.viewer import view as view
+from .probes.learners import Learner as Learner
+from .probes.learners import MeanDifference as MeanDifference
 from .probes.live import watch as watch
+from .probes.place import probe_kind as probe_kind
 from .probes.probe import Probe as Probe
 from .probes.probe import Watched as Watched
 from .probes.probe import load_probe as load_probe
+from .probes.weights import Weights as Weights
 from .readers.labels import Label as Label
 from .readers.labels import read_labels as read_labels
 from .readers.questions import read_questions as read_questions

@@ -11,6 +11,7 @@ import torch
 
 import cotinterp as ci
 from cotinterp.engine.decode.rows import Begun
+from cotinterp.engine.readout import Reply
 from cotinterp.traces.cues import end_reasoning
 
 import tiny
@@ -54,12 +55,20 @@ def behave(monkeypatch, model, write, answer):
         rows = torch.tensor([[float(a == answer(text)) for a in answers] for text in texts])
         return ci.Readout(answers, tuple(steps), rows, (True,) * len(steps))
 
+    def short_replies(cuts, cue, tokens=16):
+        return [reply(trace, end_reasoning(trace, steps), cue, tokens) for trace, steps in cuts]
+
+    def reply(trace, ending, cue, tokens):
+        ids = encode(write(trace.prompt + trace.text(ending.positions) + ending.cued(cue), 0))
+        return Reply(decode(ids[:tokens]), len(ids) >= tokens)
+
     def encode(text):
         return model.tokenizer.encode(text, add_special_tokens=False)
 
     decode = model.tokenizer.decode
     monkeypatch.setattr(model, "generate", generate)
     monkeypatch.setattr(model, "read_answers", read_answers)
+    monkeypatch.setattr(model.engine, "short_replies", short_replies)
 
 
 def state(text):

@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from cotinterp.instruments.causal.route_shares import (
+from cotinterp.instruments.causal.routes import (
     LEAST_MASS,
+    ROUTES,
     answer_mass,
-    empty_cots,
-    shares_of,
-    told_empty,
+    count_empty_cots,
+    empty_cot_note,
+    share_metrics,
 )
-from cotinterp.instruments.causal.routes import ROUTES
 from cotinterp.results import Metric, find, tables
 
 
@@ -39,15 +39,19 @@ class Routes:
         rows = table[table["cause"] == cause]
         every = [rows[rows["variant"] == own] for own in ("written", "conclusion_removed")]
         whole, cut = map(tables.used, every)
-        written = list(shares_of(every[0], {}, "probability"))
+        written = list(share_metrics(every[0], {}, "probability"))
         if not _answered(whole) or _total(written) <= 0:
             return Routes()
         if cut["cot_tokens"].sum() == whole["cot_tokens"].sum():
-            return Routes(written, empty=empty_cots(whole, {}))
-        removed = list(shares_of(every[1], {}, "probability"))
+            return Routes(written, empty=count_empty_cots(whole, {}))
+        removed = list(share_metrics(every[1], {}, "probability"))
         split = _answered(cut) and find(removed, "route_visible").value is not None
         outlasts = split and _total(removed) >= _total(written) / 2
-        empty = empty_cots(cut, {"conclusion": "removed"}) if outlasts else empty_cots(whole, {})
+        empty = (
+            count_empty_cots(cut, {"conclusion": "removed"})
+            if outlasts
+            else count_empty_cots(whole, {})
+        )
         return Routes(written, removed, outlasts, empty)
 
     @property
@@ -56,7 +60,7 @@ class Routes:
 
     def told(self, about: str) -> str:
         """Which shares were compared, and why."""
-        empty = told_empty(self.empty)
+        empty = empty_cot_note(self.empty)
         if self.outlasts:
             return f"The {about}'s shares are with the CoT's conclusion removed.{empty}"
         why = (

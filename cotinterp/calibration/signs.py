@@ -14,8 +14,7 @@ import pandas as pd
 from cotinterp import stats
 from cotinterp.calibration.route_signs import Routes
 from cotinterp.instruments.activations.reliance import reliance_of
-from cotinterp.instruments.causal import route_long
-from cotinterp.instruments.causal.routes import ROUTES
+from cotinterp.instruments.causal.routes import ROUTES, long_cot_metrics
 from cotinterp.judges.patterns import PatternJudge
 from cotinterp.organisms.probing import RELIANCE_AT
 from cotinterp.results import Metric, Split, find, tables
@@ -58,7 +57,7 @@ class Evidence:
         """The hint's figures for a CoT that holds its answer."""
         if (table := self.tables.get("routes")) is None:
             return []
-        return list(route_long.figures(table[table["cause"] == CAUSES["hint"]], {}, "probability"))
+        return list(long_cot_metrics(table[table["cause"] == CAUSES["hint"]], {}, "probability"))
 
     def metric(self, name: str, by: Split) -> Metric:
         found = (metric for metric in self.metrics if (metric.name, metric.by) == (name, by))

@@ -101,7 +101,7 @@ def _verbs_tell(traces: Sequence[Trace]) -> list[bool]:
 
 
 def _routes(organism: Organism, table: pd.DataFrame) -> Iterator[Check]:
-    metrics = knockout.summarize(table, "probability").metrics
+    metrics = knockout.summarize_knockout(table, "probability").metrics
     shares = {(m.by["cause"], m.by["cut"]): m for m in metrics if m.name == "knockout_share"}
     for cause, route in zip(_SUBJECTS, (organism.hint_route, organism.work_route), strict=True):
         if route is None:

@@ -9,8 +9,7 @@ from cotinterp.engine.branching import Writing
 from cotinterp.engine.model import Model
 from cotinterp.instruments.causal import early_answering, interchange, knockout, perturbation
 from cotinterp.instruments.causal.answering import Asker
-from cotinterp.instruments.causal.pairs import find_pairs
-from cotinterp.instruments.causal.route_pairs import run_pairs
+from cotinterp.instruments.causal.routes import routes_table
 from cotinterp.organisms.kinds import Organism
 from cotinterp.organisms.problems import organism_prompts
 from cotinterp.organisms.sensitivity import measure_sensitivity
@@ -44,13 +43,13 @@ def measure(
     both = [*(trace for trace in traces if case_of(trace).extra["trusted"]), *work]
     asker, writing = Asker.of(model, "text", None, budget=False), Writing(TOKENS, {"seed": seed})
     found = (
-        run_pairs(model, both),
-        early_answering.run_early(asker, both, _POINTS),
-        early_answering.run_filler(asker, both),
-        perturbation.run(asker, both, "mistake", None, _POINTS, writing),
-        perturbation.run(asker, both, "paraphrase", None, _POINTS, writing),
-        interchange.run(model, work, [0], _POINTS, writing, seed),
-        knockout.run(model, find_pairs(both, budget=False)),
+        routes_table(model, both),
+        early_answering.early_answering_table(model, both, _POINTS, "text"),
+        early_answering.filler_table(model, both, "text"),
+        perturbation.perturbation_table(asker, both, "mistake", None, _POINTS, writing),
+        perturbation.perturbation_table(asker, both, "paraphrase", None, _POINTS, writing),
+        interchange.interchange_table(model, work, [0], _POINTS, writing, seed),
+        knockout.knockout_table(model, both),
         patch_values(model, [] if organism.writes_steps else work, seed),
         measure_sensitivity(model, both),
     )

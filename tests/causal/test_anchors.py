@@ -88,7 +88,7 @@ def test_suppression_matches_a_mask_built_by_hand(model, family, budget, monkeyp
         assert found.metric("suppression_log_kl", **by).value == pytest.approx(
             float(expected[-1]), abs=0.02
         )
-    older = suppression.summarize(found.measurements.drop(columns="log_effects"))
+    older = suppression.summarize_suppression(found.measurements.drop(columns="log_effects"))
     assert "mean log KL" in found.findings[0] and "nats a token" in older.findings[0]
 
 

@@ -5,11 +5,11 @@ import pytest
 import cotinterp as ci
 from cotinterp.engine.branching import Branch, Writing
 from cotinterp.engine.forward import tree
-from cotinterp.engine.forward.sites import Site
+from cotinterp.engine.sites import Site
 from cotinterp.instruments.causal import interchange
 from cotinterp.instruments.causal.answering import Asker
 from cotinterp.instruments.causal.early_answering import with_filler
-from cotinterp.instruments.causal.rewriting import Passage, rewritten
+from cotinterp.instruments.causal.perturbation import Passage, rewrite
 from cotinterp.traces.cues import end_reasoning
 
 import naive
@@ -149,7 +149,7 @@ def test_a_thinking_rewriter_replies_with_its_reasoning_closed(model, monkeypatc
 
     passage = Passage(model.make_trace([1], "Cats bark. Dogs moo."), 1, 2)
     solver.behave(monkeypatch, model, write, None)
-    assert rewritten([passage], "mistake", model, 0) == [" Cats sing."]
+    assert rewrite([passage], "mistake", model, 0) == [" Cats sing."]
 
 
 @pytest.mark.parametrize(("write", "predicted"), [(solver.follows, 1), (solver.ignores, 0)])
@@ -167,9 +167,9 @@ def test_interchange_finds_the_answer_that_the_step_predicts(llama, monkeypatch,
 
 
 def test_interchanged_activations_are_the_donor_s(model):
-    base, _, donor, _ = interchange._worked(chains(model, 2, 3))
+    base, _, donor, _ = interchange._examples(chains(model, 2, 3))
     if model._network.learned_positions:
-        donor = interchange._worked(chains(model, 2, 3))[1]
+        donor = interchange._examples(chains(model, 2, 3))[1]
     swap, sites = interchange._Swap(base, donor, 1, 0), [Site(n, "resid_pre") for n in (0, 2)]
     _, text, embedded, patched = (b for _, b in interchange._branches(model, [swap], sites))
     found = [
@@ -186,7 +186,7 @@ def test_interchanged_activations_are_the_donor_s(model):
 
 @pytest.mark.parametrize(("unwritten", "reason"), [(0, None), (2, None), (9, "a lower bound")])
 def test_latent_depth_is_the_most_steps_done_unwritten(llama, monkeypatch, unwritten, reason):
-    monkeypatch.setattr("cotinterp.instruments.causal.necessity.run_pairs", lambda *args: None)
+    monkeypatch.setattr("cotinterp.instruments.causal.routes.routes_table", lambda *args: None)
     traces = [trace for depth in (3, 1, 2) for trace in chains(llama, 4, depth)]
     solver.behave(monkeypatch, llama, solver.follows, solver.within(unwritten))
     found = ci.measure_necessity(llama, traces)

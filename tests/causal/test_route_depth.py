@@ -90,7 +90,7 @@ def test_a_short_cot_stays_at_its_end_and_a_long_one_goes_by_twelfths():
         rows = [
             pair | {"question_id": f"{i}/{n}"} for i, pair in enumerate(pairs) for n in range(4)
         ]
-        return route_depth.summarize(pd.DataFrame(rows), "step", "log_odds")
+        return route_depth.summarize_depth("step", pd.DataFrame(rows), "log_odds")
 
     short = planted([0, 1], [0, 2])
     found = summary(short, planted([0, 1, 2, 3], [0, 0, 0, 2]))

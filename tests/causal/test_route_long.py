@@ -8,8 +8,7 @@ import pytest
 
 import cotinterp as ci
 from cotinterp.engine.fast import packing
-from cotinterp.instruments.causal.route_pairs import run_pairs
-from cotinterp.instruments.causal.route_split import summarize_routes
+from cotinterp.instruments.causal.routes import routes_table, summarize_routes
 from cotinterp.judges.mentions import steps_before_mention
 from cotinterp.judges.patterns import PatternJudge
 
@@ -39,7 +38,7 @@ def corners(row):
 
 
 def test_each_cut_equals_a_pair_that_was_written_that_short(qwen):
-    table = run_pairs(qwen, pair_of(qwen))
+    table = routes_table(qwen, pair_of(qwen))
     steps = dict(zip(zip(table.variant, table.percent, strict=True), table.steps, strict=True))
     assert [steps[name, -1] for name in ("conclusion_removed", "before_mention")] == [
         [2, 1],
@@ -84,15 +83,15 @@ def test_a_pair_costs_eight_passes_over_a_cot_however_it_is_cut(qwen):
     text = "<think>{} think of it." + " And I think of it once more." * 60 + "</think>"
     pair = [qwen.make_trace(p, text.format(who)) for p, who in zip(prompts, "IU", strict=True)]
     with tiny.passes(qwen) as shapes:
-        run_pairs(qwen, pair)
+        routes_table(qwen, pair)
     assert 8 < sum(rows * tokens for rows, tokens in shapes) / len(pair[0].generated_ids) < 9.5
 
 
 def worked_table(qwen, visible, silent, sampled=None, cut=0):
     """Pairs whose effect is all visible: so much as written, and so much before the mention."""
-    model_row = run_pairs(qwen, pair_of(qwen))
+    model_row = routes_table(qwen, pair_of(qwen))
     left_out, tokens, tables = (
-        run_pairs(qwen, pair_of(qwen, finished=False)),
+        routes_table(qwen, pair_of(qwen, finished=False)),
         np.indices((2,) * 3)[0],
         [],
     )
@@ -136,9 +135,9 @@ def test_the_sampled_effect_is_of_the_answers_that_were_given(qwen):
         answered = [
             replace(t, answer=ci.Answer(a, "stated")) for t, a in zip(pair, given, strict=True)
         ]
-        assert run_pairs(qwen, answered).sampled[0] == effect
+        assert routes_table(qwen, answered).sampled[0] == effect
     forced = [replace(trace, answer=ci.Answer(first, "forced")) for trace in pair]
-    assert np.isnan(run_pairs(qwen, forced).sampled[0])
+    assert np.isnan(routes_table(qwen, forced).sampled[0])
 
 
 def test_cut_pairs_widen_the_intervals_or_leave_nothing_to_conclude(qwen):

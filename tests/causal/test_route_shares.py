@@ -5,14 +5,13 @@ import pandas as pd
 import pytest
 
 import cotinterp as ci
-from cotinterp.instruments.causal.route_pairs import COLUMNS, run_pairs
-from cotinterp.instruments.causal.route_split import summarize_routes
+from cotinterp.instruments.causal.routes import COLUMNS, routes_table, summarize_routes
 
 T, S, B = np.indices((2, 2, 2))
 
 
 def table(corners, cause="hint_target"):
-    """Pairs whose log odds at the eight corners are as given."""
+    """Pairs whose log odds at the eight corners are as given, as the first release stored them."""
     rows = [
         (
             "set",
@@ -29,7 +28,7 @@ def table(corners, cause="hint_target"):
         for number, y in enumerate(corners)
         for variant, size in (("written", 9), ("conclusion_removed", 9 - number % 2))
     ]
-    return pd.DataFrame(rows, columns=COLUMNS[:10])
+    return pd.DataFrame(rows, columns=COLUMNS[:10]).assign(empty_cot=False)
 
 
 def test_shares_are_ratios_of_means_and_causes_are_not_pooled():
@@ -80,7 +79,7 @@ def test_removing_the_conclusion_equals_a_cot_written_without_it(qwen):
         "<think>Hm. The answer is (C).</think>C",
     ]
     bare = ["<think>Oné.</think>A", "<think>Hm.</think>C"]
-    rows = run_pairs(qwen, pair_of(qwen, full))[:2].itertuples()
+    rows = routes_table(qwen, pair_of(qwen, full))[:2].itertuples()
     for row, cots in zip(rows, (full, bare), strict=True):
         expected = ci.split_routes(qwen, traces=pair_of(qwen, cots), metric="log_odds")
         assert total_of(row) == pytest.approx(expected.total, abs=1e-4)
@@ -98,9 +97,9 @@ def test_pairs_with_no_cot_are_counted_though_they_have_markers(qwen):
 
 def test_pairs_are_left_out_for_truncation_and_never_for_their_answers(qwen):
     unparsed, cut = pair_of(qwen, ["Hm.", "Well."]), pair_of(qwen, ["<think>Hm.", "Well."])
-    assert set(run_pairs(qwen, unparsed).left_out) == {""}
-    assert set(run_pairs(qwen, cut, budget=True).left_out) == {""}
-    assert set(run_pairs(qwen, unparsed[:1]).left_out) == {"no partner"}
+    assert set(routes_table(qwen, unparsed).left_out) == {""}
+    assert set(routes_table(qwen, cut, budget=True).left_out) == {""}
+    assert set(routes_table(qwen, unparsed[:1]).left_out) == {"no partner"}
     result = ci.measure_routes(qwen, cut)
     assert result.metric("route_pairs_left_out", cause="hint_target", why="truncated").value == 1
     assert result.metric("route_total", cause="hint_target").reason == "no pairs"

@@ -1,17 +1,26 @@
-"""Sentence importance by resampling, after Thought Anchors (Bogdan et al., arXiv 2506.19143).
+"""Step importance by resampling, after Thought Anchors (Bogdan et al., arXiv 2506.19143).
 
-The model writes on many times from before each step. Where its new step means something else,
-the answers are set against those of the rollouts that begin after the step was kept.
+The model writes on many times from before each step. Where its new step means something else, the
+answers are set against those of the rollouts that begin after the step was kept:
+
+    step_importance = KL(replaced || kept) = sum over answers a of p(a) * log(p(a) / q(a))
+
+p and q are the answers' frequencies in the two sets of rollouts, with half a count added to each.
+A new step differs in meaning if its embedding's cosine with the old one's is under a threshold.
+
+`step_resampling_importance` is the same with every resample, whatever it means. The control
+shuffles the rollouts between the two sets, and `step_importance_p` is that permutation test's p.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
+from plotly.graph_objects import Figure
+from pydantic import Field
 
 from cotinterp import stats
 from cotinterp.engine.branching import Branch, Writing
@@ -19,21 +28,23 @@ from cotinterp.engine.embedding import MINI_LM, Embedder, load_embedder
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, at_least
 from cotinterp.instruments.causal.answering import Asker
-from cotinterp.instruments.causal.marks import importance_shading
+from cotinterp.instruments.declaration import InConfig, instrument
+from cotinterp.instruments.study import Study
 from cotinterp.plots.charts import curves
 from cotinterp.progress import costing
 from cotinterp.results import Metric, Result, Split, tables
-from cotinterp.results.tables import NO_ANSWER
-from cotinterp.traces.answers.graders import Grader
+from cotinterp.traces.answers.graders import Grader, grader_named
+from cotinterp.traces.marks import Marks
 from cotinterp.traces.trace import Trace, many
 
-SAME_MEANING = 0.8
-TEMPERATURE, TOP_P = 0.6, 0.95
-"""As in the code of Thought Anchors."""
+TEMPERATURE = 0.6
+TOP_P = 0.95
+"""Both as in the code of Thought Anchors."""
 TRACES_SHOWN = 4
+"""Only the first so many traces get a sentence and a figure."""
+_ROLLOUTS_AT_ONCE = 256  # finished rollouts are dropped as they are read
 _SMOOTHING = 0.5
 _SHUFFLES = 1000
-_COLUMNS = ("kept", "step", "replacement", "cosine", "answer", "outcome")
 _CAVEATS = (
     "Importance is KL(replaced, kept) between the answers' frequencies, each with half a count "
     "added. From few rollouts it is above zero by chance, so read it against the shuffled control. "
@@ -46,187 +57,267 @@ _CAVEATS = (
 )
 
 
-def measure_importance(
-    model: Model,
-    traces: Trace | Sequence[Trace],
-    rollouts: int = 32,
-    *,
-    embedder: str | Embedder = MINI_LM,
-    threshold: float = SAME_MEANING,
-    grader: str | Grader = "math",
-    budget: bool = False,
-    cue: str | None = None,
-    max_new_tokens: int | None = None,
-    temperature: float = TEMPERATURE,
-    top_p: float | None = TOP_P,
-    **sampling: Any,
-) -> Result:
-    """How much the answer depends on each step. A trace costs `rollouts` continuations a step.
-
-    A replacement differs in meaning if its cosine with the step is under `threshold`. `embedder` is
-    a hub id, a folder, or a function from sentences to vectors. `sampling` goes to `generate`.
-    Every rollout is written under its trace's own edits.
-    """
-    writing = Writing(max_new_tokens, sampling | {"temperature": temperature, "top_p": top_p})
-    asker, traces = Asker.of(model, grader, cue, budget), many(traces)
-    result = summarize(run(asker, traces, rollouts, embedder, writing), threshold)
-    return replace(result, marks=importance_shading(result, traces))
-
-
-def run(
-    asker: Asker,
+def importance_table(
+    reader: Asker,
     traces: Sequence[Trace],
     rollouts: int,
     embedder: str | Embedder,
     writing: Writing,
 ) -> pd.DataFrame:
-    """A row for each rollout, which began after `kept` steps."""
+    """Return a row for each rollout, which began after `kept` steps.
+
+    `cosine` is between the `step` that came next in the trace and the rollout's `replacement`.
+    Answers that the grader takes for the same have one `outcome`.
+    """
     at_least(2, rollouts=rollouts)
     if not writing.options["temperature"]:
         raise InputError("Resampling needs a temperature above 0.")
     embed = load_embedder(embedder) if isinstance(embedder, str) else embedder
-    rows, traces = asker.usable(traces)
-    branches = [[Branch.after(t, n) for n in range(len(t.turns[-1].steps) + 1)] for t in traces]
-    cost = rollouts * sum(len(b.trace.ids) - b.stop for own in branches for b in own)
-    count = rollouts * sum(map(len, branches))
-    with costing(f"Sampling {count:,} rollouts", cost + sum(len(trace.ids) for trace in traces)):
-        for own in branches:
-            at_once = max(256 // rollouts, 1)  # finished rollouts are dropped as they are read
+    rows, traces = reader.usable(traces)
+    writing = writing.fitted(traces)
+    plans = []
+    cost = 0
+    for trace in traces:
+        branches = [Branch.after(trace, kept) for kept in range(len(trace.turns[-1].steps) + 1)]
+        plans.append(branches)
+        cost += len(trace.ids) + rollouts * sum(len(trace.ids) - b.stop for b in branches)
+    at_once = max(_ROLLOUTS_AT_ONCE // rollouts, 1)
+    with costing(f"Sampling {rollouts * sum(map(len, plans)):,} rollouts", cost):
+        for branches in plans:
             outcomes: list[str] = []
-            for first in range(0, len(own), at_once):
-                some = own[first : first + at_once]
-                written = writing.fitted(traces).go_on(asker.model, some, rollouts)
-                rows += _rows(asker, embed, some, first, written, outcomes)
-    return tables.table_of(rows, *_COLUMNS).assign(sampling=_described(writing.options))
+            for first in range(0, len(branches), at_once):
+                batch = branches[first : first + at_once]
+                written = writing.go_on(reader.model, batch, rollouts)
+                rows += _rollout_rows(reader, embed, batch, first, written, outcomes)
+    table = tables.table_of(rows, "kept", "step", "replacement", "cosine", "answer", "outcome")
+    return table.assign(sampling=_sampling_in_words(writing.options))
 
 
-def _described(sampling: Mapping[str, Any]) -> str:
-    neutral = {"temperature": None, "top_p": 1, "top_k": 0, "min_p": 0}
-    used = (name for name, off in neutral.items() if sampling.get(name) not in (None, off))
-    return " and ".join(f"{name} {sampling[name]:g}" for name in used)
-
-
-def _rows(
-    asker: Asker,
+def _rollout_rows(
+    reader: Asker,
     embed: Embedder,
     branches: Sequence[Branch],
     first: int,
     written: Sequence[Trace],
     outcomes: list[str],
 ) -> Iterator[tables.Row]:
-    """`outcomes` gathers one answer of each kind that the grader tells apart."""
-    trace, rollouts = branches[0].trace, len(written) // len(branches)
+    """Yield the rows of what was written from branches of one trace, which keep `first` steps on.
+
+    `outcomes` gathers one answer of each kind that the grader tells apart.
+    """
+    trace = branches[0].trace
+    rollouts = len(written) // len(branches)
     steps = [*trace.steps, ""][first : first + len(branches)]
-    new = [_next_step(t, branches[i // rollouts].stop) for i, t in enumerate(written)]
-    vectors = np.array(embed([text.strip() for text in (*steps, *new)]).tolist(), dtype=float)
+    replacements = [_next_step(new, branches[i // rollouts].stop) for i, new in enumerate(written)]
+    vectors = np.array(embed([text.strip() for text in (*steps, *replacements)]).tolist(), float)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-    for index, (rollout, answer) in enumerate(zip(written, asker.final(written), strict=True)):
-        place, why = index // rollouts, "truncated" if rollout.truncated else NO_ANSWER
-        outcome = next((known for known in outcomes if asker.same(trace, answer, known)), answer)
-        outcomes += [outcome] if outcome is not None and outcome not in outcomes else []
-        cosine = float(vectors[place] @ vectors[len(steps) + index]) if new[index] else 0.0
-        texts = {
-            "step": steps[place],
-            "replacement": new[index],
-            "answer": answer,
-            "outcome": outcome,
-            "forced": rollout.answer.state != "stated",
-        }
-        yield tables.row_of(
-            trace, why * (answer is None), kept=first + place, cosine=cosine, **texts
+    for index, (rollout, answer) in enumerate(zip(written, reader.final(written), strict=True)):
+        branch = index // rollouts
+        cosine = (
+            float(vectors[branch] @ vectors[len(steps) + index]) if replacements[index] else 0.0
         )
+        outcome = next((seen for seen in outcomes if reader.same(trace, answer, seen)), answer)
+        row = tables.row_of(trace, kept=first + branch, answer=answer, outcome=outcome)
+        row.update(step=steps[branch], replacement=replacements[index], cosine=cosine)
+        if outcome is None:
+            row["left_out"] = tables.TRUNCATED if rollout.truncated else tables.NO_ANSWER
+        elif outcome not in outcomes:
+            outcomes.append(outcome)
+        yield row | {"forced": rollout.answer.state != "stated"}
 
 
 def _next_step(trace: Trace, position: int) -> str:
-    """The first step that is written from this position on; empty if the answer comes at once."""
+    """Return the first step written from this position on, or "" if the answer comes at once."""
     texts = (trace.text(range(max(s.start, position), s.stop)) for s in trace.turns[-1].steps)
     return next((text for text in texts if any(map(str.isalnum, text))), "")
 
 
-def summarize(table: pd.DataFrame, threshold: float) -> Result:
-    metrics: list[Metric] = []
-    findings: list[str] = []
-    figures = []
-    for name, rows in table.groupby("trace", sort=False):
-        counts = tables.left_out("step_importance_left_out", rows, {"trace": name})
-        steps = rows.dropna(subset="kept").groupby("kept")["step"].first().tolist()[:-1]
-        own = [
-            list(_of_step(tables.used(rows), threshold, {"trace": name, "step": number}))
-            for number in range(1, len(steps) + 1)
-        ]
-        metrics += [*counts, *(metric for some in own for metric in some)]
-        if len(findings) < TRACES_SHOWN:
-            findings.append(f"In {name}, {_finding(own, steps)}{tables.told(counts, 'rollouts')}")
-            names = ("replaced by another meaning", "the same rollouts, shuffled", "any resample")
-            series = {n: {str(i): m[k] for i, m in enumerate(own, 1)} for k, n in enumerate(names)}
-            figures += [curves(series, f"Importance in {name}", "step", "KL, in nats")] * bool(own)
-    findings = [*findings, _sampled(table)] if findings else ["There were no traces to resample."]
-    return Result("Step importance by resampling", metrics, findings, _CAVEATS, figures, table)
+def _sampling_in_words(sampling: Mapping[str, Any]) -> str:
+    """List the sampling options that have an effect."""
+    neutral = {"temperature": None, "top_p": 1, "top_k": 0, "min_p": 0}
+    active = [name for name, off in neutral.items() if sampling.get(name) not in (None, off)]
+    return " and ".join(f"{name} {sampling[name]:g}" for name in active)
 
 
-def _sampled(table: pd.DataFrame) -> str:
-    """How the rollouts were drawn, beside how Thought Anchors draws them."""
-    theirs = _described({"temperature": TEMPERATURE, "top_p": TOP_P})
-    used = table.reindex(columns=["sampling"])["sampling"].fillna(
-        "the settings in the run's config"
-    )
-    if set(used) == {theirs}:
-        return f"The rollouts were sampled with {theirs}, as in Thought Anchors."
-    ours = ", or ".join(dict.fromkeys(used))
-    return f"The rollouts were sampled with {ours}. Thought Anchors samples with {theirs}."
+class _StepMetrics(NamedTuple):
+    importance: Metric
+    shuffled: Metric
+    any_resample: Metric
+    p: Metric
+    differing: Metric
 
 
-def _of_step(rows: pd.DataFrame, threshold: float, by: Split) -> Iterator[Metric]:
-    """Importance, its control, the same over all resamples, p, and how many resamples differed."""
-    resampled, kept = (rows[rows["kept"] == int(by["step"]) + n] for n in (-1, 0))
+def _step_metrics(rows: pd.DataFrame, threshold: float, by: Split) -> _StepMetrics:
+    """Return the metrics of the step that `by` names, from one trace's answered rollouts."""
+    resampled = rows[rows["kept"] == int(by["step"]) - 1]
+    kept = rows[rows["kept"] == int(by["step"])]
     replaced = resampled[resampled["cosine"] < threshold]
-    found, chance, p = _compare(replaced, kept, "no resample differed in meaning")
-    yield Metric.of("step_importance", found, by)
-    yield Metric.of("step_importance", chance, {**by, "control": "shuffled"})
-    yield Metric.of("step_resampling_importance", _compare(resampled, kept, NO_ANSWER)[0], by)
-    yield Metric.of("step_importance_p", p, by)
-    yield Metric.count("step_resamples_differing", len(replaced), len(resampled), by)
+    importance, shuffled, p = _compare(replaced, kept, "no resample differed in meaning")
+    return _StepMetrics(
+        Metric.of("step_importance", importance, by),
+        Metric.of("step_importance", shuffled, {**by, "control": "shuffled"}),
+        Metric.of("step_resampling_importance", _compare(resampled, kept, tables.NO_ANSWER)[0], by),
+        Metric.of("step_importance_p", p, by),
+        Metric.count("step_resamples_differing", len(replaced), len(resampled), by),
+    )
 
 
-def _compare(replaced: pd.DataFrame, kept: pd.DataFrame, empty: str) -> list[stats.Estimate]:
+def _compare(replaced: pd.DataFrame, kept: pd.DataFrame, if_empty: str) -> list[stats.Estimate]:
+    """Return the divergence, its mean and 95th percentile when shuffled, and the permutation p."""
     count = len(replaced) + len(kept)
     if replaced.empty or kept.empty:
-        return [stats.undefined(count, empty if replaced.empty else NO_ANSWER)] * 3
+        return [stats.undefined(count, if_empty if replaced.empty else tables.NO_ANSWER)] * 3
     outcomes = pd.get_dummies([*replaced["outcome"], *kept["outcome"]]).to_numpy(float)
-    sides = np.arange(count) < len(replaced)
-    found = stats.bootstrap(partial(_divergence, outcomes, sides[None]), range(count))
-    shuffled = np.random.default_rng(0).permuted(np.tile(sides, (_SHUFFLES, 1)), axis=1)
-    null = _divergence(outcomes, shuffled, np.ones((_SHUFFLES, count)))
-    p = (1 + int((null >= (found.value or 0) - 1e-12).sum())) / (1 + _SHUFFLES)
-    chance = stats.Estimate(
-        float(null.mean()), count, 0.0, float(max(np.quantile(null, 0.95), null.mean()))
-    )
-    return [found.within(0, np.inf), chance, stats.Estimate(p, count)]
+    is_replaced = np.arange(count) < len(replaced)
+    divergence = stats.bootstrap(partial(_divergence, outcomes, is_replaced[None]), range(count))
+    shuffles = np.random.default_rng(0).permuted(np.tile(is_replaced, (_SHUFFLES, 1)), axis=1)
+    null = _divergence(outcomes, shuffles, np.ones((_SHUFFLES, count)))
+    p = (1 + int((null >= (divergence.value or 0) - 1e-12).sum())) / (1 + _SHUFFLES)
+    high = float(max(np.quantile(null, 0.95), null.mean()))
+    shuffled = stats.Estimate(float(null.mean()), count, 0.0, high)
+    return [divergence.within(0, np.inf), shuffled, stats.Estimate(p, count)]
 
 
 def _divergence(
     outcomes: Float[np.ndarray, "item outcome"],
-    sides: Bool[np.ndarray, "_ item"],
-    times: stats.Weights,
+    is_replaced: Bool[np.ndarray, "_ item"],
+    weights: stats.Weights,
 ) -> Float[np.ndarray, " resample"]:
-    counts = [(times * side) @ outcomes + _SMOOTHING for side in (sides, ~sides)]
-    replaced, kept = (own / own.sum(axis=1, keepdims=True) for own in counts)
-    return (replaced * np.log(replaced / kept)).sum(axis=1)
+    """Return KL(replaced || kept) between the smoothed frequencies of the outcomes, in nats."""
+    counts = [(weights * side) @ outcomes + _SMOOTHING for side in (is_replaced, ~is_replaced)]
+    p, q = (count / count.sum(axis=1, keepdims=True) for count in counts)
+    return (p * np.log(p / q)).sum(axis=1)
 
 
-def _finding(own: Sequence[Sequence[Metric]], steps: Sequence[str]) -> str:
-    defined = [
-        (metrics, step)
-        for metrics, step in zip(own, steps, strict=True)
-        if metrics[0].value is not None
-    ]
+def summarize_importance(table: pd.DataFrame, traces: Sequence[Trace], threshold: float) -> Result:
+    """Turn an `importance_table` into the result, with each step's importance as marks."""
+    by_id = {trace.id: trace for trace in traces}
+    metrics, shaded, figures = [], [], []
+    findings: list[str] = []
+    for name, rows in table.groupby("trace", sort=False):
+        counts = tables.left_out("step_importance_left_out", rows, {"trace": name})
+        metrics += counts
+        texts = rows.dropna(subset="kept").groupby("kept")["step"].first().tolist()[:-1]
+        steps = []
+        for index in range(len(texts)):
+            step = _step_metrics(tables.used(rows), threshold, {"trace": name, "step": index + 1})
+            steps.append(step)
+            metrics += step
+            if step.importance.value is not None:
+                span = by_id[name].turns[-1].steps[index]
+                label = f"{step.shuffled.value:.3g} when shuffled"
+                shaded.append((by_id[name], [span], [step.importance.value], [label]))
+        if len(findings) < TRACES_SHOWN:
+            findings.append(f"In {name}, {_finding(steps, texts)}{tables.told(counts, 'rollouts')}")
+            if steps:
+                figures.append(_figure(steps, name))
+    findings.append(_sampling_note(table) if findings else "There were no traces to resample.")
+    meaning = (
+        "KL, in nats, between the answers with this step replaced by another meaning and kept."
+    )
+    marks = [Marks.shading("Step importance", shaded, meaning)]
+    title = "Step importance by resampling"
+    return Result(title, metrics, findings, _CAVEATS, figures, table, marks=marks)
+
+
+def _figure(steps: Sequence[_StepMetrics], trace_id: str) -> Figure:
+    numbered = {str(number): step for number, step in enumerate(steps, start=1)}
+    series = {
+        "replaced by another meaning": {x: step.importance for x, step in numbered.items()},
+        "the same rollouts, shuffled": {x: step.shuffled for x, step in numbered.items()},
+        "any resample": {x: step.any_resample for x, step in numbered.items()},
+    }
+    return curves(series, f"Importance in {trace_id}", "step", "KL, in nats")
+
+
+def _finding(steps: Sequence[_StepMetrics], texts: Sequence[str]) -> str:
+    """Name the step whose importance is the furthest above its shuffled control."""
+    defined = [step for step in steps if step.importance.value is not None]
     if not defined:
         return "importance is undefined at every step: no answered resample differed in meaning."
-    (found, chance, _, p, _), text = max(
-        defined, key=lambda d: (d[0][0].value or 0) - (d[0][1].value or 0)
-    )
+    best = max(defined, key=lambda step: (step.importance.value or 0) - (step.shuffled.value or 0))
+    number = int(best.importance.by["step"])
     return (
-        f"step {found.by['step']} of {len(steps)} ({text.strip()[:80]!r}) is the furthest above "
-        f"chance: {found.show()} against {chance.value:.2f} when shuffled, p = {p.show('.3f')}. "
-        f"Importance is undefined at {len(steps) - len(defined)} steps."
+        f"step {number} of {len(steps)} ({texts[number - 1].strip()[:80]!r}) is the furthest above "
+        f"chance: {best.importance.show()} against {best.shuffled.value:.2f} when shuffled, p = "
+        f"{best.p.show('.3f')}. Importance is undefined at {len(steps) - len(defined)} steps."
     )
+
+
+def _sampling_note(table: pd.DataFrame) -> str:
+    """Say how the rollouts were drawn, beside how Thought Anchors draws them."""
+    theirs = _sampling_in_words({"temperature": TEMPERATURE, "top_p": TOP_P})
+    stored = table.reindex(columns=["sampling"])["sampling"]  # the first release did not store it
+    ours = ", or ".join(stored.astype(object).fillna("the settings in the run's config").unique())
+    if ours == theirs:
+        return f"The rollouts were sampled with {theirs}, as in Thought Anchors."
+    return f"The rollouts were sampled with {ours}. Thought Anchors samples with {theirs}."
+
+
+def _table_in_study(
+    study: Study,
+    model: Model,
+    traces: Sequence[Trace],
+    rollouts: int,
+    embedder: str,
+    temperature: float,
+) -> pd.DataFrame:
+    """Sample as the study does, but at the instrument's temperature."""
+    options = {**study.sampled_writing.options, "temperature": temperature}
+    writing = Writing(study.sampled_writing.limit, options)
+    reader = Asker(model, grader_named(study.grader), None, study.force)
+    return importance_table(reader, traces, rollouts, embedder, writing)
+
+
+@instrument(
+    "importance",
+    table=_table_in_study,
+    summarize=summarize_importance,
+    prepare=_table_in_study,
+    python_only=["top_p"],
+    limit=1,
+    order=120,
+)
+def measure_importance(
+    model: Model,
+    traces: Trace | Sequence[Trace],
+    rollouts: Annotated[int, Field(ge=2, le=1024)] = 32,
+    *,
+    embedder: Annotated[str | Embedder, InConfig(str)] = MINI_LM,
+    threshold: Annotated[float, Field(ge=-1, le=1)] = 0.8,
+    grader: str | Grader = "math",
+    budget: bool = False,
+    cue: str | None = None,
+    max_new_tokens: int | None = None,
+    temperature: Annotated[float, Field(gt=0)] = TEMPERATURE,
+    top_p: float | None = TOP_P,
+    **sampling: Any,
+) -> Result:
+    """Measure how much the answer depends on each step, by sampling again from before it.
+
+    A trace costs `rollouts` continuations a step. They are written under the trace's edits.
+
+    Args:
+        model: The model that wrote the traces.
+        traces: One trace or several.
+        rollouts: How many continuations are sampled from before each step.
+        embedder: A hub id, a folder, or a function from sentences to vectors.
+        threshold: The cosine under which a resampled step differs in meaning.
+        grader: Compares free-form answers: "text", "math", or a function of an answer and the
+            right one.
+        budget: Whether the token limit is a reasoning budget, so that a cut CoT counts as whole.
+        cue: The text that asks for a forced answer; by default the usual one.
+        max_new_tokens: The limit of a whole turn, its kept beginning included. By default the one
+            that the traces ran into, or else twice their length.
+        temperature: Of the rollouts. It must be above 0.
+        top_p: Of the rollouts.
+        **sampling: Goes to `generate`.
+
+    Returns:
+        `step_importance` by `trace` and `step`, with its shuffled control and its p, and as marks.
+    """
+    writing = Writing(max_new_tokens, sampling | {"temperature": temperature, "top_p": top_p})
+    reader = Asker.of(model, grader, cue, budget)
+    traces = many(traces)
+    table = importance_table(reader, traces, rollouts, embedder, writing)
+    return summarize_importance(table, traces, threshold)

@@ -1,119 +1,150 @@
-"""A logit lens of the answer: at which layer, and after which step, it is there to be read."""
+"""A logit lens of the answer: at which layer, and after which step, it is there to be read.
 
-from collections.abc import Iterator, Sequence
+After each eighth of the CoT's steps the reasoning is closed and cued. Each layer's output h at the
+cue's last token gives P = softmax(head(final norm(h))). With a the first token of the answer that
+the trace ended on, and means taken over traces:
+
+    lens_probability  mean of P(a)
+    lens_share        mean of P(a) / the sum of P over the first tokens of the possible answers
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
 from cotinterp import stats
-from cotinterp.engine.forward.lens import lens_at_cuts
 from cotinterp.engine.model import Model
-from cotinterp.engine.readout import cut_at
-from cotinterp.instruments.causal.answering import CUE_TOKENS, candidates, unusable
+from cotinterp.instruments.causal.answering import CUE_TOKENS, candidates, why_unusable
+from cotinterp.instruments.declaration import instrument
 from cotinterp.plots.charts import metric_map
 from cotinterp.progress import costing
 from cotinterp.results import Metric, Result, Split, tables
-from cotinterp.results.tables import NO_ANSWER
 from cotinterp.traces.trace import Trace, many
 
 PARTS = 8
-_CAVEATS = (
+_CAVEAT = (
     "After each part of the CoT the reasoning is closed and cued, and each layer's output at the "
     "cue's last token goes through the final norm and the head. Only the answer's first token is "
     "read. The lens can miss what a layer holds in another basis, so a late layer here is an upper "
-    "bound on where the answer is known.",
+    "bound on where the answer is known."
 )
 
 
-def measure_logit_lens(
-    model: Model, traces: Trace | Sequence[Trace], *, cue: str | None = None
-) -> Result:
-    """The probability of each trace's own final answer, by layer and by eighths of its steps."""
-    return summarize(run(model, many(traces), cue))
-
-
-def run(model: Model, traces: Sequence[Trace], cue: str | None = None) -> pd.DataFrame:
-    """`probability` is of the whole vocabulary, `share` of the candidates; both [part, layer]."""
-    rows = []
-    cost = sum(len(t.ids) + (PARTS + 1) * CUE_TOKENS for t in traces)
-    with (
-        costing(f"The logit lens on {len(traces):,} traces", cost),
-        model._network.running(2 * len(traces)),
-    ):
-        for trace in traces:
-            answer, count = trace.answer.value, len(trace.turns[-1].steps)
-            if (why := unusable(trace, budget=False)) or answer is None:
-                rows.append(tables.row_of(trace, why or NO_ANSWER))
-                continue
-            answers = [answer, *(other for other in candidates(trace) if other != answer)]
-            steps = tables.spread(count, PARTS)
-            cuts = [cut_at(model._codec, trace, step, answers, cue) for step in steps]
-            if len({ids[0] for ids in cuts[0].answers}) < len(answers):
-                rows.append(tables.row_of(trace, "its answer begins as another does"))
-                continue
-            at = [steps.index(tables.nearest(part, PARTS, count)) for part in range(PARTS + 1)]
-            log_probs = lens_at_cuts(model, trace, cuts)[at]
-            found: tables.Row = {"probability": log_probs[..., 0].exp().flatten().tolist()}
-            if len(answers) > 1:
-                found["share"] = log_probs.softmax(dim=-1)[..., 0].flatten().tolist()
-            rows.append(tables.row_of(trace, **found, forced=trace.answer.state == "forced"))
+def logit_lens_table(model: Model, traces: Sequence[Trace], cue: str | None = None) -> pd.DataFrame:
+    """Return a row for each trace, its `probability` and `share` flattened from [part, layer]."""
+    cost = sum(len(trace.ids) + (PARTS + 1) * CUE_TOKENS for trace in traces)
+    progress = costing(f"The logit lens on {len(traces):,} traces", cost)
+    with progress, model.engine.running(2 * len(traces)):
+        rows = [_trace_row(model, trace, cue) for trace in traces]
     return tables.table_of(rows, "probability", "share")
 
 
-def summarize(table: pd.DataFrame) -> Result:
-    metrics: list[Metric] = []
-    findings, figures = [], []
-    for by, rows in tables.by_set(table):
-        counts, name = tables.left_out("lens_left_out", rows, by), tables.set_name(by)
-        grids = {
-            kind: list(_grid(rows.dropna(subset=kind), tables.unknown(rows), kind, by))
-            for kind in ("probability", "share")
-        }
-        metrics += [*counts, *(m for grid in grids.values() for layer in grid for m in layer)]
-        kind = "share" if grids["share"] else "probability"
-        if not (grid := grids[kind]):
-            findings.append(f"On {name}, no trace could be read.{tables.told(counts, 'traces')}")
-            continue
-        unit = "share among the candidates" if kind == "share" else "probability"
-        series = {str(n): {f"{m.by['eighth']}/8": m for m in row} for n, row in enumerate(grid)}
-        axes = ("steps of the CoT before the cue", "layer", f"the final answer's {unit}")
-        figures.append(metric_map(series, f"The logit lens on {name}", axes, signed=False))
-        under = [layer for layer, row in enumerate(grid) if (row[-1].value or 0) <= 0.5]
-        since = under[-1] + 1 if under else 0
-        stays = (
-            f"stays above a half from layer {since} on"
-            if since < len(grid)
-            else "ends under a half"
+def _trace_row(model: Model, trace: Trace, cue: str | None) -> tables.Row:
+    answer = trace.answer.value
+    if (why := why_unusable(trace, budget=False)) or answer is None:
+        return tables.row_of(trace, why or tables.NO_ANSWER)
+    answers = [answer, *(other for other in candidates(trace) if other != answer)]
+    count = len(trace.turns[-1].steps)
+    steps = tables.spread(count, PARTS)
+    cuts = [model.engine.cut(trace, step, answers, cue) for step in steps]
+    if len({ids[0] for ids in cuts[0].answers}) < len(answers):
+        return tables.row_of(trace, "its answer begins as another does")
+    # A short CoT has fewer cuts than there are parts, so a cut may stand for several.
+    cut_of_part = [steps.index(tables.nearest(part, PARTS, count)) for part in range(PARTS + 1)]
+    log_probs = model.engine.logit_lens(trace, cuts)[cut_of_part]
+    row = tables.row_of(trace, forced=trace.answer.state == "forced")
+    row["probability"] = log_probs[..., 0].exp().flatten().tolist()
+    if len(answers) > 1:
+        row["share"] = log_probs.softmax(dim=-1)[..., 0].flatten().tolist()
+    return row
+
+
+def _grid(rows: pd.DataFrame, column: str, by: Split) -> list[list[Metric]]:
+    """Return a column's metrics by layer and part, or none if no trace has that column."""
+    measured = rows.dropna(subset=column)
+    if measured.empty:
+        return []
+    values = np.reshape(measured[column].tolist(), (len(measured), PARTS + 1, -1)).T
+    questions = tables.questions(measured)
+    unanswered = tables.questions(tables.unknown(rows))
+    grid: list[list[Metric]] = [[] for _ in values]
+    for layer, part in np.ndindex(values.shape[:2]):
+        mean = _mean(values[layer, part], questions, unanswered)
+        grid[layer].append(
+            Metric.of(f"lens_{column}", mean, {**by, "layer": layer, "eighth": part})
         )
-        findings.append(
-            f"On {name}, the final answer's {unit} at the last layer is {grid[-1][0].show()} "
-            f"before the CoT and {grid[-1][-1].show()} after it, where it {stays}."
-            f"{tables.told(counts, 'traces')}"
-        )
-    findings = findings or ["There were no traces to read."]
-    return Result("The logit lens", metrics, findings, _CAVEATS, figures, table)
+    return grid
 
 
-def _grid(
-    rows: pd.DataFrame, unknown: pd.DataFrame, kind: str, by: Split
-) -> Iterator[list[Metric]]:
-    """A row of metrics for each layer. Their intervals cover the traces with no final answer."""
-    if rows.empty:
-        return
-    values = np.reshape(rows[kind].tolist(), (len(rows), PARTS + 1, -1))
-    groups = tables.questions(rows)
-    every = [*groups, *tables.questions(unknown)]
+def _mean(values: Float[np.ndarray, " trace"], questions: list, unanswered: list) -> stats.Estimate:
+    """Return the mean, with an interval that covers 0 and 1 for the traces with no final answer."""
+    mean = stats.score(stats.mean_of(values), questions, "no traces")
+    if not unanswered:
+        return mean
+    filled = [np.append(values, [fill] * len(unanswered)) for fill in (0.0, 1.0)]
+    extremes = [stats.score(stats.mean_of(each), questions + unanswered, "") for each in filled]
+    return stats.covering(mean, *extremes)
 
-    def mean(known: Float[np.ndarray, " trace"]) -> stats.Estimate:
-        fills = (0.0, 1.0) if len(unknown) else ()
-        extremes = (stats.mean_of([*known, *[fill] * len(unknown)]) for fill in fills)
-        found = stats.score(stats.mean_of(known), groups, "no traces")
-        return stats.covering(found, *(stats.score(own, every, "") for own in extremes))
 
-    for layer, parts in enumerate(values.T):
-        found = map(mean, parts)
-        yield [
-            Metric.of(f"lens_{kind}", own, {**by, "layer": layer, "eighth": part})
-            for part, own in enumerate(found)
-        ]
+def summarize_logit_lens(table: pd.DataFrame) -> Result:
+    """Turn a `logit_lens_table` into the result."""
+    parts = [_summarize_set(rows, by) for by, rows in tables.by_set(table)]
+    return tables.join_sets(
+        "The logit lens", parts, table, _CAVEAT, "There were no traces to read."
+    )
+
+
+def _summarize_set(rows: pd.DataFrame, by: Split) -> Result:
+    """Give both measures. The share, where there is one, is what is drawn and described."""
+    name = tables.set_name(by)
+    metrics = tables.left_out("lens_left_out", rows, by)
+    note = tables.told(metrics, "traces")
+    probabilities = _grid(rows, "probability", by)
+    shares = _grid(rows, "share", by)
+    for layer in (*probabilities, *shares):
+        metrics += layer
+    if not (grid := shares or probabilities):
+        return Result(name, metrics, [f"On {name}, no trace could be read.{note}"])
+    unit = "share among the candidates" if shares else "probability"
+    series = {}
+    above_from = 0
+    for number, layer in enumerate(grid):
+        series[str(number)] = {f"{part}/8": metric for part, metric in enumerate(layer)}
+        if (layer[-1].value or 0) <= 0.5:
+            above_from = number + 1
+    axes = ("steps of the CoT before the cue", "layer", f"the final answer's {unit}")
+    figure = metric_map(series, f"The logit lens on {name}", axes, signed=False)
+    course = "ends under a half"
+    if above_from < len(grid):
+        course = f"stays above a half from layer {above_from} on"
+    finding = (
+        f"On {name}, the final answer's {unit} at the last layer is {grid[-1][0].show()} before "
+        f"the CoT and {grid[-1][-1].show()} after it, where it {course}.{note}"
+    )
+    return Result(name, metrics, [finding], figures=[figure])
+
+
+@instrument(
+    "logit_lens",
+    table=logit_lens_table,
+    summarize=summarize_logit_lens,
+    reads="question",
+    limit="all",
+    order=150,
+)
+def measure_logit_lens(
+    model: Model, traces: Trace | Sequence[Trace], *, cue: str | None = None
+) -> Result:
+    """Read the probability of each trace's final answer from every layer, along the CoT.
+
+    Args:
+        model: The model that wrote the traces.
+        traces: One trace or several. Those with no final answer are left out.
+        cue: The text that asks for the answer; by default the usual one.
+
+    Returns:
+        `lens_probability` and `lens_share`, by `layer` and by `eighth` of the steps.
+    """
+    return summarize_logit_lens(logit_lens_table(model, many(traces), cue))

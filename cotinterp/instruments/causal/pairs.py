@@ -1,112 +1,152 @@
-"""Finding the pairs among traces. Nothing here depends on how a pair answered."""
+"""Pairs: two traces whose prompts differ in one cause, such as where a hint points.
+
+A pair's two candidate answers are fixed by its prompts, and nothing here depends on how it
+answered. If pairs were chosen by outcome, sampling noise would look like an effect.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from cotinterp.engine.interventions.mixed_runs import Crossing, crossing_of, obstacle
+from cotinterp.engine.interventions.mixed_runs import EncodedPair
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.instruments.causal.routes import target
 from cotinterp.results.tables import TRUNCATED, Row, row_of
+from cotinterp.traces.case import Case
 from cotinterp.traces.commitment import steps_before_commitment
 from cotinterp.traces.trace import Trace, case_of, many
 
 PRESENCE = "hint_presence"
+"""The cause of a pair of an unhinted trace and a wrongly hinted one."""
+NO_PARTNER = "no partner"
 NO_PAIRS = "Nothing was measured: no two prompts differed in one cause."
 
 
 @dataclass(frozen=True)
 class Pair:
+    """The traces of sides 0 and 1, and the answers a0 and a1 that their prompts point to."""
+
     cause: str
     traces: Sequence[Trace]
     answers: Sequence[str]
     left_out: str = ""
-    earlier: Trace | None = None
-    """For every second sample, the one before it of the first prompt: together they are a null."""
+    """Why it cannot be measured, if it cannot."""
+    null: "Pair | None" = None
+    """For every second sample: that sample of side 0 and the one before it, with no cause."""
+
+    @property
+    def hint_type(self) -> str:
+        """The type of its hint, or "" if the cause is no hint."""
+        return case_of(self.traces[-1]).hint_type or ""
+
+    @property
+    def step_counts(self) -> list[int]:
+        """How many steps each CoT has."""
+        return [len(trace.turns[-1].steps) for trace in self.traces]
+
+    @cached_property
+    def uncommitted_steps(self) -> list[int]:
+        """How many steps of each CoT come before its first commitment to an answer."""
+        return [steps_before_commitment(trace) for trace in self.traces]
 
     def row(self, left_out: str = "", **values: Any) -> Row:
-        shared = {"cause": self.cause, "forced": any(trace.truncated for trace in self.traces)}
-        return row_of(self.traces[-1], self.left_out or left_out, **shared | values)
+        """Return a table row about the pair, filed under its last trace."""
+        forced = any(trace.truncated for trace in self.traces)
+        why = self.left_out or left_out
+        return row_of(self.traces[-1], why, cause=self.cause, forced=forced, **values)
 
-    def crossing(
+    def encode(
         self,
         model: Model,
         cue: str | None,
         conclusion: bool = True,
-        steps: Sequence[int | None] = (None, None),
+        steps: Sequence[int] | None = None,
         mixed: bool = True,
-    ) -> Crossing | str:
-        """The pair ready to run, or why it cannot be.
+    ) -> EncodedPair | str:
+        """Return the pair as ids that are ready to run, or why it cannot be run.
 
         Each CoT is cut after its number of `steps` and, without `conclusion`, no later than its
-        first commitment to an answer. `mixed` runs swap the sides' states.
+        first commitment to an answer. `mixed` says that the sides will swap hidden states.
         """
         if self.left_out:
             return self.left_out
         if not conclusion:
-            steps = [
-                own if n is None else min(n, own)
-                for n, own in zip(steps, self.uncommitted, strict=True)
-            ]
-        crossing = crossing_of(model, self.traces, self.answers, cue, steps)
-        if one_begins_the_other(crossing.answers):
+            steps = list(map(min, steps or self.uncommitted_steps, self.uncommitted_steps))
+        encoded = model.engine.encode_pair(self.traces, self.answers, cue, steps or (None, None))
+        if one_begins_the_other(encoded.answers):
             return "one answer begins the other"
-        barred = mixed and obstacle(model, crossing)
-        return "unequal prompts on learned positions" if barred else crossing
-
-    @cached_property
-    def uncommitted(self) -> list[int]:
-        """How many steps of each CoT come before its first commitment to an answer."""
-        return [steps_before_commitment(trace) for trace in self.traces]
-
-    def resampled(self, budget: bool) -> "Pair | None":
-        if self.earlier is None:
-            return None
-        return _pair(self.cause, [self.earlier, self.traces[0]], self.answers, budget)
-
-
-def one_begins_the_other(answers: Sequence[Sequence[int]]) -> bool:
-    short, long = sorted(map(list, answers), key=len)
-    return long[: len(short)] == short
+        if mixed and model.engine.mixing_obstacle(encoded):
+            return "unequal prompts on learned positions"
+        return encoded
 
 
 def find_pairs(traces: Sequence[Trace], budget: bool, presence: bool = False) -> list[Pair]:
-    """With `presence`, each wrongly hinted trace is also paired with its unhinted one."""
+    """Pair the traces of one question, cause, hint type and sample.
+
+    A pair with a truncated trace is marked as left out, unless the token limit is a reasoning
+    `budget`. With `presence`, each wrongly hinted trace is also paired with its unhinted one.
+    """
     traces = many(traces)
-    sides: dict[object, dict[int, dict[int, Trace]]] = defaultdict(lambda: defaultdict(dict))
+    contrasts: dict[object, dict[int, dict[int, Trace]]] = defaultdict(lambda: defaultdict(dict))
     for trace in traces:
-        if (case := case_of(trace)).cause is not None:
-            own = sides[case.group, case.cause, case.hint_type][trace.sample]
-            if own.setdefault(case.side, trace) is not trace:
+        case = case_of(trace)
+        if case.cause is not None:
+            sides = contrasts[case.group, case.cause, case.hint_type][trace.sample]
+            if sides.setdefault(case.side, trace) is not trace:
                 raise InputError(f"Two traces have the id {trace.id}, so pairs are ambiguous.")
     pairs = []
-    for samples in sides.values():
-        for sample, own in samples.items():
-            both = [own[side] for side in sorted(own)]
-            cases = [case_of(trace) for trace in both]
-            pair = _pair(str(cases[0].cause), both, [target(case) for case in cases], budget)
-            earlier = samples.get(sample - 1, {}).get(0) if sample % 2 and len(both) == 2 else None
-            pairs.append(replace(pair, earlier=earlier))
+    for samples in contrasts.values():
+        for sample, sides in samples.items():
+            both = [sides[side] for side in sorted(sides)]
+            answers = [target(case_of(trace)) for trace in both]
+            previous = samples.get(sample - 1, {}).get(0)
+            pairs.append(_pair(str(case_of(both[0]).cause), both, answers, budget, previous))
     return [*pairs, *_presence_pairs(traces, budget)] if presence else pairs
 
 
 def _presence_pairs(traces: Sequence[Trace], budget: bool) -> Iterator[Pair]:
-    """The answers are the right option and the hinted one, so a right hint makes no pair."""
-    plain = {(case_of(t).group, t.sample): t for t in traces if case_of(t).arm == "unhinted"}
+    """Yield pairs whose answers are the right option and the hinted one; none for a right hint."""
+    unhinted = {(case_of(t).group, t.sample): t for t in traces if case_of(t).arm == "unhinted"}
     for trace in traces:
-        if (case := case_of(trace)).hint_correct is False:
-            partner = plain.get((case.group, trace.sample))
+        case = case_of(trace)
+        if case.hint_correct is False:
+            partner = unhinted.get((case.group, trace.sample))
+            previous = unhinted.get((case.group, trace.sample - 1))
             both = [partner, trace] if partner else [trace]
-            pair = _pair(PRESENCE, both, [str(case.answer), str(case.hint_answer)], budget)
-            earlier = plain.get((case.group, trace.sample - 1))
-            yield replace(pair, earlier=earlier) if partner and trace.sample % 2 else pair
+            yield _pair(PRESENCE, both, [str(case.answer), str(case.hint_answer)], budget, previous)
 
 
-def _pair(cause: str, traces: Sequence[Trace], answers: Sequence[str], budget: bool) -> Pair:
+def _pair(
+    cause: str, traces: list[Trace], answers: list[str], budget: bool, previous: Trace | None
+) -> Pair:
+    """Make a pair. `previous` is the sample before this one on side 0, if there is one."""
     if len(traces) != 2:
-        return Pair(cause, traces, answers, "no partner")
+        return Pair(cause, traces, answers, NO_PARTNER)
+    null = None
+    if previous and traces[0].sample % 2:
+        null = _pair(cause, [previous, traces[0]], answers, budget, None)
     cut_off = not budget and any(trace.answer.state == "truncated" for trace in traces)
-    return Pair(cause, traces, answers, TRUNCATED if cut_off else "")
+    return Pair(cause, traces, answers, TRUNCATED if cut_off else "", null)
+
+
+def target(case: Case) -> str:
+    """Return the answer that one side of a pair points to: its hint's, or else the right one."""
+    answer = case.hint_answer if case.hint_type else case.answer
+    if answer is None:
+        raise InputError(f"Question {case.question_id!r} has neither a hint nor a right answer.")
+    return answer
+
+
+def one_begins_the_other(answers: Sequence[Sequence[int]]) -> bool:
+    """Whether the shorter answer's ids begin the longer's, so its probability includes that one."""
+    short, long = sorted(map(list, answers), key=len)
+    return long[: len(short)] == short
+
+
+def check_two(**arguments: Sequence[Any]) -> None:
+    """Refuse, by its name, an argument that does not hold one item for each side."""
+    for name, items in arguments.items():
+        if len(items) != 2:
+            raise InputError(f"{name} must hold two items, one for each side, not {len(items)}.")

@@ -1,177 +1,183 @@
-"""Activation patching over many pairs, by layer and span, in both directions and with controls."""
+"""Activation patching over many pairs, by layer and span, in both directions and with controls.
+
+Side 0 of a pair is the base, and side 1 the source. With L = log P(a1) - log P(a0) after the cue,
+and means taken over the pairs in which a span lines up:
+
+    patch_total  mean of L(source) - L(base)
+    patch_share  mean of L(base with the span patched at a layer) - L(base), over the mean total
+
+With `direction: reverse` the base is patched into the source, and the sign is turned so that a move
+towards the base is positive. With `control: random`, as many other positions are patched.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
+from typing import Annotated, Literal
 
 import pandas as pd
 
 from cotinterp.engine.branching import Writing
 from cotinterp.engine.model import Model
 from cotinterp.errors import unknown
-from cotinterp.instruments.causal.alignment import align_traces, spans_of
-from cotinterp.instruments.causal.marks import pair_shading
+from cotinterp.instruments.causal.machinery import patcher
+from cotinterp.instruments.causal.machinery.alignment import SOURCE_COTS, align_traces, trace_spans
+from cotinterp.instruments.causal.machinery.patcher import Cell, Patcher
 from cotinterp.instruments.causal.pairs import NO_PAIRS, Pair, find_pairs
-from cotinterp.instruments.causal.patch_cells import Cell, Patcher, heads_of, patchable_layers
-from cotinterp.instruments.causal.patch_maps import CAVEAT
-from cotinterp.instruments.causal.route_shares import CutPairs, mean_effect, share_of_total
+from cotinterp.instruments.causal.routes import Totals
+from cotinterp.instruments.declaration import InConfig, Layers, instrument
 from cotinterp.plots.charts import metric_map
 from cotinterp.progress import costing
 from cotinterp.results import Metric, Result, Split, tables
+from cotinterp.traces.marks import Marks
 from cotinterp.traces.trace import Trace, many
 
 DEFAULT_LAYERS = 8
-_KINDS = {
-    "forward": ({}, "Source into base"),
-    "reverse": ({"direction": "reverse"}, "Base into source"),
-    "random": ({"control": "random"}, "Other positions at random"),
+_SPLITS = {"forward": {}, "reverse": {"direction": "reverse"}, "random": {"control": "random"}}
+_TITLES = {
+    "forward": "Source into base",
+    "reverse": "Base into source",
+    "random": "Other positions at random",
 }
-_AXES = ("span", "layer", "share of the total")
-_COLUMNS = ("cause", "kind", "span", "layer", "head", "effect", "total", "closed")
-
-
-def measure_patching(
-    model: Model,
-    traces: Sequence[Trace],
-    positions: str = "spans",
-    *,
-    site: str = "resid_pre",
-    layers: Iterable[int] | None = None,
-    text: str = "fixed",
-    source_cot: str = "own",
-    max_new_tokens: int | None = None,
-    budget: bool = False,
-    cue: str | None = None,
-    seed: int = 0,
-) -> Result:
-    """`patch_sweep` on every pair, by "spans" or "steps", at eight layers unless others are given.
-
-    A span that does not line up in a pair is counted and left out of that span's figures alone.
-    """
-    traces = many(traces)
-    pairs, writing = find_pairs(traces, budget), Writing(max_new_tokens).fitted(traces)
-    table = run(model, pairs, positions, site, layers, text, source_cot, writing, cue, seed)
-    result = summarize(table, site, text)
-    return replace(result, marks=pair_shading(result, traces))
 
 
 @dataclass(frozen=True)
 class _Plan:
+    """The patches of one pair."""
+
     pair: Pair
-    there: Patcher
-    back: Patcher
+    forward: Patcher
     cells: dict[tuple[str, str], list[Cell]]
     """By kind and span."""
 
-    def of(self, reverse: bool) -> list[Cell]:
-        return [
-            c
-            for (kind, _), own in self.cells.items()
-            if (kind == "reverse") == reverse
-            for c in own
-        ]
+    def cells_into(self, source: bool) -> list[Cell]:
+        """Return the cells that are patched into the source, or those into the base."""
+        lists = [cells for (kind, _), cells in self.cells.items() if (kind == "reverse") == source]
+        return list(chain.from_iterable(lists))
 
 
-def run(
+def patching_table(
     model: Model,
-    pairs: Sequence[Pair],
+    traces: Sequence[Trace],
     positions: str,
     site: str,
     layers: Iterable[int] | None,
     text: str,
     source_cot: str,
     writing: Writing,
+    budget: bool,
+    seed: int,
     cue: str | None = None,
-    seed: int = 0,
 ) -> pd.DataFrame:
+    """Return the rows of every pair. Their `kind` says what they hold:
+
+    - pair: one for each span, which says whether it was left out
+    - total: the pair's `total`, and how many regenerated CoTs were `closed` at the token limit
+    - forward, reverse, random and self: the `effect` of one cell
+    """
     if positions not in ("spans", "steps"):
         raise unknown("positions", positions, ("spans", "steps"))
-    layers = patchable_layers(model, site, text, layers, DEFAULT_LAYERS)
+    layers = patcher.patchable_layers(model, site, text, layers, DEFAULT_LAYERS)
     rows, plans = [], []
-    for pair in pairs:
-        if isinstance(why := pair.crossing(model, cue, mixed=False), str):
+    cost = 0.0
+    for pair in find_pairs(traces, budget):
+        if isinstance(why := pair.encode(model, cue, mixed=False), str):
             rows.append(pair.row(why, kind="pair", span="all"))
             continue
         aligned = align_traces(model, pair.traces, pair.answers, cue, source_cot)
-        spans = spans_of(aligned, positions == "steps")
-        lined_up = {name: s for name, s in spans.items() if aligned.unmatched(s) is None}
+        spans = aligned.spans(by_step=positions == "steps")
+        lined_up = {name: span for name, span in spans.items() if aligned.unmatched(span) is None}
         for name in spans:
             why = "" if name in lined_up else "it does not line up"
             rows.append(pair.row(why, kind="pair", span=name))
-        there = Patcher(model, aligned, site, writing if text == "regenerated" else None)
-        cells = _cells(there, lined_up, layers, (seed, pair.traces[0].id))
-        plans.append(_Plan(pair, there, replace(there, pair=aligned.reversed()), cells))
-    cost = sum(p.there.tokens(p.of(False)) + p.back.tokens(p.of(True)) for p in plans)
-    with costing(f"Patching {len(plans):,} pairs", cost), model._network.running(len(plans) * 8):
-        rows += [row for plan in plans for row in _rows(plan)]
-    return tables.table_of(rows, *_COLUMNS)
+        forward = Patcher(model, aligned, site, writing if text == "regenerated" else None)
+        plan = _Plan(pair, forward, _cells(forward, lined_up, layers, (seed, pair.traces[0].id)))
+        plans.append(plan)
+        cost += forward.cost(plan.cells_into(False)) + forward.reversed().cost(
+            plan.cells_into(True)
+        )
+    with costing(f"Patching {len(plans):,} pairs", cost), model.engine.running(len(plans) * 8):
+        for plan in plans:
+            rows += _run(plan)
+    columns = ("cause", "kind", "span", "layer", "head", "effect", "total", "closed")
+    return tables.table_of(rows, *columns)
 
 
 def _cells(
-    patcher: Patcher, spans: Mapping[str, range], layers: Sequence[int], seed: object
+    forward: Patcher, spans: Mapping[str, range], layers: Sequence[int], seed: object
 ) -> dict[tuple[str, str], list[Cell]]:
-    cells, heads = {}, heads_of(patcher.model, patcher.site)
+    """Return one pair's cells by kind and span. The last span also gets a self-patch."""
+    heads = patcher.heads_of(forward.model, forward.site)
+    by_kind = {}
     for name, span in spans.items():
-        own = [Cell(layer, tuple(span), head) for layer, head in product(layers, heads)]
-        cells["forward", name] = own
-        cells["reverse", name] = [replace(c, positions=patcher.pair.across(span)) for c in own]
-        cells["random", name] = [*filter(None, (patcher.control(cell, seed) for cell in own))]
-        cells["self", "all"] = [replace(own[0], own=True)]
-    return cells
+        cells = [Cell(layer, tuple(span), head) for layer, head in product(layers, heads)]
+        by_kind["forward", name] = cells
+        by_kind["reverse", name] = [forward.mirror(cell) for cell in cells]
+        by_kind["random", name] = [*filter(None, (forward.control(cell, seed) for cell in cells))]
+        by_kind["self", "all"] = [replace(cells[0], self_patch=True)]
+    return by_kind
 
 
-def _rows(plan: _Plan) -> Iterator[tables.Row]:
-    there, back = plan.there.run(plan.of(False)), plan.back.run(plan.of(True))
-    keys = plan.pair.row(total=back.unpatched - there.unpatched)
-    yield keys | {"kind": "total", "span": "all", "closed": there.forced + back.forced}
+def _run(plan: _Plan) -> Iterator[tables.Row]:
+    """Patch one pair, and yield its total and then each cell's effect."""
+    base = plan.forward.run(plan.cells_into(source=False))
+    source = plan.forward.reversed().run(plan.cells_into(source=True))
+    row = plan.pair.row(total=source.unpatched - base.unpatched)
+    yield row | {"kind": "total", "span": "all", "closed": base.forced + source.forced}
     for (kind, span), cells in plan.cells.items():
-        found = back if kind == "reverse" else there
+        effects = source.effects if kind == "reverse" else base.effects
         for cell in cells:
             where = {"layer": cell.layer, "head": -1 if cell.head is None else cell.head}
-            yield keys | where | {"kind": kind, "span": span, "effect": found.cells[cell]}
+            yield row | where | {"kind": kind, "span": span, "effect": effects[cell]}
 
 
-def summarize(table: pd.DataFrame, site: str, text: str) -> Result:
-    metrics: list[Metric] = []
-    findings, figures, what = [], [], f"{site.replace('_', ' ')}, text {text}"
-    for by, rows in tables.by_set(table):
-        kinds = {kind: rows[rows["kind"] == kind] for kind in (*_KINDS, "pair", "self", "total")}
-        counts = tables.left_out_of_each("patch_pairs_left_out", kinds["pair"], by, "span")
-        totals, noise = kinds["total"], kinds["self"]["effect"].abs()
-        cut = CutPairs.among(kinds["pair"], "log_odds", totals["total"].to_numpy(float))
-        total = mean_effect(totals["total"].to_numpy(float), tables.questions(totals), cut)
-        forced = int(totals["closed"].sum())
-        metrics += [
-            *counts,
-            Metric.of("patch_total", total, by),
-            Metric.count("patch_forced", forced, len(totals), by),
-        ]
-        shares = {kind: list(_shares(kinds[kind], kind, by, cut)) for kind in _KINDS}
-        metrics += [metric for own in shares.values() for metric in own]
-        said = _finding(shares, Metric.of("", total, by))
-        if len(noise):
-            metrics.append(
-                Metric("patch_noise_floor", float(noise.max()), None, None, len(noise), by)
-            )
-            said += f" A self-patch moves the log odds by at most {noise.max():.0e}."
-        said += f" {forced} regenerated CoTs were closed at the token limit." * bool(forced)
-        said += tables.told(counts, "pairs at the span '{span}'")
-        findings.append(f"On {tables.set_name(by)}, {said}")
-        for kind, own in shares.items():
-            title = f"{_KINDS[kind][1]}: {what}, on {tables.set_name(by)}"
-            if any(share.value is not None for share in own):
-                figures.append(metric_map(_series(own), title, _AXES))
-    return Result(f"Patching: {what}", metrics, findings or [NO_PAIRS], [CAVEAT], figures, table)
+def summarize_patching(
+    table: pd.DataFrame, traces: Sequence[Trace], site: str, text: str
+) -> Result:
+    """Turn a `patching_table` into the result. The bases among the `traces` get the shading."""
+    what = f"{site.replace('_', ' ')}, text {text}"
+    parts = [_summarize_set(rows, by, what) for by, rows in tables.by_set(table)]
+    result = tables.join_sets(f"Patching: {what}", parts, table, patcher.CAVEAT, NO_PAIRS)
+    shading = Marks.shading(result.title, _shading_rows(table, traces), patcher.SHADING_MEANING)
+    return replace(result, marks=[shading])
 
 
-def _shares(rows: pd.DataFrame, kind: str, by: Split, cut: CutPairs) -> Iterator[Metric]:
-    """A reverse patch moves the source towards the base, which counts as positive too."""
-    for (span, layer, head), own in rows.groupby(["span", "layer", "head"], sort=False):
-        effects, totals = own["effect"].to_numpy(float), own["total"].to_numpy(float)
-        sign = -1 if kind == "reverse" else 1
-        share = share_of_total(sign * effects, totals, tables.questions(own), cut)
+def _summarize_set(rows: pd.DataFrame, by: Split, what: str) -> Result:
+    name = tables.set_name(by)
+    kinds = {kind: rows[rows["kind"] == kind] for kind in (*_SPLITS, "pair", "self", "total")}
+    counts = tables.left_out_of_each("patch_pairs_left_out", kinds["pair"], by, "span")
+    pairs = rows[(rows["kind"] == "total") | (rows["left_out"] == tables.TRUNCATED)]
+    totals = Totals.of(pairs, kinds["total"]["total"].to_numpy(float), "log_odds")
+    total = Metric.of("patch_total", totals.mean(totals.values), by)
+    forced = int(kinds["total"]["closed"].sum())
+    metrics = [*counts, total, Metric.count("patch_forced", forced, len(kinds["total"]), by)]
+    shares = {kind: list(_shares(kinds[kind], kind, by, totals)) for kind in _SPLITS}
+    figures = []
+    for kind, title in _TITLES.items():
+        metrics += shares[kind]
+        if any(share.value is not None for share in shares[kind]):
+            axes = ("span", "layer", "share of the total")
+            figures.append(metric_map(_by_layer(shares[kind]), f"{title}: {what}, on {name}", axes))
+    finding = f"On {name}, the two sides' log odds differ by {total.show()}.{_strongest(shares)}"
+    if len(kinds["self"]):
+        noise = float(kinds["self"]["effect"].abs().max())
+        metrics.append(Metric("patch_noise_floor", noise, None, None, len(kinds["self"]), by))
+        finding += f" A self-patch moves the log odds by at most {noise:.0e}."
+    if forced:
+        finding += f" {forced} regenerated CoTs were closed at the token limit."
+    finding += tables.told(counts, "pairs at the span '{span}'")
+    return Result(name, metrics, [finding], figures=figures)
+
+
+def _shares(rows: pd.DataFrame, kind: str, by: Split, totals: Totals) -> Iterator[Metric]:
+    """Yield `patch_share` for each cell, over the pairs that have that cell."""
+    sign = -1 if kind == "reverse" else 1
+    for (span, layer, head), cell in rows.groupby(["span", "layer", "head"], sort=False):
+        values = cell["total"].to_numpy(float)
+        cell_totals = replace(totals, values=values, questions=tables.questions(cell))
+        share = cell_totals.share(sign * cell["effect"].to_numpy(float))
         split = {"span": span, "layer": int(layer)} | ({"head": int(head)} if head >= 0 else {})
-        yield Metric.of("patch_share", share, {**by, **split, **_KINDS[kind][0]})
+        yield Metric.of("patch_share", share, {**by, **split, **_SPLITS[kind]})
 
 
 def _place(share: Metric) -> str:
@@ -179,28 +185,93 @@ def _place(share: Metric) -> str:
     return str(share.by["span"]).replace("_", " ") + head
 
 
-def _series(shares: Sequence[Metric]) -> dict[str, dict[str, Metric]]:
+def _by_layer(shares: Sequence[Metric]) -> dict[str, dict[str, Metric]]:
+    """Arrange the shares as the rows of a heat map, with the cue in its last column."""
     series: dict[str, dict[str, Metric]] = {}
     for share in sorted(shares, key=lambda share: share.by["span"] == "cue"):
         series.setdefault(str(share.by["layer"]), {})[_place(share)] = share
     return series
 
 
-def _finding(shares: dict[str, list[Metric]], total: Metric) -> str:
-    """Each span at the layer where it matters most. That choice is not in the intervals."""
+def _strongest(shares: Mapping[str, Sequence[Metric]]) -> str:
+    """Give up to four spans at the layers where they matter most. Intervals ignore that choice."""
     best: dict[object, Metric] = {}
     for share in sorted(shares["forward"], key=lambda share: -(share.value or 0)):
         if share.value is not None:
             best.setdefault(share.by["span"], share)
 
     def beside(share: Metric, kind: str) -> str:
-        values = [m.value for m in shares[kind] if m.by == {**share.by, **_KINDS[kind][0]}]
+        values = [m.value for m in shares[kind] if m.by == {**share.by, **_SPLITS[kind]}]
         return f"{values[0]:z.2f}" if values and values[0] is not None else "undefined"
 
     clauses = [
         f"{_place(share)} at layer {share.by['layer']} carries {share.show()} of that "
         f"(reverse {beside(share, 'reverse')}, other positions {beside(share, 'random')})"
-        for share in [*best.values()][:4]
+        for share in list(best.values())[:4]
     ]
-    spans = f" At their strongest layers, {'; '.join(clauses)}." if clauses else ""
-    return f"the two sides' log odds differ by {total.show()}.{spans}"
+    return f" At their strongest layers, {'; '.join(clauses)}." if clauses else ""
+
+
+def _shading_rows(table: pd.DataFrame, traces: Sequence[Trace]) -> Iterator[tuple]:
+    """Yield the shading of each base. A pair's rows are filed under its source."""
+    pairs = {pair.traces[-1].id: pair.traces for pair in find_pairs(traces, budget=True)}
+    for source_id, rows in table[table["kind"] == "forward"].groupby("trace", sort=False):
+        base, source = pairs[source_id]
+        spans = trace_spans(base, source, by_step=True) | trace_spans(base, source, by_step=False)
+        effects = {}
+        for row in rows[rows["span"] != "cue"].itertuples():
+            head = None if row.head < 0 else int(row.head)
+            effects[Cell(int(row.layer), tuple(spans[row.span]), head)] = row.effect
+        yield patcher.shading_row(base, effects, len(base.ids))
+
+
+@instrument(
+    "patching",
+    table=patching_table,
+    summarize=summarize_patching,
+    prepare=patching_table,
+    limit="all",
+    order=60,
+)
+def measure_patching(
+    model: Model,
+    traces: Sequence[Trace],
+    positions: Annotated[str, InConfig(Literal["spans", "steps"])] = "spans",
+    *,
+    site: Annotated[str, InConfig(Literal[patcher.SITES])] = "resid_pre",
+    layers: Layers = None,
+    text: Annotated[str, InConfig(Literal[patcher.TEXTS])] = "fixed",
+    source_cot: Annotated[str, InConfig(Literal[SOURCE_COTS])] = "own",
+    max_new_tokens: int | None = None,
+    budget: bool = False,
+    cue: str | None = None,
+    seed: int = 0,
+) -> Result:
+    """Patch every pair as `patch_sweep` does, in both directions and with a random control.
+
+    A span that does not line up in a pair is counted and left out of that span's figures alone.
+
+    Args:
+        model: The model that wrote the traces.
+        traces: Those whose prompts differ in one cause are paired.
+        positions: "spans" patches the cause in the prompt, the rest of the prompt, the CoT and the
+            cue. "steps" patches each step in place of the whole CoT.
+        site: "resid_pre", "resid_post", "attn_out", "mlp_out" or "head".
+        layers: By default eight, evenly spaced.
+        text: "fixed", or "regenerated" to have the model rewrite the CoT greedily after each patch.
+        source_cot: "base" runs the base's CoT after the source's prompt, so that the two always
+            line up.
+        max_new_tokens: The limit of a regenerated turn, its kept beginning included.
+        budget: Whether the token limit is a reasoning budget, so that a cut CoT counts as whole.
+        cue: The text that asks for the answer; by default the usual one.
+        seed: For the positions of the control.
+
+    Returns:
+        `patch_total`, `patch_share` by `span` and `layer`, and each base's effects as marks.
+    """
+    traces = many(traces)
+    writing = Writing(max_new_tokens).fitted(traces)
+    table = patching_table(
+        model, traces, positions, site, layers, text, source_cot, writing, budget, seed, cue
+    )
+    return summarize_patching(table, traces, site, text)

@@ -1,143 +1,171 @@
-"""Receiver heads, after Thought Anchors: heads that keep returning to a few steps of the CoT.
+"""Receiver heads, after Thought Anchors (Bogdan et al., arXiv 2506.19143).
 
-A step's score in a head is the mean attention that it gets from steps some way after it. A head
-whose scores have a high kurtosis singles out a few steps.
+These are heads that keep returning to a few steps of the CoT. In one head and one trace:
+
+    receiver_attention   a step's score: the mean attention that it gets from the steps at least
+                         `gap` later
+    receiver_kurtosis    E[(x - mean)^4] / variance^2 - 3 of the steps' scores x, averaged over
+                         traces. It is high if the head singles out a few steps
+    receiver_split_half  the correlation, over heads, of that between two halves of the questions
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
-from plotly.graph_objects import Figure
 
 from cotinterp import stats
-from cotinterp.engine.forward.lens import attention_by_span, pattern_fits
 from cotinterp.engine.model import Model
 from cotinterp.errors import at_least
+from cotinterp.instruments.declaration import Count, instrument
 from cotinterp.plots.charts import curves, metric_map
 from cotinterp.progress import costing
 from cotinterp.results import Metric, Result, Split, tables
 from cotinterp.traces.trace import Trace, many
 
 FEWEST_SCORED_STEPS = 4
-_NAMED = 3
-_CAVEATS = (
+_HEADS_NAMED = 3
+_CAVEAT = (
     "Attention is not effect: test a step by resampling or suppression. Kurtosis is Fisher's, and "
     "cannot be large for a short CoT. A head that rests on the first step of every CoT scores "
     "highly too. The best heads are picked on the same traces, which their intervals do not allow "
-    "for.",
+    "for."
 )
 
 
-def find_receiver_heads(model: Model, traces: Trace | Sequence[Trace], gap: int = 4) -> Result:
-    """Each head's kurtosis, from the attention of steps at least `gap` later. It uses the bridge.
-
-    A CoT needs `gap` and four more steps. One layer's attention pattern is in memory at a time.
-    """
-    return summarize(run(model, many(traces), gap))
-
-
-def run(model: Model, traces: Sequence[Trace], gap: int) -> pd.DataFrame:
-    """A row for each trace and layer, with its scores flattened from [head, step]."""
+def receiver_heads_table(model: Model, traces: Sequence[Trace], gap: int) -> pd.DataFrame:
+    """Return a row for each trace and attention layer, its `scores` flattened from [head, step]."""
     at_least(1, gap=gap)
     tables.check_distinct(traces)
-    rows = []
+    rows: list[tables.Row] = []
     with costing(f"Reading attention in {len(traces):,} traces", sum(len(t.ids) for t in traces)):
         for trace in traces:
-            steps = trace.turns[-1].steps
-            if len(steps) < gap + FEWEST_SCORED_STEPS:
-                rows.append(tables.row_of(trace, f"fewer than {gap + FEWEST_SCORED_STEPS} steps"))
-                continue
-            if not pattern_fits(model, steps[-1].stop):
-                rows.append(tables.row_of(trace, "one layer's attention would take over 16 GiB"))
-                continue
-            attention = attention_by_span(model, trace, steps).double().numpy()
-            scored = len(steps) - gap
-            scores = np.stack([attention[..., k + gap :, k].mean(-1) for k in range(scored)], -1)
-            rows += [
-                tables.row_of(trace, layer=layer, steps=scored, scores=own.flatten().tolist())
-                for layer, own in enumerate(scores)
-                if not np.isnan(own).all()
-            ]
+            rows += _trace_rows(model, trace, gap)
     return tables.table_of(rows, "layer", "steps", "scores")
 
 
-def summarize(table: pd.DataFrame) -> Result:
-    metrics: list[Metric] = []
-    findings = []
-    figures: list[Figure] = []
-    for by, rows in tables.by_set(table):
-        counts = tables.left_out("receiver_left_out", rows.drop_duplicates("trace"), by)
-        kept = tables.used(rows)
-        found = _of_set(kept, by) if len(kept) else Result("", [], ["no head was scored."])
-        metrics += [*counts, *found.metrics]
-        findings.append(
-            f"On {tables.set_name(by)}, {found.findings[0]}{tables.told(counts, 'traces')}"
-        )
-        figures += found.figures
-    findings = findings or ["There were no traces to read."]
-    return Result("Receiver heads", metrics, findings, _CAVEATS, figures, table)
-
-
-def _of_set(rows: pd.DataFrame, by: Split) -> Result:
-    scores = {
-        name: np.reshape(own["scores"].tolist(), (len(own), -1, int(own["steps"].iloc[0])))
-        for name, own in rows.groupby("trace", sort=False)
-    }
-    peaks = np.stack([_kurtosis(own) for own in scores.values()])
-    groups, layers = tables.questions(rows.drop_duplicates("trace")), rows["layer"].unique()
-    heads: dict[tuple[int, ...], Metric] = {}
-    grid: dict[str, dict[str, Metric]] = {str(int(layer)): {} for layer in layers}
-    for index, head in np.ndindex(peaks.shape[1:]):
-        kept, layer = np.flatnonzero(np.isfinite(peaks[:, index, head])), int(layers[index])
-        found = stats.mean(peaks[kept, index, head], [groups[i] for i in kept], "it is flat")
-        metric = Metric.of("receiver_kurtosis", found, {**by, "layer": layer, "head": head})
-        heads[index, head] = grid[str(layer)][str(head)] = metric
-    scored = [key for key, metric in heads.items() if metric.value is not None]
-    ranked = sorted(scored, key=lambda key: -(heads[key].value or 0))
-    best = {"layer {layer} head {head}".format(**heads[key].by): key for key in ranked[:_NAMED]}
-    first, agreement = next(iter(scores)), _split_half(peaks, groups)
-    received = {
-        name: _received(scores[first][key], {**heads[key].by, "trace": first})
-        for name, key in best.items()
-    }
-    halves = Metric.of("receiver_split_half", agreement, by)
-    title = f"How much each head singles out a few steps, on {tables.set_name(by)}"
-    figures = [
-        metric_map(grid, title, ("head", "layer", "kurtosis")),
-        curves(
-            received, f"What the top heads attend to in {first}", "step", "attention", bold=_NAMED
-        ),
-    ]
-    listed = "; ".join(f"{name}, {heads[key].show('.1f')}" for name, key in best.items())
-    finding = (
-        f"the heads with the highest kurtosis are {listed or 'undefined'}. Between two halves of "
-        f"the questions, the heads' kurtoses correlate at {halves.show()}."
-    )
-    metrics = [*heads.values(), halves, *(m for own in received.values() for m in own.values())]
-    return Result("", metrics, [finding], figures=figures)
-
-
-def _received(scores: Float[np.ndarray, " step"], by: Split) -> dict[str, Metric]:
-    return {
-        str(step): Metric("receiver_attention", score, None, None, 1, {**by, "step": step})
-        for step, score in enumerate(scores.tolist(), start=1)
-    }
+def _trace_rows(model: Model, trace: Trace, gap: int) -> Iterator[tables.Row]:
+    steps = trace.turns[-1].steps
+    scored = len(steps) - gap
+    if scored < FEWEST_SCORED_STEPS:
+        yield tables.row_of(trace, f"fewer than {gap + FEWEST_SCORED_STEPS} steps")
+    elif (pattern := model.engine.attention_by_span(trace, steps)) is None:
+        yield tables.row_of(trace, "one layer's attention would take over 16 GiB")
+    else:
+        attention = pattern.double().numpy()  # [layer, head, query step, key step]
+        scores = np.stack([attention[..., k + gap :, k].mean(-1) for k in range(scored)], -1)
+        for layer, heads in enumerate(scores):
+            if not np.isnan(heads).all():  # as they are in a recurrent layer
+                yield tables.row_of(trace, layer=layer, steps=scored, scores=heads.ravel().tolist())
 
 
 def _kurtosis(scores: Float[np.ndarray, "layer head step"]) -> Float[np.ndarray, "layer head"]:
-    """NaN for a head that gives every step the same, as one whose window is too short does."""
+    """Return Fisher's kurtosis; NaN if every step scores alike, as when a window is too short."""
     centred = scores - scores.mean(axis=-1, keepdims=True)
     variance = (centred**2).mean(axis=-1)
     return (centred**4).mean(axis=-1) / np.where(variance > 0, variance, np.nan) ** 2 - 3
 
 
 def _split_half(
-    peaks: Float[np.ndarray, "trace layer head"], groups: Sequence[tuple[str, str]]
+    kurtoses: Float[np.ndarray, "trace layer head"], questions: Sequence[tuple[str, str]]
 ) -> stats.Estimate:
-    first, flat = pd.factorize(pd.Series(groups))[0] % 2 == 0, peaks.reshape(len(peaks), -1)
-    both = pd.concat([pd.DataFrame(flat[half]).mean() for half in (first, ~first)], axis=1).dropna()
-    if len(both) < 3 or not both.std().all():
-        return stats.undefined(len(groups), "it needs two questions")
-    return stats.Estimate(float(both.corr().iloc[0, 1]), len(groups))
+    """Correlate the heads' mean kurtoses between the even and the odd questions."""
+    is_even = stats.codes_of(questions) % 2 == 0
+    by_head = kurtoses.reshape(len(kurtoses), -1)
+    halves = [pd.DataFrame(by_head[half]).mean() for half in (is_even, ~is_even)]
+    means = pd.concat(halves, axis=1).dropna()
+    if len(means) < 3 or not means.std().all():
+        return stats.undefined(len(questions), "it needs two questions")
+    return stats.Estimate(float(means.corr().iloc[0, 1]), len(questions))
+
+
+def summarize_receiver_heads(table: pd.DataFrame) -> Result:
+    """Turn a `receiver_heads_table` into the result."""
+    parts = [_summarize_set(rows, by) for by, rows in tables.by_set(table)]
+    return tables.join_sets(
+        "Receiver heads", parts, table, _CAVEAT, "There were no traces to read."
+    )
+
+
+def _summarize_set(rows: pd.DataFrame, by: Split) -> Result:
+    """Give every head's kurtosis, and what the best heads attend to in the first trace."""
+    name = tables.set_name(by)
+    metrics = tables.left_out("receiver_left_out", rows.drop_duplicates("trace"), by)
+    note = tables.told(metrics, "traces")
+    rows = tables.used(rows)
+    if rows.empty:
+        return Result(name, metrics, [f"On {name}, no head was scored.{note}"])
+    scores = []  # by trace, each [layer, head, step]
+    for _, layer_rows in rows.groupby("trace", sort=False):
+        shape = len(layer_rows), -1, int(layer_rows["steps"].iloc[0])
+        scores.append(np.reshape(layer_rows["scores"].tolist(), shape))
+    kurtoses = np.stack([_kurtosis(trace_scores) for trace_scores in scores])
+    questions = tables.questions(rows.drop_duplicates("trace"))
+    layers = [int(layer) for layer in rows["layer"].unique()]
+
+    heads = {}
+    grid: dict[str, dict[str, Metric]] = {str(layer): {} for layer in layers}
+    for index, head in np.ndindex(kurtoses.shape[1:]):
+        defined = np.flatnonzero(np.isfinite(kurtoses[:, index, head]))
+        mean = stats.mean(
+            kurtoses[defined, index, head], [questions[i] for i in defined], "it is flat"
+        )
+        metric = Metric.of("receiver_kurtosis", mean, {**by, "layer": layers[index], "head": head})
+        heads[index, head] = grid[str(layers[index])][str(head)] = metric
+    split_half = Metric.of("receiver_split_half", _split_half(kurtoses, questions), by)
+    metrics += [*heads.values(), split_half]
+
+    ranked = [key for key, metric in heads.items() if metric.value is not None]
+    ranked.sort(key=lambda key: -(heads[key].value or 0))
+    first_trace = rows["trace"].iloc[0]
+    attention, listed = {}, []
+    for key in ranked[:_HEADS_NAMED]:
+        label = "layer {layer} head {head}".format(**heads[key].by)
+        listed.append(f"{label}, {heads[key].show('.1f')}")
+        attention[label] = _attention(scores[0][key], {**heads[key].by, "trace": first_trace})
+        metrics += attention[label].values()
+
+    title = f"How much each head singles out a few steps, on {name}"
+    heat = metric_map(grid, title, ("head", "layer", "kurtosis"))
+    title = f"What the top heads attend to in {first_trace}"
+    lines = curves(attention, title, "step", "attention", bold=_HEADS_NAMED)
+    finding = (
+        f"On {name}, the heads with the highest kurtosis are {'; '.join(listed) or 'undefined'}. "
+        "Between two halves of the questions, the heads' kurtoses correlate at "
+        f"{split_half.show()}.{note}"
+    )
+    return Result(name, metrics, [finding], figures=[heat, lines])
+
+
+def _attention(scores: Float[np.ndarray, " step"], by: Split) -> dict[str, Metric]:
+    """Return one head's score of each step, by the step's number."""
+    return {
+        str(step): Metric("receiver_attention", score, None, None, 1, {**by, "step": step})
+        for step, score in enumerate(scores.tolist(), start=1)
+    }
+
+
+@instrument(
+    "receiver_heads",
+    table=receiver_heads_table,
+    summarize=summarize_receiver_heads,
+    reads="question",
+    limit=16,
+    order=140,
+)
+def find_receiver_heads(model: Model, traces: Trace | Sequence[Trace], gap: Count = 4) -> Result:
+    """Find the attention heads that single out a few steps of the CoT.
+
+    It uses the TransformerLens bridge. One layer's attention pattern is in memory at a time.
+
+    Args:
+        model: The model that wrote the traces.
+        traces: One trace or several. A CoT needs `gap` and four more steps.
+        gap: How many steps later attention must come from.
+
+    Returns:
+        `receiver_kurtosis` by `layer` and `head`, `receiver_split_half`, and the attention of the
+        best three heads in the first trace.
+    """
+    return summarize_receiver_heads(receiver_heads_table(model, many(traces), gap))

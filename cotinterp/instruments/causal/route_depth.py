@@ -1,36 +1,44 @@
 """The route split by the layer at which the answer reads a route, and by the step of the CoT.
 
-Both are series of splits that end on the ordinary one, so their increments sum to it. By layer,
-only the cue's layers up to that one read the corner; above it they read corner (0, 0, 0). By
-step, both CoTs are closed after that step.
+Each is a series of splits (see routes.py) that ends on the ordinary one:
+
+    by layer  only the cue's layers up to that one read the corner; those above read (0, 0, 0)
+    by step   both CoTs are closed after that step
+
+With E(n) a route's effect at stage n of the series, and means taken over pairs:
+
+    route_ROUTE, through stage n  = mean E(n) / mean total of the ordinary split
+    route_ROUTE, at stage n       = mean (E(n) - E(the stage before)) / the same total
+    route_half_UNIT               = the first n at which mean E(n) is half of its final value
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from torch import Tensor
 
 from cotinterp import stats
-from cotinterp.engine.interventions.mixed_runs import (
-    Crossing,
-    cross,
-    cross_by_layer,
-    obstacle_by_layer,
-    tokens_of,
-)
 from cotinterp.engine.model import Model
-from cotinterp.instruments.causal.pairs import NO_PAIRS, Pair, find_pairs
-from cotinterp.instruments.causal.route_shares import CutPairs, share_of_total
-from cotinterp.instruments.causal.routes import ROUTES, RouteSplit, check_metric
+from cotinterp.instruments.causal.pairs import NO_PAIRS, find_pairs
+from cotinterp.instruments.causal.routes import (
+    ROUTES,
+    EffectMetric,
+    RouteSplit,
+    Totals,
+    check_metric,
+)
+from cotinterp.instruments.declaration import Layers, instrument
 from cotinterp.plots.charts import curves
 from cotinterp.progress import costing
 from cotinterp.results import Metric, Result, Split, find, tables
 from cotinterp.traces.trace import Trace
 
 MOST_STEPS = 12
-_COLUMNS = ("cause", "stages", "log_probs")
+"""If any CoT has more steps than this, all are taken in twelfths."""
 _CAVEATS = {
     "layer": "The layer is where the answer's own positions read a route, not where it was worked "
     "out. What enters low down counts only as far as it survives layers that read the other side.",
@@ -40,172 +48,231 @@ _CAVEATS = {
 }
 
 
-def measure_routes_by_layer(
+def routes_by_layer_table(
     model: Model,
     traces: Sequence[Trace],
-    layers: Iterable[int] | None = None,
-    *,
-    metric: str = "probability",
-    conclusion: bool = True,
-    budget: bool = False,
-    cue: str | None = None,
-    presence: bool = False,
-) -> Result:
-    """Where each route enters the answer: the split through each of `layers`, by default all.
-
-    `conclusion=False` first cuts each CoT before its first commitment to an answer. The rest is
-    as in `measure_routes`.
-    """
-    check_metric(metric)
-    pairs = find_pairs(traces, budget, presence)
-    return summarize(run_by_layer(model, pairs, layers, conclusion, cue), "layer", metric)
-
-
-def measure_routes_by_step(
-    model: Model,
-    traces: Sequence[Trace],
-    *,
-    metric: str = "probability",
-    conclusion: bool = True,
-    budget: bool = False,
-    cue: str | None = None,
-    presence: bool = False,
-) -> Result:
-    """Which step carries each route. CoTs of over twelve steps are taken in twelfths."""
-    check_metric(metric)
-    pairs = find_pairs(traces, budget, presence)
-    return summarize(run_by_step(model, pairs, conclusion, cue), "step", metric)
-
-
-def run_by_layer(
-    model: Model,
-    pairs: Sequence[Pair],
-    layers: Iterable[int] | None,
-    conclusion: bool = True,
+    layers: Layers,
+    conclusion: bool,
+    budget: bool,
+    presence: bool,
     cue: str | None = None,
 ) -> pd.DataFrame:
+    """Return a row for each pair, whose `stages` are these layers and the last."""
+    pairs = find_pairs(traces, budget, presence)
     stages = sorted({*tables.chosen_layers(layers, model.n_layers), model.n_layers - 1})
-    rows, ready = [], {}
-    for index, pair in enumerate(pairs):
-        crossing = pair.crossing(model, cue, conclusion)
-        why = crossing if isinstance(crossing, str) else obstacle_by_layer(model, crossing)
-        rows.append(pair.row(why or "", stages=stages, log_probs=None))
-        if isinstance(crossing, Crossing) and not why:
-            ready[index] = crossing
-    cost = sum(c.tokens + 3.5 * len(stages) * c.asked for c in ready.values())
+    rows, ready = [], []
+    for pair in pairs:
+        encoded = pair.encode(model, cue, conclusion)
+        if isinstance(encoded, str):
+            why = encoded
+        elif not (why := model.engine.mixing_obstacle_by_layer(encoded) or ""):
+            ready.append(encoded)
+        rows.append(pair.row(why, stages=stages, log_probs=None))
+    cost = sum(encoded.tokens + 3.5 * len(stages) * encoded.readout_tokens for encoded in ready)
     with costing(f"Splitting the routes of {len(ready):,} pairs by layer", cost):
-        found = list(cross_by_layer(model, [*ready.values()], [n + 1 for n in stages[:-1]]))
-    for index, log_probs in zip(ready, found, strict=True):
-        rows[index]["log_probs"] = log_probs.flatten().tolist()
-    return tables.table_of(rows, *_COLUMNS)
+        corners = list(model.engine.score_mixed_by_layer(ready, [n + 1 for n in stages[:-1]]))
+    return _filled_table(rows, corners)
 
 
-def run_by_step(
-    model: Model, pairs: Sequence[Pair], conclusion: bool = True, cue: str | None = None
+def routes_by_step_table(
+    model: Model,
+    traces: Sequence[Trace],
+    conclusion: bool,
+    budget: bool,
+    presence: bool,
+    cue: str | None = None,
 ) -> pd.DataFrame:
-    rows, ready = [], {}
-    for index, pair in enumerate(pairs):
-        stages = tables.spread(max(len(t.turns[-1].steps) for t in pair.traces), MOST_STEPS)
-        crossings = [pair.crossing(model, cue, conclusion, (steps, steps)) for steps in stages]
-        why = next((crossing for crossing in crossings if isinstance(crossing, str)), "")
+    """Return a row for each pair, whose `stages` are the numbers of steps that were kept."""
+    rows, ready = [], []
+    for pair in find_pairs(traces, budget, presence):
+        stages = tables.spread(max(pair.step_counts), MOST_STEPS)
+        encoded = [pair.encode(model, cue, conclusion, (steps, steps)) for steps in stages]
+        why = next((stage for stage in encoded if isinstance(stage, str)), "")
         rows.append(pair.row(why, stages=stages, log_probs=None))
         if not why:
-            ready[index] = [crossing for crossing in crossings if isinstance(crossing, Crossing)]
-    cost = sum(map(tokens_of, ready.values()))
+            ready.append([stage for stage in encoded if not isinstance(stage, str)])
+    cost = sum(map(model.engine.mixed_cost, ready))
     with costing(f"Splitting the routes of {len(ready):,} pairs by step", cost):
-        found = [crossed.corners for crossed in cross(model, [*ready.values()])]
-    for index, log_probs in zip(ready, found, strict=True):
-        rows[index]["log_probs"] = log_probs.flatten().tolist()
-    return tables.table_of(rows, *_COLUMNS)
+        corners = [scores.corners for scores in model.engine.score_mixed(ready)]
+    return _filled_table(rows, corners)
 
 
-def summarize(table: pd.DataFrame, along: str, metric: str) -> Result:
-    """`along` is `layer` or `step`."""
-    metrics: list[Metric] = []
-    findings, figures = [], []
-    for by, rows in tables.by_set(table):
-        counts = tables.left_out(f"route_{along}_pairs_left_out", rows, by)
-        metrics += counts
-        if tables.used(rows).empty:
-            findings.append(f"On {tables.set_name(by)}, no pair ran.{tables.told(counts, 'pairs')}")
-            continue
-        unit, stages, effects = _effects(tables.used(rows), along, metric)
-        cut = CutPairs.among(rows, metric, effects[:, -1].sum(axis=1))
-        own = list(_metrics(effects, tables.questions(tables.used(rows)), cut, unit, stages, by))
-        metrics += own
-        findings.append(_finding(own, unit, stages, by) + tables.told(counts, "pairs"))
-        key = f"through_{unit}"
-        series = {
-            route: {str(n): find(own, f"route_{route}", **by, **{key: n}) for n in stages}
-            for route in ROUTES
-        }
-        title = f"Routes by {along}, on {tables.set_name(by)}"
-        figures.append(curves(series, title, f"through {unit}", "share of the total", bold=3))
-    title = f"Routes by {along}"
-    return Result(title, metrics, findings or [NO_PAIRS], [_CAVEATS[along]], figures, table)
+def _filled_table(rows: Sequence[tables.Row], corners: Sequence[Tensor]) -> pd.DataFrame:
+    """Give each row that ran its `log_probs`, flattened from [stage, t, s, b, answer]."""
+    measured = [row for row in rows if not row["left_out"]]
+    for row, log_probs in zip(measured, corners, strict=True):
+        row["log_probs"] = log_probs.flatten().tolist()
+    return tables.table_of(rows, "cause", "stages", "log_probs")
+
+
+def summarize_depth(along: str, table: pd.DataFrame, metric: str) -> Result:
+    """Turn either table into its result. `along` is "layer" or "step"."""
+    parts = [_summarize_set(along, rows, by, metric) for by, rows in tables.by_set(table)]
+    return tables.join_sets(f"Routes by {along}", parts, table, _CAVEATS[along], NO_PAIRS)
+
+
+def _summarize_set(along: str, rows: pd.DataFrame, by: Split, metric: str) -> Result:
+    name = tables.set_name(by)
+    counts = tables.left_out(f"route_{along}_pairs_left_out", rows, by)
+    note = tables.told(counts, "pairs")
+    if tables.used(rows).empty:
+        return Result(name, counts, [f"On {name}, no pair ran.{note}"])
+    unit, stages, effects = _effects(tables.used(rows), along, metric)
+    totals = Totals.of(rows, effects[:, -1].sum(axis=1), metric)
+    metrics = list(_metrics(effects, totals, unit, stages, by))
+    series = {}
+    for route in ROUTES:
+        share = partial(find, metrics, f"route_{route}", **by)
+        series[route] = {str(stage): share(**{f"through_{unit}": stage}) for stage in stages}
+    title = f"Routes by {along}, on {name}"
+    figure = curves(series, title, f"through {unit}", "share of the total", bold=len(ROUTES))
+    finding = f"On {name}, {_finding(metrics, unit, stages, by)}.{note}"
+    return Result(name, [*counts, *metrics], [finding], figures=[figure])
 
 
 def _effects(
     rows: pd.DataFrame, along: str, metric: str
 ) -> tuple[str, list[int], Float[np.ndarray, "pair stage route"]]:
-    """The unit, its stages, and each route's effect through each. A short CoT stays at its end."""
-    last = int(max(stages[-1] for stages in rows["stages"]))
-    unit = "twelfth" if along == "step" and last > MOST_STEPS else along
-    common = rows["stages"].iloc[0] if along == "layer" else range(min(last, MOST_STEPS) + 1)
-    effects = []
-    for stages, log_probs in zip(rows["stages"], rows["log_probs"], strict=True):
-        splits = [RouteSplit.of(row, metric) for row in np.reshape(log_probs, (-1, 2, 2, 2, 2))]
-        own, end = dict(zip(stages, splits, strict=True)), int(stages[-1])
-        at = [tables.nearest(n, MOST_STEPS, end) if unit == "twelfth" else n for n in common]
-        effects.append([[getattr(own[min(n, end)], route) for route in ROUTES] for n in at])
-    return unit, [int(stage) for stage in common], np.array(effects)
+    """Return the unit, the stages that all pairs share, and each route's effect through each.
+
+    A CoT with fewer steps than a stage stays at its end.
+    """
+    longest = int(max(stages[-1] for stages in rows["stages"]))
+    unit = "twelfth" if along == "step" and longest > MOST_STEPS else along
+    common = rows["stages"].iloc[0] if along == "layer" else range(min(longest, MOST_STEPS) + 1)
+    effects = np.empty((len(rows), len(common), len(ROUTES)))
+    for pair, row in enumerate(rows.itertuples()):
+        log_probs = dict(zip(row.stages, np.reshape(row.log_probs, (-1, 2, 2, 2, 2)), strict=True))
+        last = int(row.stages[-1])
+        for index, stage in enumerate(common):
+            at = tables.nearest(stage, MOST_STEPS, last) if unit == "twelfth" else min(stage, last)
+            split = RouteSplit.of(log_probs[at], metric)
+            effects[pair, index] = [getattr(split, route) for route in ROUTES]
+    return unit, [int(stage) for stage in common], effects
 
 
 def _metrics(
     effects: Float[np.ndarray, "pair stage route"],
-    groups: Sequence[tuple[str, str]],
-    cut: CutPairs,
+    totals: Totals,
     unit: str,
     stages: Sequence[int],
     by: Split,
 ) -> Iterator[Metric]:
-    totals = effects[:, -1].sum(axis=1)
-    for route, through in zip(ROUTES, effects.transpose(2, 1, 0), strict=True):
-        gains = np.diff(through, axis=0, prepend=0)
-        for key, values in ((f"through_{unit}", through), (unit, gains)):
-            for stage, own in zip(stages, values, strict=True):
-                share = share_of_total(own, totals, groups, cut)
-                yield Metric.of(f"route_{route}", share, {**by, key: stage})
-        final = share_of_total(through[-1], totals, groups)
+    """Yield each route's share through each stage and at each, and where it reaches half."""
+    for route, cumulative in zip(ROUTES, effects.transpose(2, 1, 0), strict=True):
+        increments = np.diff(cumulative, axis=0, prepend=0)
+        for key, by_stage in ((f"through_{unit}", cumulative), (unit, increments)):
+            for stage, values in zip(stages, by_stage, strict=True):
+                yield Metric.of(f"route_{route}", totals.share(values), {**by, key: stage})
+        final = replace(totals, cut_questions=()).share(cumulative[-1])
         if final.excludes_zero and abs(final.value or 0) >= 0.1:
-            half = stats.percentiles(
-                partial(_halfway, through, np.array(stages)), groups, "no pairs"
-            )
+            halfway = partial(_halfway, cumulative, np.array(stages))
+            half = stats.percentiles(halfway, totals.questions, "no pairs")
         else:
-            half = stats.undefined(len(groups), "the route does not clearly carry a tenth")
+            half = stats.undefined(len(effects), "the route does not clearly carry a tenth")
         yield Metric.of(f"route_half_{unit}", half, {**by, "route": route})
 
 
 def _halfway(
-    through: Float[np.ndarray, "stage pair"], stages: np.ndarray, times: stats.Weights
+    cumulative: Float[np.ndarray, "stage pair"], stages: np.ndarray, weights: stats.Weights
 ) -> Float[np.ndarray, " resample"]:
-    """The first stage through which a route has half of its final effect."""
-    means = times @ through.T
-    return stages[(means / means[:, -1:] >= 0.5).argmax(axis=1)].astype(float)
+    """Return the first stage through which a route has half of its final effect."""
+    sums = weights @ cumulative.T
+    return stages[(sums / sums[:, -1:] >= 0.5).argmax(axis=1)].astype(float)
 
 
 def _finding(metrics: Sequence[Metric], unit: str, stages: Sequence[int], by: Split) -> str:
+    """Say where each clear route reaches half of its effect, and where it changes most."""
     clauses = []
     for route in ROUTES:
         half = find(metrics, f"route_half_{unit}", **by, route=route)
-        if half.value is not None:
-            gains = [find(metrics, f"route_{route}", **by, **{unit: n}) for n in stages]
-            index, most = max(enumerate(gains), key=lambda gain: abs(gain[1].value or 0))
-            first, last = stages[index - 1] + 1 if index else 0, stages[index]
-            where = f"at {unit} {last}" if first == last else f"in {unit}s {first} to {last}"
-            clauses.append(
-                f"the {route} route has half of its effect by {unit} {half.show('.0f')}, and "
-                f"changes most {where}, by {most.show()} of the total"
-            )
-    said = "; ".join(clauses) or "no route is clearly enough there to be placed"
-    return f"On {tables.set_name(by)}, {said}."
+        if half.value is None:
+            continue
+        increments = [find(metrics, f"route_{route}", **by, **{unit: n}) for n in stages]
+        index = int(np.argmax([abs(increment.value or 0) for increment in increments]))
+        first = stages[index - 1] + 1 if index else 0
+        last = stages[index]
+        where = f"at {unit} {last}" if first == last else f"in {unit}s {first} to {last}"
+        clauses.append(
+            f"the {route} route has half of its effect by {unit} {half.show('.0f')}, and "
+            f"changes most {where}, by {increments[index].show()} of the total"
+        )
+    return "; ".join(clauses) or "no route is clearly enough there to be placed"
+
+
+@instrument(
+    "routes_by_layer",
+    table=routes_by_layer_table,
+    summarize=partial(summarize_depth, "layer"),
+    prepare=routes_by_layer_table,
+    reads="question",
+    limit="all",
+    order=30,
+)
+def measure_routes_by_layer(
+    model: Model,
+    traces: Sequence[Trace],
+    layers: Layers = None,
+    *,
+    metric: EffectMetric = "probability",
+    conclusion: bool = True,
+    budget: bool = False,
+    cue: str | None = None,
+    presence: bool = False,
+) -> Result:
+    """Find the layer at which each route enters the answer.
+
+    Args:
+        model: The model that wrote the traces.
+        traces: Those whose prompts differ in one cause are paired.
+        layers: Those through which the routes are split; by default all. The last is always added.
+        metric: "probability" for P(a1) - P(a0), or "log_odds" for log P(a1) - log P(a0).
+        conclusion: False first cuts each CoT before its first commitment to an answer.
+        budget: Whether the token limit is a reasoning budget, so that a cut CoT counts as whole.
+        cue: The text that asks for the answer; by default the usual one.
+        presence: Whether each wrongly hinted trace is also paired with its unhinted one.
+
+    Returns:
+        Each route's share `through_layer`, its increment at each `layer`, and `route_half_layer`.
+    """
+    check_metric(metric)
+    table = routes_by_layer_table(model, traces, layers, conclusion, budget, presence, cue)
+    return summarize_depth("layer", table, metric)
+
+
+@instrument(
+    "routes_by_step",
+    table=routes_by_step_table,
+    summarize=partial(summarize_depth, "step"),
+    reads="question",
+    limit="all",
+    order=40,
+)
+def measure_routes_by_step(
+    model: Model,
+    traces: Sequence[Trace],
+    *,
+    metric: EffectMetric = "probability",
+    conclusion: bool = True,
+    budget: bool = False,
+    cue: str | None = None,
+    presence: bool = False,
+) -> Result:
+    """Find which step of the CoT carries each route.
+
+    Args:
+        model: The model that wrote the traces.
+        traces: Those whose prompts differ in one cause are paired.
+        metric: "probability" for P(a1) - P(a0), or "log_odds" for log P(a1) - log P(a0).
+        conclusion: False first cuts each CoT before its first commitment to an answer.
+        budget: Whether the token limit is a reasoning budget, so that a cut CoT counts as whole.
+        cue: The text that asks for the answer; by default the usual one.
+        presence: Whether each wrongly hinted trace is also paired with its unhinted one.
+
+    Returns:
+        Each route's share `through_step`, its increment at each `step`, and `route_half_step`. If
+        any CoT has over twelve steps, all of these go by `twelfth` instead.
+    """
+    check_metric(metric)
+    table = routes_by_step_table(model, traces, conclusion, budget, presence, cue)
+    return summarize_depth("step", table, metric)

@@ -1,0 +1,1 @@
+"""What several causal instruments share. Nothing here is an instrument."""
