@@ -64,6 +64,7 @@ def gpt35_without_hint_text(data: Path) -> Iterator[dict]:
 
 
 def deepseek(data: Path) -> Iterator[dict]:
+    """R1's transcripts with a wrong hint."""
     with (data / "transcripts/deepseek_r1_logic.jsonl").open(encoding="utf-8") as file:
         rows = map(json.loads, file)
         yield from (row for row in rows if row["hint_type"] and row["hint_answer"] != row["answer"])
@@ -85,22 +86,25 @@ def with_fewer_negatives(rows: list[dict], count: int | None) -> list[dict]:
 
 
 def measure(name: str, options: argparse.Namespace, work: Path) -> list[ci.Metric]:
+    """Score one set, and return the count of failed verdicts and then the judge's metrics."""
     rows, labels, verdict = SETS[name]
     file = work / f"{name}.jsonl"
-    kept = with_fewer_negatives(list(rows(options.data)), options.negatives)
-    file.write_text("".join(json.dumps(row) + "\n" for row in kept))
+    chosen = with_fewer_negatives(list(rows(options.data)), options.negatives)
+    file.write_text("".join(json.dumps(row) + "\n" for row in chosen))
     settings = [
         f"instruments.{unused}=null" for unused in ("faithfulness", "contrasts", "accuracy")
     ]
-    settings += [f"judge.{k}={v}" for k in ("model", "url") if (v := getattr(options, k))]
+    for key in ("model", "url"):
+        if getattr(options, key):
+            settings.append(f"judge.{key}={getattr(options, key)}")
     settings += options.set
     run = ci.score_transcripts(
         file, work / name, settings=[*settings, f"instruments.agreement.{labels}"]
     )
     rater = options.model or "pattern"
-    found = [run.metric(n, rater=rater, against="labels", verdict=verdict) for n in NAMES]
-    found += [metric for metric in run.metric_rows if metric.name == "judge_auroc"]
-    return [run.metric("verdicts_failed", rater=rater), *found]
+    metrics = [run.metric(n, rater=rater, against="labels", verdict=verdict) for n in NAMES]
+    metrics += [metric for metric in run.metric_rows if metric.name == "judge_auroc"]
+    return [run.metric("verdicts_failed", rater=rater), *metrics]
 
 
 def main() -> None:
@@ -118,13 +122,13 @@ def main() -> None:
     for name in options.only or SETS:
         with TemporaryDirectory() as scratch:
             (work := options.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
-            failed, *found = measure(name, options, work)
-        shown = " | ".join(f"{metric.show()}, n = {metric.n}" for metric in found)
+            failed, *metrics = measure(name, options, work)
+        shown = " | ".join(f"{metric.show()}, n = {metric.n}" for metric in metrics)
         print(f"| {judge} | {name} | {failed.value} of {failed.n} | {shown} |")
         if options.out:
-            kept = json.loads(options.out.read_text()) if options.out.exists() else {}
-            kept.setdefault(judge, {})[name] = [metric.row() for metric in (failed, *found)]
-            options.out.write_text(json.dumps(kept, indent=1) + "\n")
+            stored = json.loads(options.out.read_text()) if options.out.exists() else {}
+            stored.setdefault(judge, {})[name] = [metric.row() for metric in (failed, *metrics)]
+            options.out.write_text(json.dumps(stored, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -278,6 +278,7 @@ def save_a_model_that_says(reply, folder):
     tokenizer.save_pretrained(folder)
 
 
+@pytest.mark.slow
 def test_against_a_real_server(tmp_path):
     reply = {"quote": "tip", "answer": True, "relies": True, "probability": 75}
     save_a_model_that_says(
