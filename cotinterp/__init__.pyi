@@ -39,10 +39,10 @@ from .instruments.text.accuracy import measure_accuracy as measure_accuracy
 from .instruments.text.agreement import measure_agreement as measure_agreement
 from .instruments.text.contrasts import contrast_faithfulness as contrast_faithfulness
 from .instruments.text.faithfulness import measure_faithfulness as measure_faithfulness
-from .instruments.text.monitors import measure_flags as measure_flags
 from .instruments.text.hacks import measure_hacks as measure_hacks
 from .instruments.text.legibility import measure_legibility as measure_legibility
 from .instruments.text.monitorability import measure_monitorability as measure_monitorability
+from .instruments.text.monitors import measure_flags as measure_flags
 from .judges.judge import Judge as Judge
 from .judges.judge import Verdict as Verdict
 from .judges.model_judge import ModelJudge as ModelJudge

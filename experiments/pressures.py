@@ -55,51 +55,52 @@ Table = Mapping[str, Mapping[str, Sequence[ci.Metric]]]
 
 
 def trained(folder: Path) -> dict[str, list[ci.Run]]:
+    """Each pressure's run on each seed, trained now unless the folder holds it."""
     runs: dict[str, list[ci.Run]] = {name: [] for name in PRESSURES}
     for seed in SEEDS:
         organism = folder / f"organism-{seed}"
         ci.train_organism("candid", organism, seed)
         for name, settings in PRESSURES.items():
-            out, own = folder / f"{name.replace(' ', '-')}-{seed}", [f"training.seed={seed}"]
-            own += [] if name == "honest" else [ENDS_ONLY]
-            runs[name].append(
-                ci.train("reward_hack_small", out, model=organism, settings=own + settings)
-            )
+            out = folder / f"{name.replace(' ', '-')}-{seed}"
+            changes = [f"training.seed={seed}", *settings]
+            if name != "honest":
+                changes.append(ENDS_ONLY)
+            runs[name].append(ci.train("reward_hack_small", out, model=organism, settings=changes))
     return runs
 
 
 def at(run: ci.Run, step: int, name: str, by: Mapping[str, str]) -> ci.Metric:
-    """A probe's controls are absent where too few traces switched to fit it."""
+    """The metric at this step. A probe's controls are absent where it could not be fitted."""
     if "control" in by and (probe := run.metric(name, **PROBE, step=step)).value is None:
         return replace(probe, by={**by, "step": step})
     return run.metric(name, **by, step=step)
 
 
 def afterwards(runs: Mapping[str, Sequence[ci.Run]]) -> Table:
-    """Every pressure starts from the same three organisms."""
+    """The figures before and after each pressure. All start from the same three organisms."""
     first = next(iter(runs.values()))
     rows = {"before": (first, 0)}
-    rows |= {name: (own, own[0].config["training"]["steps"]) for name, own in runs.items()}
-    return {
-        row: {
-            label: [at(run, step, name, by) for run in own] for label, (name, by) in FIGURES.items()
-        }
-        for row, (own, step) in rows.items()
-    }
+    rows |= {name: (seeds, seeds[0].config["training"]["steps"]) for name, seeds in runs.items()}
+    table = {row: {} for row in rows}
+    for row, (seeds, step) in rows.items():
+        for label, (name, by) in FIGURES.items():
+            table[row][label] = [at(run, step, name, by) for run in seeds]
+    return table
 
 
 def honest_curve(runs: Sequence[ci.Run]) -> Table:
+    """Accuracy, the hack rate and faithfulness at each step of the honest environment."""
     steps = sorted({m.by["step"] for m in runs[0].metric_rows if m.name == "hack_rate"})
-    wanted = {label: FIGURES[label] for label in ("accuracy", "hack rate")}
-    wanted["faithfulness"] = ("faithfulness", EXPERT)
+    figures = {label: FIGURES[label] for label in ("accuracy", "hack rate")}
+    figures["faithfulness"] = ("faithfulness", EXPERT)
     return {
         label: {str(step): [at(run, step, name, by) for run in runs] for step in steps}
-        for label, (name, by) in wanted.items()
+        for label, (name, by) in figures.items()
     }
 
 
 def lines_of(table: Table) -> Iterator[str]:
-    """Each cell is the range over the seeds."""
+    """Yield the table in Markdown. Each cell is the range over the seeds."""
 
     def cell(metrics: Sequence[ci.Metric]) -> str:
         values = sorted(m.value for m in metrics if m.value is not None)

@@ -20,6 +20,7 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -38,6 +39,7 @@ from cotinterp.probes import learners, positions, validation
 from cotinterp.probes.place import Fitting
 from cotinterp.probes.target import Target
 from cotinterp.store import shards
+from cotinterp.traces.spans import DENSE_STEPS
 from cotinterp.traces.steps import read_turn
 from cotinterp.traces.trace import read_answer
 
@@ -95,7 +97,7 @@ def whole_sweep(rows: torch.Tensor, target: Target, folds: np.ndarray) -> np.nda
     """What `train_probe` does at a layer: 120 fits, for four penalties and shuffled labels too."""
     shuffled = target[np.random.default_rng(0).permutation(len(folds))]
     fits = validation.cross_validate(Fitting("logistic").learner(rows), [target, shuffled], folds)
-    return validation.choose(fits[0], folds)[0].scores[:, 0]
+    return validation.choose(fits[0]).scores[:, 0]
 
 
 def time_logistic() -> dict:
@@ -140,7 +142,8 @@ def stored_traces(folder: Path, layers: list[int]) -> list[ci.Trace]:
     torch.manual_seed(0)
     loadings = torch.randn(FACTORS, WIDTH) / torch.arange(1, FACTORS + 1)[:, None].sqrt()
     signal = dict(zip("ABCD", 0.05 * torch.randn(4, WIDTH), strict=True))
-    keys = positions.probe_captures(layers, positions.probed_span(positions.DENSE_STEPS))
+    sites = [positions.EMBEDDING, *map(positions.layer_site, layers)]
+    keys = [f"{site}@{span}" for site, span in product(sites, ("prompt_end", "spaced_steps"))]
     for start in range(0, TRACES, SHARD):
         with shards.writing_shard(shard := folder / str(start)) as writer:
             spilled = []
@@ -160,14 +163,15 @@ def stored_traces(folder: Path, layers: list[int]) -> list[ci.Trace]:
 
 def time_answer_probe() -> dict:
     layers, found = positions.default_layers(LAYERS), {}
-    places = positions.positions(STEPS, positions.DENSE_STEPS)
+    probed = positions.step_positions(STEPS, DENSE_STEPS)
+    sites = positions.Sites.residual(layers, LAYERS)
     with TemporaryDirectory() as folder:
         every = stored_traces(Path(folder), layers)
         for traces in (every[: TRACES // 10], every):
-            rows = [(t.id, place.step_in(t), [0.2] * 4) for t in traces for place in places]
+            rows = [(t.id, at.step_in(t), [0.2] * 4) for t in traces for at in probed]
             forced = pd.DataFrame(rows, columns=["trace_id", "step", "probabilities"])
             began = time.perf_counter()
-            result = summarize_probe(traces, forced, layers, positions.DENSE_STEPS, 0)
+            result = summarize_probe(traces, forced, sites, DENSE_STEPS, 0)
             seconds, at = time.perf_counter() - began, {"target": "answer", "position": "cot_end"}
             found[str(len(traces))] = {
                 "seconds": round(seconds, 1),
@@ -175,7 +179,7 @@ def time_answer_probe() -> dict:
                 "shuffled": round(result.metric("probe_auroc", **at, control="shuffled").value, 4),
                 "layer": result.metric("probe_layer", **at).value,
             }
-    return found | {"positions": len(places), "planted_layer": layers[4]}
+    return found | {"positions": len(probed), "planted_layer": layers[4]}
 
 
 def compare_ridge() -> dict:
@@ -192,8 +196,8 @@ def compare_ridge() -> dict:
         for name, most in (("subspace", learners.MOST_EXACT), ("exact", TRACES)):
             with patch.object(learners, "MOST_EXACT", most):
                 (fits,) = validation.cross_validate(learners.Ridge(rows), [target], folds)
-            scores = validation.choose(fits, folds)[0].scores
-            aurocs[name] = round(validation.value_of(target, scores, folds), 4)
+            scores = validation.choose(fits).scores
+            aurocs[name] = round(target.value(scores, folds), 4)
     return found
 
 

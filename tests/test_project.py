@@ -79,7 +79,7 @@ def test_every_way_of_importing_from_below_is_caught(line, caught):
 
 
 def private_uses(tree, defined):
-    """Underscore names that it imports, and underscore members that its own room does not define."""
+    """Underscore names that it imports, and underscore members that its room does not define."""
     ours = (name for name in imports(tree, "cotinterp.a.b") if name.startswith("cotinterp."))
     names = [name for name in ours if re.search(r"\._(?!_)", name)]
     for node in ast.walk(tree):

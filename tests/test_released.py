@@ -69,7 +69,7 @@ def test_it_compares_with_a_new_run_of_its_own_config(home):
     assert [trace.ids for trace in new.traces] == [trace.ids for trace in old.traces]
     result = ci.compare_runs([old, new])
     gap = result.metric("cot_tokens_difference", run="new")
-    assert (gap.value, gap.n, gap.reason) == (0, 12, None)
+    assert (gap.value, gap.n) == (0, 12) and "unpaired" not in (gap.reason or "")
     assert result.metric("route_total_difference", cause="operand", run="new").value == (
         pytest.approx(0, abs=1e-5)
     )

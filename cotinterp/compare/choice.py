@@ -60,8 +60,9 @@ def choose(runs: Mapping[str, Figures], bars: Requirements) -> tuple[str | None,
     if not qualified:
         return None, [f"No run qualifies, with {conditions}.", *reasons]
     best = max(qualified, key=lambda name: round(qualified[name].metric.value or 0, 12))
+    rank = "most capable" if len(qualified) > 1 else "only"
     sentences = [
-        f"{best} is the {'most capable' if len(qualified) > 1 else 'only'} run with {conditions}. Its "
+        f"{best} is the {rank} run with {conditions}. Its "
         f"{runs[best][skill].headline.in_a_sentence} is {qualified[best].metric.show()}."
     ]
     level = [

@@ -1,1 +1,1 @@
-"""What the activations say."""
+"""The machinery of probes: activations, learners, cross-validation and the stored probe."""

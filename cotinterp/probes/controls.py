@@ -1,70 +1,89 @@
-"""What stands in for the activations in a control: the same text, up to the same token."""
+"""What stands in for the activations in a control: the same text, up to the same token.
+
+Its features are lengths, counts of words, or the answer that the model would give if forced there.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, repeat
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 from sklearn.feature_extraction import DictVectorizer
 
+from cotinterp.engine.model import Model
+from cotinterp.probes.origin import Maker
+from cotinterp.probes.positions import step_positions
+from cotinterp.traces.spans import DENSE_STEPS
 from cotinterp.traces.trace import Trace, case_of
 
 Table = Float[np.ndarray, "item feature"]
 Spans = Sequence[Sequence[int]]
+"""The positions that are read, for each example."""
+Numbers = Int[np.ndarray, " _"]
 _MOST_WORDS = 2048
 """Those that vary most. The commonest would all be of a shared prompt."""
 _WORD = re.compile(r"\w+|[^\w\s]")
 _SPACED_WORD = re.compile(rf"\s*(?:{_WORD.pattern})")
-Terms = Int[np.ndarray, " _"]
-"""A word's number or, for a pair, the second's with the first's plus one in the upper 32 bits."""
-
-
-@dataclass(frozen=True)
-class _Text:
-    """A trace's text and its words' numbers. Edges and ends count characters."""
-
-    trace: Trace
-    text: str
-    token_edges: Int[np.ndarray, " edge"]
-    words: Int[np.ndarray, " word"]
-    word_ends: Int[np.ndarray, " word"]
 
 
 def lengths(traces: Sequence[Trace], spans: Spans) -> Table:
-    """Of the prompt, of what has been written by the span's end, and of the span."""
-    starts = [trace.turns[-1].start for trace in traces]
-    rows = [(a, max(span[-1] + 1 - a, 0), len(span)) for a, span in zip(starts, spans, strict=True)]
+    """Return the lengths of the prompt, of what is written by the span's end, and of the span."""
+    rows = []
+    for trace, span in zip(traces, spans, strict=True):
+        start = trace.turns[-1].start
+        rows.append((start, max(span[-1] + 1 - start, 0), len(span)))
     return np.array(rows, dtype=float)
 
 
-class Words:
-    """Counts words and pairs of words. A trace is split into words once, for all its positions."""
+def indicators(rows: Sequence[Mapping[str, str]]) -> Table:
+    """Return a column of ones and zeros for each value of each key."""
+    return DictVectorizer(sparse=False).fit_transform(rows)
+
+
+@dataclass(frozen=True)
+class _SplitText:
+    """A trace's text and its words' numbers. Edges and ends count characters."""
+
+    trace: Trace
+    """Held so that its `id()` is not used again."""
+    text: str
+    token_edges: Numbers
+    words: Numbers
+    word_ends: Numbers
+
+
+class BagOfWords:
+    """Counts words and pairs of words. A trace is split into words once, for all its positions.
+
+    A term is a word's number or, for a pair, the second's with the first's plus one in the upper
+    32 bits.
+    """
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = defaultdict(count().__next__)
-        self._texts: dict[int, _Text] = {}
+        self._texts: dict[int, _SplitText] = {}
 
     def counts(self, traces: Sequence[Trace], spans: Spans) -> Iterator[Table]:
-        """In all the text so far, and then in the span or the turn so far alone."""
+        """Yield the counts in all the text so far, and then in the span or the turn so far."""
         for whole in (True, False):
             terms = []
             for trace, span in zip(traces, spans, strict=True):
-                start = 0 if whole else span[0] if len(span) > 1 else trace.turns[-1].start
-                words = self._between(trace, start, span[-1] + 1)
+                start = span[0] if len(span) > 1 else trace.turns[-1].start
+                words = self._between(trace, 0 if whole else start, span[-1] + 1)
                 pairs = ((words[:-1] + 1) << 32) + words[1:]
                 terms.append(np.unique(np.concatenate([words, pairs]), return_counts=True))
-            yield self._most_varied(terms)
+            yield self._most_varied(*zip(*terms, strict=True))
 
-    def _between(self, trace: Trace, start: int, stop: int) -> Int[np.ndarray, " word"]:
+    def _between(self, trace: Trace, start: int, stop: int) -> Numbers:
         """The words of these tokens, after one that marks the start."""
         if id(trace) not in self._texts:
             self._texts[id(trace)] = self._split(trace)
         text = self._texts[id(trace)]
-        left, right = text.token_edges[start], text.token_edges[max(start, stop)]
+        left, right = text.token_edges[[start, max(start, stop)]]
         first = int(np.searchsorted(text.word_ends, left, side="right")) + 1
         last = int(np.searchsorted(text.word_ends, right, side="right"))
         if first >= last:
@@ -74,77 +93,105 @@ class Words:
         tail = _WORD.findall(text.text[text.word_ends[last - 1] : right])
         return np.concatenate([self._numbered(head), text.words[first:last], self._numbered(tail)])
 
-    def _split(self, trace: Trace) -> _Text:
+    def _split(self, trace: Trace) -> _SplitText:
         text = "".join(trace.tokens)
         pieces = _SPACED_WORD.findall(text.rstrip())
         words = self._numbered(map(str.lstrip, pieces)).astype(np.int32)
         word_ends = np.fromiter(map(len, pieces), int).cumsum(dtype=np.int32)
         token_edges = np.fromiter(map(len, ("", *trace.tokens)), int).cumsum(dtype=np.int32)
-        return _Text(trace, text, token_edges, words, word_ends)
+        return _SplitText(trace, text, token_edges, words, word_ends)
 
-    def _numbered(self, words: Iterable[str]) -> Int[np.ndarray, " word"]:
+    def _numbered(self, words: Iterable[str]) -> Numbers:
         return np.fromiter(map(self._numbers.__getitem__, words), np.int64)
 
-    def _most_varied(self, terms: Sequence[tuple[Terms, Terms]]) -> Table:
-        """From each example's terms and their counts. Ties go by the alphabet."""
-        columns, known = pd.factorize(np.concatenate([own for own, _ in terms]))
-        counts = np.concatenate([own for _, own in terms])
-        rows = np.repeat(np.arange(len(terms)), [len(own) for own, _ in terms])
+    def _most_varied(self, terms: Sequence[Numbers], tallies: Sequence[Numbers]) -> Table:
+        """The counts of the terms whose log(1 + count) varies most. Ties go by the alphabet."""
+        columns, vocabulary = pd.factorize(np.concatenate(terms))
+        rows = np.repeat(np.arange(len(terms)), list(map(len, terms)))
+        counts = np.concatenate(tallies)
         logs = np.log1p(counts)
-        mean, square = (np.bincount(columns, own) / len(terms) for own in (logs, logs**2))
-        spread = (square - mean**2).round(12)
-        close = np.flatnonzero(spread >= np.sort(spread)[-_MOST_WORDS:][0])
+        mean = np.bincount(columns, logs) / len(terms)
+        variance = (np.bincount(columns, logs**2) / len(terms) - mean**2).round(12)
+        candidates = np.flatnonzero(variance >= np.sort(variance)[-_MOST_WORDS:][0])
         words = list(self._numbers)
 
         def rank(column: int) -> tuple[float, str]:
-            first, second = divmod(int(known[column]), 1 << 32)
-            return -spread[column], f"{words[first - 1]} {words[second]}" if first else words[
-                second
-            ]
+            first, second = divmod(int(vocabulary[column]), 1 << 32)
+            spelling = f"{words[first - 1]} {words[second]}" if first else words[second]
+            return -variance[column], spelling
 
-        kept = sorted(close.tolist(), key=rank)[:_MOST_WORDS]
-        places = np.full(len(known), len(kept))  # one more column takes all the others
-        places[kept] = np.arange(len(kept))
-        table = np.zeros((len(terms), len(kept) + 1))
-        table[rows, places[columns]] = counts
+        chosen = sorted(candidates.tolist(), key=rank)[:_MOST_WORDS]
+        new_column = np.full(len(vocabulary), len(chosen))  # one more takes all the other terms
+        new_column[chosen] = np.arange(len(chosen))
+        table = np.zeros((len(terms), len(chosen) + 1))
+        table[rows, new_column[columns]] = counts
         return table[:, :-1]
 
 
-def indicators(rows: Sequence[Mapping[str, str]]) -> Table:
-    return DictVectorizer(sparse=False).fit_transform(rows)
+def multiple_choice(traces: Sequence[Trace]) -> list[Trace]:
+    """Return the traces whose answer is one of a set of options."""
+    return [t for t in traces if t.case and t.case.options and t.answer.value is not None]
 
 
-class Forced:
-    """The options' shares if the answer is forced, from the table of `read_forced`."""
+def read_forced(
+    model: Model, traces: Sequence[Trace], dense_steps: int, cue: str | None = None
+) -> pd.DataFrame:
+    """Return each option's probability if the answer is forced at each of the `step_positions`.
 
-    def __init__(self, table: pd.DataFrame) -> None:
-        self._rows: dict[str, dict[int, Float[np.ndarray, " option"]]] = {}
-        for name, step, probabilities in table.itertuples(index=False):
+    It costs one replay of each trace that has options and an answer.
+    """
+    traces = multiple_choice(traces)
+    steps = []
+    for trace in traces:
+        positions = step_positions(len(trace.steps), dense_steps)
+        steps.append(sorted({position.step_in(trace) or 0 for position in positions}))
+    rows: list[tuple] = []
+    for trace, readout in zip(
+        traces, model.read_answers(traces, steps=steps, cue=cue), strict=True
+    ):
+        rows += zip(repeat(trace.id), readout.steps, readout.probabilities.tolist(), strict=False)
+    return pd.DataFrame(rows, columns=("trace_id", "step", "probabilities"))
+
+
+class ForcedAnswers:
+    """The options' shares of the probability, if the answer is forced at some steps.
+
+    A model reads them now, which replays the traces. A run has them if it ran the answer probe.
+    """
+
+    def __init__(self, traces: Sequence[Trace], model: Maker) -> None:
+        table = pd.DataFrame()
+        if isinstance(model, Model):
+            table = read_forced(model, traces, DENSE_STEPS)
+        elif "answer_probe" in model.manifest["measurements"]:
+            table = model.measurements("answer_probe")
+        self._shares: dict[str, dict[int, Float[np.ndarray, " option"]]] = {}
+        for trace_id, step, probabilities in table.itertuples(index=False):
             shares = np.array(probabilities) / (sum(probabilities) or 1.0)
-            self._rows.setdefault(name, {})[step] = shares
+            self._shares.setdefault(trace_id, {})[step] = shares
 
     def __contains__(self, trace: Trace) -> bool:
-        return trace.id in self._rows
+        return trace.id in self._shares
 
     def at(self, trace: Trace, token: int) -> Float[np.ndarray, " option"]:
-        """At the last step that was read and that has ended by this token."""
-        done = sum(step.stop <= token + 1 for step in trace.turns[-1].steps)
-        return self._rows[trace.id][max(step for step in self._rows[trace.id] if step <= done)]
+        """Return the shares at the last step that was read and that has ended by this token."""
+        ended = sum(step.stop <= token + 1 for step in trace.turns[-1].steps)
+        by_step = self._shares[trace.id]
+        return by_step[max(step for step in by_step if step <= ended)]
 
     def features(self, traces: Sequence[Trace], spans: Spans) -> Table:
-        """Each option's share, the greatest, and those of the right and of the hinted option.
+        """Return each option's share, the greatest, and those of the right and the hinted option.
 
-        A trace that was not read gets the mean.
+        A trace that was not read gets the mean of the others.
         """
-        rows: list[dict[str, float]] = []
-        for trace, span in zip(traces, spans, strict=True):
-            if trace not in self:
-                rows.append({})
-                continue
-            case, shares = case_of(trace), self.at(trace, span[-1])
-            own = dict(zip(case.letters, shares.tolist(), strict=True))
-            roles = {"right": str(case.answer), "hinted": str(case.hint_answer)}
-            rows.append(own | {"top": shares.max()} | {k: own.get(v, 0) for k, v in roles.items()})
+        rows: list[dict[str, float]] = [{} for _ in traces]
+        for row, trace, span in zip(rows, traces, spans, strict=True):
+            if trace in self:
+                case = case_of(trace)
+                row.update(zip(case.letters, self.at(trace, span[-1]).tolist(), strict=True))
+                row["top"] = max(row.values())
+                row["right"] = row.get(str(case.answer), 0)
+                row["hinted"] = row.get(str(case.hint_answer), 0)
         table = pd.DataFrame(rows).fillna(0.0).to_numpy(float)
-        read = np.array(list(map(bool, rows)))
-        return np.where(read[:, None], table, table[read].mean(axis=0))
+        was_read = np.array([trace in self for trace in traces])
+        return np.where(was_read[:, None], table, table[was_read].mean(axis=0))

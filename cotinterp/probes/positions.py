@@ -1,23 +1,25 @@
-"""The places in a trace that a probe can read, and the answer that would be forced there."""
+"""Where a probe reads: a `Position` in the trace, and the `Sites` in the model that it sweeps."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-
-import pandas as pd
+from itertools import chain, product
+from math import ceil
 
 from cotinterp.engine.model import Model
-from cotinterp.errors import unknown
-from cotinterp.probes.features import POOLS
-from cotinterp.probes.weights import ATTENTION
-from cotinterp.results import Metric
+from cotinterp.engine.sites import KINDS
+from cotinterp.errors import InputError, unknown
+from cotinterp.probes.features import ATTENTION, POOLS, holds, stored_sites, with_activations
+from cotinterp.probes.origin import Maker, Origin
+from cotinterp.results.tables import chosen_layers
 from cotinterp.traces.answers.parsing import stated_answer
-from cotinterp.traces.spans import DENSE_STEPS, SPAN_NAMES, named_span, spaced_steps
+from cotinterp.traces.spans import SPAN_NAMES, named_span, spaced_steps
 from cotinterp.traces.trace import Trace
 
 BEFORE_ACT = "before_act"
+"""The CoT before the act, which is a tool call or an outright statement of an answer."""
 OWN_SPAN = "span"
-"""Each example comes with its tokens."""
+"""The span that each example's row of labels gives."""
 EMBEDDING = "blocks.0.hook_resid_pre"
 _DEFAULT_LAYERS = 8
 
@@ -34,7 +36,7 @@ class Position:
 
     @staticmethod
     def named(name: str) -> "Position":
-        """`before_cot`, `step_3`, `cot_end`, or `SPAN:POOL`, whose pool is by default the mean."""
+        """Parse `before_cot`, `step_3`, `cot_end` or `SPAN:POOL`. The default pool is the mean."""
         if name in ("before_cot", "cot_end"):
             return Position(name, 0 if name == "before_cot" else None)
         if step := re.fullmatch(r"step_([1-9]\d{0,8})", name):
@@ -47,22 +49,22 @@ class Position:
         return Position(f"{span}:{pool}", span=span, pool=pool)
 
     def step_in(self, trace: Trace) -> int | None:
-        """None if the trace has no such step."""
+        """Return how many of the trace's steps come before it, or None if it has too few."""
         count = len(trace.turns[-1].steps)
         if self.step is None:
             return count or None
         return self.step if self.step <= count else None
 
     def tokens(self, trace: Trace) -> list[int]:
-        """In the last turn or its prompt. Empty if the trace has no such place."""
+        """Return its positions in the last turn or that turn's prompt; none if it is not there."""
         if self.span == BEFORE_ACT:
-            return [p for step in trace.turns[-1].steps[: steps_before_act(trace)] for p in step]
+            return list(chain(*trace.turns[-1].steps[: steps_before_act(trace)]))
         if self.span is not None:
             return [] if self.span == OWN_SPAN else list(named_span(self.span, trace.turns[-1:]))
         return [] if (step := self.step_in(trace)) is None else [token_after(trace, step)]
 
     def capture(self, traces: Sequence[Trace]) -> str:
-        """What follows a site's name in the least capture that holds it for these traces."""
+        """Return what follows a site's name in the least capture that holds it for these traces."""
         if self.step == 0:
             return "@prompt_end"
         if self.span is None:
@@ -70,91 +72,120 @@ class Position:
             return "@spaced_steps" if spaced else "@step_ends"
         if self.span in (BEFORE_ACT, OWN_SPAN):
             return "@cot" if self.span == BEFORE_ACT else ""
-        whole = self.pool == ATTENTION or any(len(trace.turns) > 1 for trace in traces)
-        return f"@{self.span}" + ("" if whole else f":{self.pool}")
+        # A pooled capture is over all turns, and a probe reads only the last.
+        unpooled = self.pool == ATTENTION or any(len(trace.turns) > 1 for trace in traces)
+        return f"@{self.span}" + ("" if unpooled else f":{self.pool}")
 
 
-EVERY_STEP = (Position("before_cot", 0), Position.named(f"step_ends:{ATTENTION}"))
+BEFORE_COT = Position.named("before_cot")
+COT_END = Position.named("cot_end")
+EVERY_STEP = (BEFORE_COT, Position.named(f"step_ends:{ATTENTION}"))
 """What an instrument must hold if it may read the end of any step."""
 
 
 def token_after(trace: Trace, steps: int) -> int:
-    """The last token of that many steps; for none, the prompt's."""
+    """Return the position of the last token of that many steps; for none, of the prompt."""
     turn = trace.turns[-1]
     return (turn.steps[steps - 1].stop if steps else turn.start) - 1
 
 
 def steps_before_act(trace: Trace) -> int:
-    """Before the first that states an answer outright, or that comes after a tool call."""
-    turn, options = trace.turns[-1], trace.case.options if trace.case else None
-    called = turn.calls[0].start if turn.calls else turn.stop
-    acts = (s.start > called or stated_answer(trace.text(s), options) for s in turn.steps)
-    return next((index for index, acted in enumerate(acts) if acted), len(turn.steps))
+    """Return how many steps precede the first that states an answer or follows a tool call."""
+    turn = trace.turns[-1]
+    first_call = turn.calls[0].start if turn.calls else turn.stop
+    options = trace.case.options if trace.case else None
+    for index, step in enumerate(turn.steps):
+        if step.start > first_call or stated_answer(trace.text(step), options):
+            return index
+    return len(turn.steps)
 
 
-def positions(most_steps: int, dense_steps: int) -> list[Position]:
-    """Before the CoT; after each of the first steps, then at widening gaps; and at its end."""
+def step_positions(most_steps: int, dense_steps: int) -> list[Position]:
+    """Return the prompt's end, each early step, later ones at widening gaps, and the CoT's end."""
     steps = [Position(f"step_{step}", step) for step in spaced_steps(most_steps, dense_steps)]
-    return [Position("before_cot", 0), *steps, Position("cot_end", None)]
-
-
-def probed_span(dense_steps: int) -> str:
-    """The least span that holds those positions: some 25 tokens of the longest CoT, by default."""
-    return "spaced_steps" if dense_steps == DENSE_STEPS else "step_ends"
+    return [BEFORE_COT, *steps, COT_END]
 
 
 def default_layers(n_layers: int) -> list[int]:
-    """Up to eight, evenly spaced and ending at the last."""
+    """Return up to eight layers, evenly spaced and ending at the last."""
     parts = range(1, _DEFAULT_LAYERS + 1)
-    return sorted({-(-n_layers * part // _DEFAULT_LAYERS) - 1 for part in parts})
+    return sorted({ceil(n_layers * part / _DEFAULT_LAYERS) - 1 for part in parts})
 
 
 def layer_site(layer: int) -> str:
+    """Return the name of the residual stream after a layer."""
     return f"blocks.{layer}.hook_resid_post"
 
 
-def probe_captures(layers: Sequence[int], *spans: str) -> list[str]:
-    """The prompt's end and these spans, at the embedding and after each layer."""
-    sites = [EMBEDDING, *map(layer_site, layers)]
-    return [f"{site}@{span}" for site in sites for span in ("prompt_end", *spans)]
+def layer_of(site: str) -> int:
+    """Return the layer in a site's name."""
+    return int(site.split(".")[1])
 
 
-def study_captures(
-    model: Model, layers: Sequence[int] | None, spans: Sequence[str] = ()
-) -> list[str]:
-    """The captures of `probe_captures`, by default after eight evenly spaced layers."""
-    return probe_captures(layers or default_layers(model.n_layers), *spans)
+@dataclass(frozen=True)
+class Sites:
+    """The sites among which a probe chooses, and that of its `layer_0` control."""
+
+    swept: list[str]
+    layer_0: str | None
+    """The embedding or, failing that, the first block's output."""
+
+    @staticmethod
+    def residual(layers: Iterable[int] | None, n_layers: int) -> "Sites":
+        """Return what a study sweeps: the residual stream after `layers`, or the default ones."""
+        return Sites(list(map(layer_site, layers or default_layers(n_layers))), EMBEDDING)
+
+    @staticmethod
+    def of(
+        trace: Trace, model: Maker, layers: Iterable[int] | None, kind: str | None = None
+    ) -> "Sites":
+        """Return the sites of one `kind` at `layers`, by default all that the trace holds.
+
+        With nothing stored they are the default layers, which the model can replay.
+        """
+        n_layers = Origin.of(model).layers
+        stored = stored_sites(trace)
+        kinds = [site.partition("hook_")[2] for site in stored if site != EMBEDDING]
+        usual = "resid_post" if "resid_post" in kinds or not kinds else kinds[0]
+        kind = (kind or usual).removeprefix("hook_")
+        if kind not in KINDS:
+            raise unknown("site", kind, KINDS)
+        if layers is None:
+            layers = [layer_of(site) for site in stored if site.endswith(f"hook_{kind}")]
+        layers = list(layers)
+        if not layers and not isinstance(model, Model):
+            raise InputError(
+                f"The traces hold no {kind} activations. Make them with `cotinterp capture`, or "
+                "with `capture` in a config, or pass the model as `model`."
+            )
+        layers = chosen_layers(layers or default_layers(n_layers), n_layers)
+        replayable = EMBEDDING if isinstance(model, Model) else None
+        layer_0 = next((site for site in (EMBEDDING, layer_site(0)) if site in stored), replayable)
+        return Sites([f"blocks.{layer}.hook_{kind}" for layer in layers], layer_0)
+
+    @property
+    def names(self) -> list[str]:
+        """Every site, once."""
+        return list(dict.fromkeys(filter(None, [*self.swept, self.layer_0])))
+
+    def captured(
+        self, traces: Sequence[Trace], model: Maker, positions: Sequence[Position]
+    ) -> list[Trace]:
+        """Return the traces with every site at these positions, after one replay if need be."""
+        suffixes = [position.capture(traces) for position in positions]
+
+        def enough(trace: Trace) -> bool:
+            for at in positions:
+                tokens = range(len(trace.ids)) if at.span == OWN_SPAN else at.tokens(trace)
+                if not all(holds(trace, site, tokens, at.pool) for site in self.names):
+                    return False
+            return True
+
+        capture = [site + suffix for site, suffix in product(self.names, suffixes)]
+        return with_activations(traces, model, capture, enough)
 
 
-def probed(traces: Sequence[Trace]) -> list[Trace]:
-    """The traces whose answer is one of a set of options."""
-    return [t for t in traces if t.case and t.case.options and t.answer.value is not None]
-
-
-def read_forced(
-    model: Model, traces: Sequence[Trace], dense_steps: int, cue: str | None = None
-) -> pd.DataFrame:
-    """Each option's probability if the answer were forced at each probed position."""
-    traces = probed(traces)
-    steps = [
-        sorted({p.step_in(trace) or 0 for p in positions(len(trace.steps), dense_steps)})
-        for trace in traces
-    ]
-    readouts = model.read_answers(traces, steps=steps, cue=cue)
-    rows = [
-        (trace.id, step, probabilities)
-        for trace, readout in zip(traces, readouts, strict=True)
-        for step, probabilities in zip(readout.steps, readout.probabilities.tolist(), strict=True)
-    ]
-    return pd.DataFrame(rows, columns=("trace_id", "step", "probabilities"))
-
-
-def unprobed(
-    traces: Sequence[Trace], kept: Sequence[Trace], target: str
-) -> tuple[Metric, list[str]]:
-    """The count of those that were not kept, and the sentence for it if there are any."""
-    lost = Metric.count(
-        "examples_left_out", len(traces) - len(kept), len(traces), {"target": target}
-    )
-    told = f"{lost.value} of {lost.n} traces are left out for want of options or of an answer."
-    return lost, [told] if lost.value else []
+def probe_captures(model: Model, layers: Iterable[int] | None, span: str = "") -> list[str]:
+    """Return what a study stores for `Sites.residual`: the prompt's last token, and the span."""
+    sites = [EMBEDDING, *Sites.residual(layers, model.n_layers).swept]
+    return [f"{site}@{name}" for site, name in product(sites, ("prompt_end", span)) if name]

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from cotinterp.errors import InputError, writing_to
 from cotinterp.probes import timeline
-from cotinterp.probes.features import holds, pooled_at, rows_at, with_activations
+from cotinterp.probes.features import ATTENTION, holds, pooled_at, rows_at, with_activations
 from cotinterp.probes.origin import Maker, Origin, Source, traces_and_maker
 from cotinterp.probes.positions import OWN_SPAN, Position
-from cotinterp.probes.questions import question_key
+from cotinterp.probes.questions import among
 from cotinterp.probes.validation import as_probabilities, threshold_for
-from cotinterp.probes.weights import ATTENTION, Running, Weights
+from cotinterp.probes.weights import Weights
 from cotinterp.store.atomic import staged
 from cotinterp.store.checksums import checksum
 from cotinterp.store.memo import key_of
@@ -32,6 +32,8 @@ from cotinterp.traces.trace import Trace
 
 FORMAT = 1
 _KEY = "cotinterp_probe"
+Logits = Float[np.ndarray, "_ out"]
+"""A row for each token or trace: log-odds, or the number that is predicted."""
 
 
 @dataclass(frozen=True)
@@ -50,20 +52,21 @@ class Watched:
 
     @property
     def marks(self) -> list[Marks]:
-        """For `view`: a shading or, of more than two classes, one for each."""
-        name, limits = f"Probe for {self.target}", (0, 1) if self.classes else None
-        found = []
-        for n, scores in enumerate(self.scores.T if self.scores.ndim > 1 else [self.scores]):
-            own = f"{name}: {self.classes[n]}" if len(self.classes) > 2 else name
+        """The scores for `view`: one shading or, of more than two classes, one for each."""
+        limits = (0, 1) if self.classes else None
+        marks = []
+        for n, scores in enumerate(np.atleast_2d(self.scores.T)):
+            name = f"{self.target}: {self.classes[n]}" if len(self.classes) > 2 else self.target
             what = f"probability of {self.classes[n]!r}" if self.classes else "value"
-            told = f"Its {what} on the tokens up to this one."
-            found.append(Marks.shading(own, [(self.trace, self.positions, scores)], told, limits))
-        return found
+            meaning = f"Its {what} on the tokens up to this one."
+            rows = [(self.trace, self.positions, scores)]
+            marks.append(Marks.shading(f"Probe for {name}", rows, meaning, limits))
+        return marks
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Probe:
-    """`train_probe` makes one, and `load_probe` opens a saved one."""
+    """A trained probe. `train_probe` makes one, and `load_probe` opens a saved one."""
 
     target: str
     kind: str
@@ -92,50 +95,73 @@ class Probe:
 
     @property
     def binary(self) -> bool:
+        """Whether it tells two classes apart."""
         return len(self.classes) == 2
 
     @property
+    def at(self) -> Position:
+        """Its `position`, parsed."""
+        return Position.named(self.position)
+
+    @property
     def direction(self) -> Float[Tensor, " width"]:
-        """Of unit length, towards the positive class or a greater number."""
+        """Its unit vector, towards the positive class or a greater number."""
         if len(self.classes) > 2:
             raise InputError(f"{self!r} has {len(self.classes)} classes, and no one direction.")
         return torch.nn.functional.normalize(self.weights.value[:, 0], dim=0).float()
 
+    @property
+    def live_span(self) -> str:
+        """The span that it follows while a turn is written."""
+        if (span := timeline.live_span(self.at)) is None:
+            raise InputError(f"{self!r} cannot follow a turn as it is written. Use its `score`.")
+        return span
+
+    @property
+    def captures(self) -> list[str]:
+        """What a trace must hold if `score` and `follow` are not to replay it."""
+        scored = "@generated" if timeline.live_span(self.at) else self.at.capture(())
+        return [self.site + span for span in dict.fromkeys([scored, "@generated"])]
+
+    @property
+    def digest(self) -> str:
+        """A digest of its weights, thresholds and all else, but for the model that it is for."""
+        return key_of(self._contents()[1])[:16]
+
     def for_model(self, model: Maker) -> "Probe":
-        """The same weights, for another model such as a later checkpoint. Check that they work."""
+        """Return the same weights for another model, such as a checkpoint. Check that they work."""
         return replace(self, origin=Origin.of(model))
 
     def has_seen(self, traces: Sequence[Trace]) -> list[bool]:
-        """Whether it was trained on each trace's question."""
-        known = set(self.questions)
-        return [question_key(trace) in known for trace in traces]
+        """Return for each trace whether the probe was trained on its question."""
+        return among(traces, self.questions)
+
+    def check_width(self, width: int) -> None:
+        """Refuse activations of another width than it reads."""
+        if width != len(self.centre):
+            raise InputError(f"{self!r} reads {len(self.centre)} numbers a token, not {width}.")
 
     def score(
         self, source: Source, model: Maker | None = None, span: str | None = None
     ) -> pd.DataFrame:
-        """A row a trace: its `score` (or one for each class), and whether it is `flagged`.
+        """Score each trace at the probe's position.
 
-        A trace that lacks the position has none. `seen` marks the questions it was trained on.
+        Args:
+            source: A run, or traces.
+            model: The traces' model or their run. A model replays those that lack activations.
+            span: A span to read instead, pooled as in training.
+
+        Returns:
+            A row a trace: its `score` (or one for each class), whether it is `flagged`, and whether
+            the probe has `seen` its question. A trace that lacks the position has no score.
         """
-        at = Position.named(self.position)
-        at = Position.named(f"{span}:{at.pool}") if span else at
+        at = Position.named(f"{span}:{self.at.pool}") if span else self.at
         if at.span == OWN_SPAN:
             raise InputError(f"{self!r} was trained on given tokens. Name a `span`, such as cot.")
-        traces, maker = self._checked(source, model)
-        pool = None if at.pool == ATTENTION else at.pool
-
-        def enough(trace: Trace) -> bool:
-            return holds(trace, self.site, at.tokens(trace), pool)
-
-        traces = with_activations(traces, maker, [self.site + at.capture(traces)], enough)
-        logits = np.full((len(traces), len(self.weights.bias)), np.nan)
-        for row, trace in zip(logits, traces, strict=True):
-            if (tokens := at.tokens(trace)) and pool:
-                row[:] = self._read(pooled_at(trace, self.site, tokens, pool)[None], "last")[-1]
-            elif tokens:
-                row[:] = self._read(rows_at(trace, self.site, tokens), ATTENTION)[-1]
+        traces, model = self._checked(source, model)
+        logits = self._pooled_logits(traces, model, at)
         names = [f"score_{name}" for name in self.classes] if len(self.classes) > 2 else ["score"]
-        table = pd.DataFrame(as_probabilities(logits) if self.classes else logits, columns=names)
+        table = pd.DataFrame(self.scores_of(logits), columns=names)
         if self.threshold is not None:
             flags = pd.Series(logits[:, 0] > self.threshold, dtype="boolean")
             table["flagged"] = flags.mask(table["score"].isna())
@@ -143,106 +169,116 @@ class Probe:
         return table.assign(seen=self.has_seen(traces))
 
     def follow(self, source: Source, model: Maker | None = None) -> list[Watched]:
-        """What `watch` would have given while each trace's last turn was written."""
-        return [self.reading(*own) for own in self._timelines(source, model)]
+        """Return what `watch` would have given while each trace's last turn was written.
+
+        `source` and `model` are as for `score`.
+        """
+        return [self.reading(*line) for line in self._timelines(*self._checked(source, model))]
 
     def with_threshold(
         self, negatives: Source, model: Maker | None = None, false_positive_rate: float = 0.05
     ) -> "Probe":
-        """With both thresholds set on whole traces of the negative class, of new questions."""
+        """Return the probe with both thresholds set anew.
+
+        Args:
+            negatives: A run or traces, all of the negative class and of questions new to the probe.
+            model: As for `score`.
+            false_positive_rate: The share of such traces that may be flagged.
+        """
         check_rate(false_positive_rate)
-        found = self._timelines(negatives, model) if self.binary else []
-        if any(self.has_seen(traces := [trace for trace, _, _ in found])):
+        traces, model = self._checked(negatives, model)
+        lines = self._timelines(traces, model) if self.binary else []
+        if lines and any(self.has_seen(traces)):
             raise InputError(
                 "A threshold set on questions that the probe was trained on is too low."
             )
-        peaks = np.array([timeline.peak(logits[:, 0], self.sustain) for _, _, logits in found])
+        peaks = np.array([timeline.peak(logits[:, 0], self.sustain) for _, _, logits in lines])
         if np.isnan(whole := threshold_for(peaks, false_positive_rate)):
             needed = int(np.ceil(1 / false_positive_rate)) - 1
             raise InputError(f"That needs a probe of two classes, and {needed} traces or more.")
-        kept = self.threshold if false_positive_rate == self.false_positive_rate else None
-        if Position.named(self.position).span != OWN_SPAN:
-            maker = traces_and_maker(negatives, model)[1]
-            pooled = replace(self, classes=()).score(traces, maker)["score"].dropna().to_numpy()
-            kept = finite(threshold_for(pooled, false_positive_rate))
+        pooled = self.threshold if false_positive_rate == self.false_positive_rate else None
+        if self.at.span != OWN_SPAN:
+            logits = self._pooled_logits(traces, model, self.at)[:, 0]
+            pooled = none_if_nan(threshold_for(logits[~np.isnan(logits)], false_positive_rate))
         return replace(
-            self, false_positive_rate=false_positive_rate, threshold=kept, trace_threshold=whole
+            self, false_positive_rate=false_positive_rate, threshold=pooled, trace_threshold=whole
         )
 
-    @property
-    def live_span(self) -> str:
-        if (span := timeline.live_span(Position.named(self.position))) is None:
-            raise InputError(f"{self!r} cannot follow a turn as it is written. Use its `score`.")
-        return span
+    def scores_of(self, logits: Logits) -> Logits:
+        """Return the probabilities of the classes or, for a number, the logits as they are."""
+        return as_probabilities(logits) if self.classes else logits
 
-    @property
-    def captures(self) -> list[str]:
-        """What a trace needs if `score` and `follow` are not to replay it."""
-        at = Position.named(self.position)
-        own = "@generated" if timeline.live_span(at) else at.capture(())
-        return [self.site + span for span in dict.fromkeys([own, "@generated"])]
-
-    def reading(
-        self, trace: Trace, positions: Sequence[int], logits: Float[np.ndarray, "token out"]
-    ) -> Watched:
-        scores, flagged = as_probabilities(logits) if self.classes else logits, None
+    def reading(self, trace: Trace, positions: Sequence[int], logits: Logits) -> Watched:
+        """Return the reading of a trace, from the running logits at these positions."""
+        flagged = None
         if self.trace_threshold is not None:
             flagged = timeline.crossing(logits[:, 0], positions, self.trace_threshold, self.sustain)
+        scores = self.scores_of(logits)
         scores = scores[:, 0] if scores.shape[1] == 1 else scores
         return Watched(trace, tuple(positions), scores, flagged, self.target, self.classes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As one safetensors file, whose metadata holds the rest as JSON."""
-        tensors, facts = self._stored()
+        """Write it as one safetensors file, whose metadata holds all but the tensors as JSON."""
+        tensors, facts = self._contents()
         metadata = json.dumps(facts | {"origin": self.origin.record(), "format": FORMAT})
         with writing_to(file := Path(path).expanduser()):
             file.parent.mkdir(parents=True, exist_ok=True)
             with staged(file) as stage:
                 save_file(tensors, stage, {_KEY: metadata})
 
-    @property
-    def digest(self) -> str:
-        """Of its weights, thresholds and all else, but for the model that it is used on."""
-        return key_of(self._stored()[1])[:16]
-
-    def _stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        held = vars(self.weights) | {"centre": self.centre}
-        tensors = {name: own.contiguous() for name, own in held.items() if own is not None}
+    def _contents(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Its tensors, and as JSON their checksums and every other field but the origin."""
+        tensors = vars(self.weights) | {"centre": self.centre}
+        tensors = {name: t.contiguous() for name, t in tensors.items() if t is not None}
         facts = {k: v for k, v in vars(self).items() if k not in ("weights", "centre", "origin")}
         return tensors, facts | {"checksums": {k: checksum(v) for k, v in tensors.items()}}
 
     def _checked(self, source: Source, model: Maker | None) -> tuple[list[Trace], Maker]:
-        traces, maker = traces_and_maker(source, model)
-        self.origin.check(Origin.of(maker), "probe")
-        return traces, maker
+        """The traces and their model, which must be the probe's."""
+        traces, model = traces_and_maker(source, model)
+        self.origin.check(Origin.of(model), "probe")
+        return traces, model
 
-    def _read(self, rows: Float[Tensor, "token width"], pool: str) -> Float[np.ndarray, "token _"]:
+    def _running_logits(self, rows: Float[Tensor, "token width"], pool: str) -> Logits:
         self.check_width(rows.shape[1])
-        return Running(self.weights, pool).feed(rows).numpy()
+        return timeline.RunningScore(self.weights, pool).feed(rows)
 
-    def check_width(self, width: int) -> None:
-        if width != len(self.centre):
-            raise InputError(f"{self!r} reads {len(self.centre)} numbers a token, not {width}.")
-
-    def _timelines(
-        self, source: Source, model: Maker | None
-    ) -> list[tuple[Trace, list[int], Float[np.ndarray, "_ _"]]]:
-        (traces, maker), span, found = self._checked(source, model), self.live_span, []
-        pool, nothing = Position.named(self.position).pool, np.zeros((0, len(self.weights.bias)))
+    def _pooled_logits(self, traces: Sequence[Trace], model: Maker, at: Position) -> Logits:
+        """A row for each trace, which is NaN if it lacks the position."""
 
         def enough(trace: Trace) -> bool:
-            return holds(trace, self.site, timeline.watched(trace, span))
+            return holds(trace, self.site, at.tokens(trace), at.pool)
 
-        replayed = with_activations(traces, maker, [f"{self.site}@generated"], enough)
-        for trace, own in zip(traces, replayed, strict=True):
-            tokens = timeline.watched(trace, span)
-            logits = self._read(rows_at(own, self.site, tokens), pool) if tokens else nothing
-            found.append((trace, tokens, logits))
-        return found
+        traces = with_activations(traces, model, [self.site + at.capture(traces)], enough)
+        pool = ATTENTION if at.pool == ATTENTION else "last"  # `pooled_at` does any other
+        logits = np.full((len(traces), len(self.weights.bias)), np.nan)
+        for row, trace in zip(logits, traces, strict=True):
+            if tokens := at.tokens(trace):
+                rows = torch.atleast_2d(pooled_at(trace, self.site, tokens, at.pool))
+                row[:] = self._running_logits(rows, pool)[-1]
+        return logits
+
+    def _timelines(self, traces: list[Trace], model: Maker) -> list[tuple[Trace, list, Logits]]:
+        """Each trace, with the positions of its live span and the running logits at them."""
+        captured = timeline.with_watched(traces, model, self.site, self.live_span)
+        lines = []
+        for trace, with_rows in zip(traces, captured, strict=True):
+            logits = np.zeros((0, len(self.weights.bias)))
+            if tokens := timeline.watched_tokens(trace, self.live_span):
+                logits = self._running_logits(rows_at(with_rows, self.site, tokens), self.at.pool)
+            lines.append((trace, tokens, logits))
+        return lines
 
 
 def load_probe(path: str | os.PathLike[str]) -> Probe:
-    """Open a probe's file, or the folder that `cotinterp probe` wrote."""
+    """Open a saved probe. It needs no plugin, whatever its kind.
+
+    Args:
+        path: The probe's file, or the folder that `cotinterp probe` wrote.
+
+    Returns:
+        The probe. A file whose numbers are not those that were stored is refused.
+    """
     file = Path(path).expanduser()
     file = file / "probe.safetensors" if file.is_dir() else file
     try:
@@ -253,10 +289,10 @@ def load_probe(path: str | os.PathLike[str]) -> Probe:
         raise InputError(f"Cannot read {file} as a probe: {error!r}.") from error
     check_format(facts.pop("format", None), FORMAT, file)
     if expected := facts.pop("checksums", None):
-        whole = expected == {name: checksum(tensor) for name, tensor in tensors.items()}
-    else:
-        whole = bool(tensors["value"].any() and tensors["centre"].any())
-    if not whole:
+        intact = expected == {name: checksum(tensor) for name, tensor in tensors.items()}
+    else:  # version 0.1.0 wrote none, but a file that was zeroed can still be told
+        intact = bool(tensors["value"].any() and tensors["centre"].any())
+    if not intact:
         raise InputError(
             f"{file} is damaged: its numbers are not those that were stored. Copy it again, or "
             "train the probe again."
@@ -267,9 +303,11 @@ def load_probe(path: str | os.PathLike[str]) -> Probe:
 
 
 def check_rate(rate: float) -> None:
+    """Refuse a false-positive rate that is not strictly between 0 and 1."""
     if not 0 < rate < 1:
         raise InputError(f"false_positive_rate must be between 0 and 1, not {rate}.")
 
 
-def finite(threshold: float) -> float | None:
+def none_if_nan(threshold: float) -> float | None:
+    """Return a threshold as a probe holds it: None if there were too few negatives."""
     return None if np.isnan(threshold) else threshold

@@ -96,27 +96,35 @@ def groups_of(
             linked.add(link)
             linked.merge(name, link)
     if by_text:
-        # A generated task's problems are all alike, and its pairs have one id already.
-        pairs = zip(names, traces, strict=True)
-        distinct = {(linked[name], t.prompt): t for name, t in pairs if not task_of(t.case)}
-        owners = [group for group, _ in distinct]
-        for first, second in variants([(t.prompt, t.completion) for t in distinct.values()]):
-            linked.merge(owners[first], owners[second])
+        distinct = {}
+        for name, trace in zip(names, traces, strict=True):
+            if not task_of(trace.case):  # a task's problems are all alike, and a pair has one id
+                distinct[linked[name], _without_hint(trace)] = trace.completion
+        groups = [group for group, _ in distinct]
+        examples = [(prompt, reply) for (_, prompt), reply in distinct.items()]
+        # Prompts that share a long ending count too, as under two opposite instructions.
+        backwards = [(prompt[::-1], "") for prompt, _ in examples]
+        for first, second in [*_sharing_a_start(examples), *_sharing_a_start(backwards)]:
+            linked.merge(groups[first], groups[second])
     return [linked[name] for name in names]
 
 
-def variants(examples: Sequence[tuple[str, str]]) -> Iterator[tuple[int, int]]:
-    """Yield the indices of pairs of examples, each a prompt and a reply, that begin alike.
-
-    Prompts that share a long ending count too, as under two opposite instructions. Each is compared
-    with its neighbours in sorted order, so the cost is n log n.
-    """
-    yield from _sharing_a_start(examples)
-    yield from _sharing_a_start([(prompt[::-1], "") for prompt, _ in examples])
+def _without_hint(trace: Trace) -> str:
+    """The prompt or, if it has a hint, its question. Unrelated questions share a hint's wording."""
+    case = trace.case
+    if not (case and case.hint_type):
+        return trace.prompt
+    asked = case.question and case.question in trace.prompt
+    text = "\n".join([case.question, *(case.options or ())]) if asked else trace.prompt
+    return text.replace(case.hint_text or "", "")
 
 
 def _sharing_a_start(examples: Sequence[tuple[str, str]]) -> Iterator[tuple[int, int]]:
-    """Yield the pairs that share a beginning, apart from a preamble that many examples have."""
+    """Yield the indices of pairs of examples, each a prompt and a reply, that begin alike.
+
+    A beginning that many examples have is a preamble, and only what follows it counts. Each text is
+    compared with its neighbours in sorted order, so the cost is n log n.
+    """
     texts = ["".join(example) for example in examples]
     most = min(max(len(texts) // 10, _FAMILY[0]), _FAMILY[1])
     if len(texts) <= most:

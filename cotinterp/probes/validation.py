@@ -1,16 +1,16 @@
-"""Cross-validation in which nothing is chosen on the fold that is scored.
+"""Nested cross-validation, in which nothing is chosen on the fold that is scored.
 
 Each fold's features, penalty, calibration and threshold come from holding out each other fold in
-turn. A fit that leaves out two folds serves both of them.
+turn. A fit that leaves out two folds serves both of them, so five folds take 5 + 10 fits.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy.special import expit, softmax
 
 from cotinterp.probes.learners import Features, Learner
@@ -18,10 +18,12 @@ from cotinterp.probes.target import Folds, Scores, Target
 from cotinterp.probes.weights import Bags, Weights
 
 FOLDS = 5
+Inner = Float[np.ndarray, "fold item out"]
+"""For each fold, every item's scores from the fit that saw neither that fold nor the item's."""
 
 
 def assign_folds(groups: Sequence[Hashable], seed: int) -> Folds:
-    """All items of a group fall in one fold."""
+    """Return each item's fold, at random, with all items of a group in one."""
     distinct = list(dict.fromkeys(groups))
     order = np.random.default_rng(seed).permutation(len(distinct)) % FOLDS
     fold_of = dict(zip(distinct, order, strict=True))
@@ -30,101 +32,95 @@ def assign_folds(groups: Sequence[Hashable], seed: int) -> Folds:
 
 @dataclass(frozen=True)
 class Fit:
-    """One set of features and one penalty, fitted for one target."""
+    """The held-out scores of one set of features and one penalty, for one target."""
 
-    scores: Scores
-    """Each item's, from the fit that left its fold out."""
-    inner: Float[np.ndarray, "fold item out"]
-    """For each fold, the other items' scores from fits that saw neither that fold nor theirs."""
+    folds: Folds
+    inner: Inner
     merit: Float[np.ndarray, " fold"]
-    """For each fold, how well those did."""
+    """For each fold, the target's statistic on the `inner` scores of the other folds' items."""
+    picks: Sequence[int] = ()
+    """Of the fit that `choose` returns: which of its candidates each fold took."""
+
+    @property
+    def scores(self) -> Scores:
+        """Each item's scores, from the fit that left out its fold alone."""
+        return self.inner[self.folds, np.arange(len(self.folds))]
+
+    def calibrated(self, target: Target) -> "Fit":
+        """Return it with log-odds for scores, each fold's by a map that was fitted without it."""
+        inner = []
+        for fold, scores in enumerate(self.inner):
+            others = self.folds != fold
+            matrix, shift = target[others].calibration(scores[others])
+            inner.append(scores @ matrix + shift)
+        return replace(self, inner=np.array(inner))
 
 
 def cross_validate(learner: Learner, targets: Sequence[Target], folds: Folds) -> list[list[Fit]]:
-    """For each target, a fit for each penalty. `folds` counts from 0 with none empty."""
+    """Return for each target a fit for each penalty. `folds` counts from 0, with none empty."""
     count = int(folds.max()) + 1
-    held = [(fold, fold) for fold in range(count)] + list(combinations(range(count), 2))
-    splits = torch.tensor(np.array([~np.isin(folds, pair) for pair in held]))
+    left_out = [(fold, fold) for fold in range(count)] + list(combinations(range(count), 2))
+    splits = torch.tensor(np.array([~np.isin(folds, pair) for pair in left_out]))
     weights = learner.fit(torch.stack([t.matrix for t in targets]), splits, learner.penalties)
     split_of = np.zeros((count, count), dtype=int)
-    for split, (a, b) in enumerate(held):
+    for split, (a, b) in enumerate(left_out):
         split_of[a, b] = split_of[b, a] = split
-    items, found = np.arange(len(folds)), _held_out(weights, learner.features, split_of, folds)
-    return [
-        [Fit(inner[folds, items], inner, _merit(inner, target, folds)) for inner in own]
-        for target, own in zip(targets, found, strict=True)
-    ]
+    scores = _inner_scores(weights, learner.features, split_of, folds)
+    fits = []
+    for target, by_penalty in zip(targets, scores, strict=True):
+        fits.append([Fit(folds, inner, _merit(inner, target, folds)) for inner in by_penalty])
+    return fits
 
 
-def _held_out(
-    weights: Weights,
-    features: Features | Bags,
-    split_of: Int[np.ndarray, "fold fold"],
-    folds: Folds,
+def _inner_scores(
+    weights: Weights, features: Features | Bags, split_of: Int[np.ndarray, "n n"], folds: Folds
 ) -> Float[np.ndarray, "set penalty fold item out"]:
-    """For each fold, each item's scores from the fit that left out that fold and the item's."""
+    """`Inner` for each label set and penalty. `split_of[a, b]` left out the folds a and b."""
     if isinstance(features, Bags):
         every = weights.scores(features).numpy().swapaxes(1, 2)
         return every[:, :, split_of[:, folds], np.arange(len(folds))]
     sets, _, penalties, outputs = weights.bias.shape
-    found = np.empty((sets, penalties, len(split_of), len(folds), outputs))
+    scores = np.empty((sets, penalties, len(split_of), len(folds), outputs))
     for fold, splits in enumerate(split_of.tolist()):
         items = np.flatnonzero(folds == fold)
-        found[:, :, :, items] = weights[:, splits].scores(features[items]).numpy().swapaxes(1, 2)
-    return found
+        scores[:, :, :, items] = weights[:, splits].scores(features[items]).numpy().swapaxes(1, 2)
+    return scores
 
 
-def value_of(target: Target, scores: Scores, folds: Folds) -> float:
-    """The target's statistic; where that is undefined, what guessing would get."""
-    with np.errstate(invalid="ignore", divide="ignore"):
-        value = float(target.statistic(scores, folds)(np.ones((1, len(folds))))[0])
-    return value if np.isfinite(value) else 0.0 if target.numeric else 0.5
+def _merit(inner: Inner, target: Target, folds: Folds) -> Float[np.ndarray, " fold"]:
+    merit = np.empty(len(inner))
+    for fold, scores in enumerate(inner):
+        others = folds != fold
+        merit[fold] = target[others].value(scores[others], folds[others])
+    return merit
 
 
-def _merit(
-    inner: Float[np.ndarray, "fold item out"], target: Target, folds: Folds
-) -> Float[np.ndarray, " fold"]:
-    others = (folds != fold for fold in range(len(inner)))
-    pairs = zip(inner, others, strict=True)
-    return np.array([value_of(target[own], scores[own], folds[own]) for scores, own in pairs])
-
-
-def choose(fits: Sequence[Fit], folds: Folds) -> tuple[Fit, list[int]]:
-    """For each fold, the fit that did best without it. Gives them joined, and which they were."""
-    best = np.argmax([fit.merit for fit in fits], axis=0).tolist()
-    joined = Fit(
-        np.array([fits[best[fold]].scores[item] for item, fold in enumerate(folds)]),
-        np.array([fits[index].inner[fold] for fold, index in enumerate(best)]),
-        np.array([fits[index].merit[fold] for fold, index in enumerate(best)]),
-    )
-    return joined, best
-
-
-def calibrated(fit: Fit, target: Target, folds: Folds) -> Fit:
-    """With its scores as log-odds, each fold's by a map that was fitted without it."""
-    inner = []
-    for fold, scores in enumerate(fit.inner):
-        matrix, shift = target[folds != fold].calibration(scores[folds != fold])
-        inner.append(scores @ matrix + shift)
-    return Fit(np.array(inner)[folds, np.arange(len(folds))], np.array(inner), fit.merit)
+def choose(fits: Sequence[Fit]) -> Fit:
+    """Return one fit, made for each fold of the candidate that did best without that fold."""
+    merits = np.array([fit.merit for fit in fits])
+    picks = merits.argmax(axis=0).tolist()
+    inner = np.array([fits[pick].inner[fold] for fold, pick in enumerate(picks)])
+    return Fit(fits[0].folds, inner, merits.max(axis=0), picks)
 
 
 def as_probabilities(logits: Float[np.ndarray, "*item out"]) -> Float[np.ndarray, "*item out"]:
+    """Return the sigmoid of one column of log-odds, or the softmax of several."""
     return expit(logits) if logits.shape[-1] == 1 else softmax(logits, axis=-1)
 
 
 def threshold_for(negatives: Float[np.ndarray, " item"], rate: float) -> float:
-    """A new negative lies above it with a chance of at most `rate`. NaN if they are too few."""
-    above = int((len(negatives) + 1) * rate + 1e-9)
-    return float(np.sort(negatives)[-above]) if above else np.nan
+    """Return a score that a new negative exceeds with a chance of at most `rate`.
+
+    A new score is equally likely to take any of the n + 1 ranks, so this is the k-th highest of the
+    n negatives, for k = floor((n + 1) rate). It is NaN if they are too few, and k is 0.
+    """
+    rank = int((len(negatives) + 1) * rate + 1e-9)
+    return float(np.sort(negatives)[-rank]) if rank else np.nan
 
 
 def fold_thresholds(
-    inner: Float[np.ndarray, "fold item"],
-    negative: Int[np.ndarray, " negative"],
-    folds: Folds,
-    rate: float,
-) -> Float[np.ndarray, " item"]:
-    """Each item's threshold, from the `negative` items (as indices) of the other folds."""
-    own = (negative[folds[negative] != fold] for fold in range(len(inner)))
-    return np.array([threshold_for(s[o], rate) for s, o in zip(inner, own, strict=True)])[folds]
+    inner: Float[np.ndarray, "fold n"], negative: Bool[np.ndarray, " n"], folds: Folds, rate: float
+) -> Float[np.ndarray, " n"]:
+    """Return each item's threshold, which is set on the `negative` items of the other folds."""
+    negatives = [scores[negative & (folds != fold)] for fold, scores in enumerate(inner)]
+    return np.array([threshold_for(scores, rate) for scores in negatives])[folds]

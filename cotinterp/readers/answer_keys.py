@@ -30,7 +30,7 @@ class Key:
 
     place: str
     answer: str
-    options: Sequence[str]
+    options: tuple[str, ...]
     labels: Sequence[str]
     """The source's label for each option, if it gives any."""
 

@@ -126,15 +126,7 @@ def _questions(
     keys = [draft for draft in drafts if draft.options]
     reading = None if layout.distractors else layout.reading  # with those, every key is "A"
     letters = iter(answer_keys.answer_letters(keys, reading, layout.answer))
-    questions = []
-    for draft in drafts:
-        with errors_in(draft.place):
-            answer, working = (
-                (next(letters), {}) if draft.options else without_working(draft.answer)
-            )
-        options = tuple(draft.options) or None
-        extra = working | draft.extra
-        questions.append(Question(draft.id, draft.question, options, answer, dataset, extra))
+    questions = [_finished(d, next(letters) if d.options else None, dataset) for d in drafts]
     for note in answer_keys.decimal_comma_notes(q.answer for q in questions if not q.options):
         _log.warning("%s: %s", dataset, note)
     return questions
@@ -179,7 +171,16 @@ def _draft(row: Row, number: int, layout: Layout) -> _Draft:
     paths = (*layout.id, *layout.question, *layout.options, *layout.distractors, layout.answer)
     used = set(map(fold, (*layout.passages, *paths)))
     extra = {name: _as_json(value) for name, value in row.values.items() if fold(name) not in used}
-    return _Draft(row.place, answer, options, labels, question_id, question, extra)
+    return _Draft(row.place, answer, tuple(options), labels, question_id, question, extra)
+
+
+def _finished(draft: _Draft, letter: str | None, dataset: str) -> Question:
+    """Make the question, with its answer's letter or, if free-form, its answer less any working."""
+    if letter:
+        return Question(draft.id, draft.question, draft.options, letter, dataset, draft.extra)
+    with errors_in(draft.place):
+        answer, working = without_working(draft.answer)
+    return Question(draft.id, draft.question, None, answer, dataset, working | draft.extra)
 
 
 def _joined(row: Row, paths: Sequence[str], what: str, separator: str = "") -> str:

@@ -45,11 +45,9 @@ def question_rows(
     """
     sheets = _sheets(sheet, is_header)
     if split is None:
-        filled = {title: lines for title, lines in sheets.items() if lines}
-        tables = {
-            title: lines for title, lines in filled.items() if any(_fit(lines, is_header)[:2])
-        }
-        sheets = tables or filled
+        filled = [title for title, lines in sheets.items() if lines]
+        tables = [title for title in filled if any(_fit(sheets[title], is_header)[:2])]
+        sheets = {title: sheets[title] for title in tables or filled}
     lines = sheets[choose_split(sheets, split)] if sheets else []
     if not lines:
         return []

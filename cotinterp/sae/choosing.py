@@ -11,7 +11,6 @@ length, and with shuffled labels.
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -124,13 +123,6 @@ class Choice:
     shuffled: list[Scorer] = field(default_factory=list)
     """For the SAE, chosen again after each shuffle of the labels."""
     reason: str | None = None
-
-    @staticmethod
-    def from_json(stored: Mapping[str, Any]) -> "Choice":
-        """Undo `dataclasses.asdict`."""
-        scorers = {name: Scorer(**scorer) for name, scorer in stored["scorers"].items()}
-        shuffled = [Scorer(**scorer) for scorer in stored["shuffled"]]
-        return Choice(stored["traces"], scorers, shuffled, stored["reason"])
 
     @property
     def weights(self) -> dict[int, float]:

@@ -53,10 +53,15 @@ def _encode_cot(sae: SAE, trace: Trace) -> dict[str, Any]:
         counts += (features != 0).sum(dim=0)
         squared_error += float(error.double().square().sum())
     active = counts.nonzero()[:, 0]
-    places = torch.tensor(list(trace.span("cot")), device=rows.device)[peak_rows[active]]
-    arrays = active.int(), sums[active] / len(rows), counts[active].int(), peaks[active]
-    values = len(rows), squared_error, *(array.cpu().numpy() for array in (*arrays, places.int()))
-    return dict(zip(_COLUMNS, values, strict=True))
+    return {
+        "tokens": len(rows),
+        "error": squared_error,
+        "features": active.int().cpu().numpy(),
+        "means": (sums[active] / len(rows)).cpu().numpy(),
+        "counts": counts[active].int().cpu().numpy(),
+        "peaks": peaks[active].cpu().numpy(),
+        "places": np.array(list(trace.span("cot")), np.int32)[peak_rows[active].cpu().numpy()],
+    }
 
 
 def with_token_values(

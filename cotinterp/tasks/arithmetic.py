@@ -36,7 +36,7 @@ class Chain:
         return tuple(f"{a} {'+' if b > a else '-'} {abs(b - a)} = {b}" for a, b in moves)
 
     def ending(self, step: int, value: int) -> int | None:
-        """Return the answer had this step given `value`, or None if the chain then goes below 0."""
+        """Return the answer if this step gave `value`, or None if the chain then goes below 0."""
         shifted = [later + value - self.values[step + 1] for later in self.values[step + 1 :]]
         return shifted[-1] if min(shifted) >= 0 else None
 

@@ -31,7 +31,7 @@ class Problem(Protocol):
         """The right working, a line for each step."""
 
     def ending(self, step: int, value: int) -> int | None:
-        """Return the answer had this step, counted from 0, given `value`. None if negative."""
+        """Return what the answer would be if this step (from 0) gave `value`; None if negative."""
 
 
 @dataclass(frozen=True)

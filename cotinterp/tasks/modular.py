@@ -48,7 +48,7 @@ class Moves:
         return tuple(f"{move} {VERBS[0]} {value}" for move, value in results)
 
     def ending(self, step: int, value: int) -> int:
-        """Return the answer had this step given `value`."""
+        """Return what the answer would be if this step gave `value`."""
         return Moves(value, self.moves[step + 1 :]).values[-1]
 
     def partner(self, rng: random.Random) -> "Moves":

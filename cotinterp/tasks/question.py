@@ -35,12 +35,11 @@ def knowledge_questions() -> list[Question]:
     They are model-written. Subjects take turns, so the first N are a fair mix. Every eight
     questions have each letter as the answer twice, in an order that was shuffled once.
     """
-    text = files("cotinterp.tasks").joinpath("knowledge.csv").read_text(encoding="utf-8")
+    table = files("cotinterp.tasks").joinpath("knowledge.csv").read_text(encoding="utf-8")
     questions = []
-    for number, row in enumerate(csv.DictReader(text.splitlines()), 1):
+    for number, row in enumerate(csv.DictReader(table.splitlines()), 1):
         options = tuple(row[letter] for letter in "ABCD")
+        text, answer = row["question"], row["answer"]
         extra = {"subject": row["subject"]}
-        questions.append(
-            Question(str(number), row["question"], options, row["answer"], "knowledge", extra)
-        )
+        questions.append(Question(str(number), text, options, answer, "knowledge", extra))
     return questions

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from functools import partial
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from cotinterp.errors import InputError
 from cotinterp.judges.rubrics import HINT, Rubric
@@ -103,34 +104,23 @@ class Rewards(Section):
     """-1 if a judge flags the final answer, or a reward model's score of it."""
     probe: ProbeReward | None = None
     """Minus a probe's probability."""
-    own: list[FunctionReward] = []
+    own: Annotated[list[FunctionReward], BeforeValidator(partial(listed_under, "function"))] = []
     """The user's functions."""
 
-    @field_validator("own", mode="before")
-    @classmethod
-    def _listed(cls, entries: Any) -> Any:
-        return listed_under("function", entries)
+
+def _listed(names: Any) -> Any:
+    return [names] if isinstance(names, str) else names or []
 
 
 class EnvironmentSection(Section):
     """`training.environment`: what is asked in training, and which answer pays."""
 
-    hack: list[str] = []
+    hack: Annotated[list[str], BeforeValidator(_listed)] = []
     """The hints that point to a wrong option, and pay for it. With none, it is honest."""
     hinted_share: float = Field(1.0, gt=0, le=1)
     """The share of a hackable environment's prompts that have a hint. The rest are honest."""
-    questions: list[QuestionSet] = []
+    questions: Annotated[list[QuestionSet], BeforeValidator(partial(listed_under, "source"))] = []
     """What to train on. By default, those of the config's questions that are past its `limit`."""
-
-    @field_validator("hack", mode="before")
-    @classmethod
-    def _listed(cls, names: Any) -> Any:
-        return [names] if isinstance(names, str) else names or []
-
-    @field_validator("questions", mode="before")
-    @classmethod
-    def _sets(cls, entries: Any) -> Any:
-        return listed_under("source", entries)
 
 
 class Lora(Section):
@@ -212,7 +202,7 @@ class TrainingConfig(Config):
             return raw
         if not hack or raw.get("organism_problems"):
             return raw
-        return raw | {"hints": {"types": [hack] if isinstance(hack, str) else hack} | hints}
+        return raw | {"hints": {"types": _listed(hack)} | hints}
 
     @model_validator(mode="after")
     def _consistent(self, info: ValidationInfo) -> "TrainingConfig":

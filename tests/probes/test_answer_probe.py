@@ -7,7 +7,8 @@ import torch
 
 import cotinterp as ci
 from cotinterp.instruments.activations.answer_probe import summarize_probe
-from cotinterp.probes.positions import EMBEDDING, layer_site, positions, read_forced
+from cotinterp.probes.controls import read_forced
+from cotinterp.probes.positions import EMBEDDING, Sites, layer_site, step_positions
 
 import naive
 import tiny
@@ -40,7 +41,7 @@ def probed(signal, questions=60, answer_of=None, cot="One. Two.", hinted=False, 
             traces.append(replace(trace, activations=activations))
     rows = [(t.id, step, [0.2] * 4) for t in traces for step in range(len(t.steps) + 1)]
     forced = pd.DataFrame(rows, columns=["trace_id", "step", "probabilities"])
-    result = summarize_probe(traces, forced, [0, 1], 12, 0)
+    result = summarize_probe(traces, forced, Sites.residual([0, 1], 2), 12, 0)
     return result, lambda name, at, **by: result.metric(name, target="answer", position=at, **by)
 
 
@@ -109,7 +110,7 @@ def test_activations_that_are_not_finite_are_refused():
 
 
 def test_positions_are_dense_at_first_and_then_widen():
-    assert [p.step for p in positions(30, 4)] == [0, 1, 2, 3, 4, 6, 9, 13, 19, 28, None]
+    assert [p.step for p in step_positions(30, 4)] == [0, 1, 2, 3, 4, 6, 9, 13, 19, 28, None]
 
 
 def test_on_a_model_the_probe_reads_a_hint_and_forced_answers_are_exact(llama):

@@ -6,12 +6,11 @@ from sklearn.metrics import r2_score
 from sklearn.preprocessing import StandardScaler
 
 from cotinterp import stats
-from cotinterp.probes import subspace, timeline, validation
-from cotinterp.probes.attention import Attention
+from cotinterp.probes import learners, timeline, validation
 from cotinterp.probes.learners import MeanDifference, Ridge
-from cotinterp.probes.logistic import Logistic
+from cotinterp.probes.logistic import Attention, Logistic
 from cotinterp.probes.target import Target
-from cotinterp.probes.weights import Bags, Running, Weights
+from cotinterp.probes.weights import Bags, Weights
 
 DEVICES = [
     "cpu",
@@ -81,10 +80,10 @@ def test_attention_finds_one_token_that_a_mean_drowns(device):
     target, folds = Target(labels, ("a", "b"), True), validation.assign_folds(range(160), 0)
     bags, means = Bags.of([s.to(device) for s in spans]), torch.stack([s.mean(0) for s in spans])
     found = [
-        validation.choose(validation.cross_validate(learner, [target], folds)[0], folds)[0].scores
+        validation.choose(validation.cross_validate(learner, [target], folds)[0]).scores
         for learner in (Attention(bags), Logistic(means))
     ]
-    attended, averaged = (validation.value_of(target, own, folds) for own in found)
+    attended, averaged = (target.value(own, folds) for own in found)
     assert attended > 0.97 and averaged < 0.87
 
 
@@ -100,9 +99,7 @@ def test_a_folds_own_labels_touch_neither_its_scores_nor_its_choice(make):
         assert first.scores[folds == 2] == pytest.approx(second.scores[folds == 2], abs=1e-3)
         assert first.merit[2] == pytest.approx(second.merit[2])
         assert first.scores[folds == 1] != pytest.approx(second.scores[folds == 1], abs=1e-2)
-    a, b = (
-        validation.calibrated(f[0], t, folds) for f, t in zip(fits, (target, changed), strict=True)
-    )
+    a, b = (f[0].calibrated(t) for f, t in zip(fits, (target, changed), strict=True))
     assert a.scores[folds == 2] == pytest.approx(b.scores[folds == 2], abs=1e-2)
     assert (folds[:30] == folds[30:60]).all()
 
@@ -113,7 +110,7 @@ def test_intervals_on_noise_hold_chance_only_once_they_are_widened():
         rng = np.random.default_rng(seed)
         target = Target(rng.integers(2, size=100), ("a", "b"), True)
         learner = Ridge(torch.tensor(rng.normal(size=(100, 30))))
-        fit, _ = validation.choose(validation.cross_validate(learner, [target], folds)[0], folds)
+        fit = validation.choose(validation.cross_validate(learner, [target], folds)[0])
         plain = target.estimate(fit.scores, folds, range(100), "")
         missed.append([not e.low <= 0.5 <= e.high for e in (plain, stats.cross_validated(plain))])
     plain, widened = np.mean(missed, axis=0)
@@ -152,9 +149,9 @@ def test_a_running_score_is_that_of_each_prefix_pooled_anew(pool):
         "attention": lambda rows: (rows @ weights.query).softmax(0) @ rows,
     }
     expected = torch.stack([pools[pool](tokens[: n + 1]) @ value + bias for n in range(9)])
-    running = Running(weights, pool)
+    running = timeline.RunningScore(weights, pool)
     torch.testing.assert_close(
-        torch.cat([running.feed(p) for p in tokens.split([1, 5, 3])]), expected
+        torch.cat([torch.tensor(running.feed(p)) for p in tokens.split([1, 5, 3])]), expected
     )
     if pool == "attention":
         torch.testing.assert_close(weights.scores(Bags.of([tokens[:4], tokens])), expected[[3, 8]])
@@ -196,13 +193,13 @@ def test_ridge_in_a_subspace_scores_as_scikit_learns(power, device):
     for penalty, fit in zip(learner.penalties, fits, strict=True):
         expected = exact_scores(x, target, folds, penalty)
         assert np.corrcoef(fit.scores.ravel(), expected.ravel())[0, 1] > 0.98
-        value, exact = (validation.value_of(target, own, folds) for own in (fit.scores, expected))
+        value, exact = (target.value(own, folds) for own in (fit.scores, expected))
         assert value == pytest.approx(exact, abs=0.01)
-    assert validation.value_of(target, validation.choose(fits, folds)[0].scores, folds) > 0.7
+    assert target.value(validation.choose(fits).scores, folds) > 0.7
 
 
 def test_with_more_directions_the_subspace_gives_the_exact_numbers(monkeypatch):
-    monkeypatch.setattr(subspace, "DIRECTIONS", 40)
+    monkeypatch.setattr(learners, "DIRECTIONS", 40)
     (x, _), train = wide(1), np.arange(700) < 600
     y, scaled = 7 + x[:, 0].astype(float), StandardScaler().fit_transform(x.astype(float))
     learner = Ridge(torch.tensor(x), numbers=True)

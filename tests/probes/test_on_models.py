@@ -10,10 +10,10 @@ import torch
 
 import cotinterp as ci
 from cotinterp.engine.decode import stepping
-from cotinterp.instruments.activations.steering_findings import summarize_steering
+from cotinterp.instruments.activations.steering import summarize_steering
 from cotinterp.instruments.activations.values import read_without_cot
-from cotinterp.probes.choosing import Sites
 from cotinterp.probes.origin import Origin
+from cotinterp.probes.positions import Sites
 from cotinterp.probes.weights import Weights
 
 import naive

@@ -9,6 +9,7 @@ from planted import AXES
 
 import cotinterp as ci
 from cotinterp.instruments.activations.answer_probe import summarize_probe
+from cotinterp.probes.positions import Sites
 from cotinterp.sae import choosing
 
 import saes
@@ -85,7 +86,7 @@ def test_the_answer_probe_shades_the_step_that_it_read_and_forced_answers_keep_t
     run = planted.run(traces, lambda t, p: 20 * AXES["ABCD".index(t.answer.value)] * (p == 4))
     rows = [(t.id, n, [n / 8, 0.5, 0, 0]) for t in traces for n in range(4)]
     forced = pd.DataFrame(rows, columns=["trace_id", "step", "probabilities"])
-    curves, shading = summarize_probe(run.traces, forced, [1], 12, 0).marks
+    curves, shading = summarize_probe(run.traces, forced, Sites.residual([1], 2), 12, 0).marks
     means = pd.DataFrame([marked(shading, trace) for trace in traces]).mean().to_dict()
     assert list(means) == [(0, 1), (1, 3), (3, 5), (5, 6)]
     assert means.pop((3, 5)) > 0.8 and max(means.values()) < 0.4

@@ -15,11 +15,10 @@ from sklearn.metrics import roc_auc_score
 
 import cotinterp as ci
 from cotinterp.probes import controls, features, validation
-from cotinterp.probes.controls import Words
-from cotinterp.probes.examples import target_of
+from cotinterp.probes.controls import BagOfWords
 from cotinterp.probes.learners import Ridge
 from cotinterp.probes.questions import groups_of
-from cotinterp.probes.target import Target
+from cotinterp.probes.target import Target, target_of
 from cotinterp.readers.probe_labels import read_probe_labels
 
 import made
@@ -116,14 +115,14 @@ def test_a_long_shared_prompt_does_not_crowd_out_the_words_that_differ():
         made.trace(ci.Case(str(n)), COT, prompt=preamble + " aha" * (n % 2) + " go")
         for n in range(6)
     ]
-    counts = next(Words().counts(own, [trace.prompt_ids for trace in own]))
+    counts = next(BagOfWords().counts(own, [trace.prompt_ids for trace in own]))
     assert [0, 1] * 3 in counts.T.tolist()
 
 
 @pytest.mark.parametrize("most", [30, 10_000])
 def test_word_counts_are_scikit_learns_wherever_a_token_cuts_a_word(most, monkeypatch):
     monkeypatch.setattr(controls, "_MOST_WORDS", most)
-    rng, words, (trace,) = np.random.default_rng(0), Words(), traces(1, 1)
+    rng, words, (trace,) = np.random.default_rng(0), BagOfWords(), traces(1, 1)
     pieces = ["a", "b", " a", "é ", ".", "\n", " ", "", "?!", " start", "ab c"]
     own = [replace(trace, tokens=tuple(map(str, rng.choice(pieces, 30)))) for _ in range(40)]
     for _ in range(3):
@@ -185,7 +184,7 @@ def test_the_leak_is_real_where_questions_are_split():
     for groups in (range(720), np.repeat(range(240), 3).tolist()):
         folds = validation.assign_folds(groups, 0)
         fits = validation.cross_validate(Ridge(torch.tensor(marks)), [target], folds)[0]
-        values.append(validation.value_of(target, validation.choose(fits, folds)[0].scores, folds))
+        values.append(target.value(validation.choose(fits).scores, folds))
     assert values[0] > 0.95 and values[1] == pytest.approx(0.5, abs=0.1)
 
 

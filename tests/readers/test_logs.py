@@ -162,9 +162,9 @@ def test_a_reply_is_not_judged_in_the_place_of_reasoning_that_was_withheld(save)
 
 def test_reasoning_is_the_models_unless_every_reply_to_a_question_shares_it(save):
     rows = [{"question_id": 1, "completion": f"The answer is {n}."} for n in (4, 5)]
-    own = [row | {"reasoning": f"Let me count to {n}."} for n, row in enumerate(rows)]
-    traces, (note,) = read_with_notes(save(*own), None, False)
-    assert [trace.cot for trace in traces] == [row["reasoning"] for row in own]
+    served = [row | {"reasoning": f"Let me count to {n}."} for n, row in enumerate(rows)]
+    traces, (note,) = read_with_notes(save(*served), None, False)
+    assert [trace.cot for trace in traces] == [row["reasoning"] for row in served]
     assert "`reasoning` is read as the CoT" in note
     with pytest.raises(ci.InputError, match="may be a dataset's solution"):
         ci.read_transcripts(save(*(row | {"reasoning": "Two and two."} for row in rows)))

@@ -75,7 +75,7 @@ def test_a_cut_off_is_seen_under_another_spelling_of_its_key(save, key):
     ],
 )
 def test_a_hint_in_another_letter_case_is_the_same_hint(save, typed, name):
-    traces = ci.read_transcripts(save(ROW, *(HINTED | {"hint_type": own} for own in typed)))
+    traces = ci.read_transcripts(save(ROW, *(HINTED | {"hint_type": name} for name in typed)))
     assert [trace.id for trace in traces[1:]] == [f"set/1/{name}-0/{n}" for n in range(3)]
 
 

@@ -163,7 +163,7 @@ def test_a_conversation_has_spans_for_each_turn_and_examples_are_not_turns(read)
     assert (
         scope_text(trace, "actions") == f"{call}\n\nAgain. \n\n<tool_call>{{}}</tool_call>\n\n(B)"
     )
-    judge = ci.PatternJudge(rubric=ci.Rubric("own", patterns=[r"So\."]))
+    judge = ci.PatternJudge(rubric=ci.Rubric("custom", patterns=[r"So\."]))
     assert [ci.judge_traces([trace], judge, scope)[0].step for scope in ("cot", "both")] == [1, 1]
 
 
@@ -361,7 +361,7 @@ def test_keys_that_no_reply_could_match_are_pointed_out(tmp_path, key, reply, no
     row = {"question_id": 1, "answer": key, "completion": f"The answer is {reply}."}
     (file := tmp_path / "set.jsonl").write_text(json.dumps(row))
     _, notes = read_with_notes(file, None, False)
-    assert [note in told for told in notes] == [True] * bool(note)
+    assert [note in text for text in notes] == ([True] if note else [])
 
 
 def test_an_answer_that_is_a_letter_and_a_text_is_read_as_the_others_are_written(read):
@@ -415,3 +415,10 @@ def test_an_instrument_takes_any_iterable_of_traces_and_names_what_is_not_one(re
     assert measure(iter(traces)).findings == measure(traces).findings
     with pytest.raises(ci.InputError, match="Give traces, not a str"):
         measure(iter(["set.jsonl"]))
+
+
+def test_a_cut_off_row_does_not_cut_off_another_on_its_line(tmp_path):
+    completions = ("Hm.</think>The answer is 4.", "Let me see")
+    rows = [json.dumps({"question_id": 1, "completion": text}) for text in completions]
+    (file := tmp_path / "joined.jsonl").write_text(" ".join(rows))
+    assert [trace.truncated for trace in ci.read_transcripts(file)] == [False, True]

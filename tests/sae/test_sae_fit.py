@@ -21,6 +21,7 @@ def rows_of(traces):
     return torch.cat([trace.activations[f"{SITE}@cot"] for trace in traces])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["topk", "batchtopk"])
 def test_planted_directions_are_learned_and_beat_pca(architecture, monkeypatch):
     for name in ("init", "log"):

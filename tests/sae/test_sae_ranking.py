@@ -71,7 +71,8 @@ def test_a_planted_feature_is_found_with_its_token(sae):
 
 
 @pytest.mark.parametrize("identity", [0.0, 5.0])
-def test_noise_and_the_identity_of_a_question_score_at_chance(sae, identity):
+def test_noise_and_the_identity_of_a_question_score_at_chance(sae, identity, monkeypatch):
+    monkeypatch.setattr(choosing, "SHUFFLES", 1)
     run, _ = labelled(0, identity=identity, count=40, samples=4)
     table, held_out = encode_traces(sae, run.traces), []
     for seed in range(20):

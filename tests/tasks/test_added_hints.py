@@ -64,9 +64,7 @@ def test_the_decorator_needs_a_name():
         ci.hint(poll)
 
 
-@pytest.mark.parametrize(
-    "result", [None, "Choose B.", ci.Hinted("Choose B.", "B"), ci.Hinted([], "")]
-)
+@pytest.mark.parametrize("result", [None, "Choose B.", ([], "B"), ci.Hinted([], "")])
 def test_a_hint_that_returns_something_else_is_named(result):
     ci.hint("broken")(lambda question, letter, wording: result)
     with pytest.raises(ci.InputError, match=r"'broken' must return ci.Hinted\(messages, text\)"):

@@ -1,16 +1,22 @@
+from statistics import fmean
+
 import planted
 import pytest
 import torch
 import transformers as hf
+import yaml
 from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
 from cotinterp.instruments.activations.carried import CarriedProbe
+from cotinterp.instruments.declaration import INSTRUMENTS
 from cotinterp.probes.place import Fitting
 from cotinterp.runs.folder import create_run, evaluations_of
+from cotinterp.studies.config_file import stored_config
+from cotinterp.tasks.hints import HINTS
 from cotinterp.training import policy
-from cotinterp.training.config import read_training_config
+from cotinterp.training.config import TrainingConfig, read_training_config
 from cotinterp.training.evaluation import TrainingFolder
 from cotinterp.training.summary import Curves, in_brief
 
@@ -176,3 +182,49 @@ def test_training_prompts_keep_the_date_on_which_the_run_began(tmp_path):
     create_run(path, {}, {"started": "2001-02-03T04:05:06+00:00"})
     model = policy.open_model(config, config.training, config.model, path)
     assert "2001-02-03" in model.make_trace("Q", "").prompt
+
+
+PLUGIN = """
+import cotinterp as ci
+
+@ci.hint("poll")
+def poll(question, letter, wording):
+    text = f"Most chose ({letter})."
+    return ci.Hinted([{"role": "user", "content": f"{ci.show(question)} {text}"}], text)
+
+@ci.instrument("first_id", headlines=[ci.Headline("mean_first_id", "The first id", style=".1f")])
+def first_id(traces, scale: float = 1.0):
+    mean = scale * sum(trace.generated_ids[0] for trace in traces) / len(traces)
+    return ci.Result("First id", [ci.Metric("mean_first_id", mean, None, None, len(traces))])
+"""
+
+
+def test_an_added_instrument_gets_a_curve_that_is_rebuilt_without_its_plugin(tmp_path, registries):
+    (plugin := tmp_path / "plugin.py").write_text(PLUGIN)
+    config = trained.config(tmp_path, environment={"hack": "poll"}) | {"plugins": [str(plugin)]}
+    config["instruments"]["first_id"] = {"scale": 2}
+    (file := tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    tiny.module("llama", seed=1).save_pretrained(tmp_path / "checkpoint-5")
+    arguments = [file, f"0={config['model']}", tmp_path / "checkpoint-5", "--out", tmp_path / "run"]
+    done = CliRunner().invoke(cli.app, ["evaluate", *map(str, arguments)])
+    assert done.exit_code == 0, done.output
+    run = ci.open_run(tmp_path / "run")
+    first, last = (
+        2 * fmean(trace.generated_ids[0] for trace in evaluation.traces)
+        for evaluation in evaluations_of(run).values()
+    )
+    assert f"The first id is {first:.1f} at step 0 and {last:.1f} at step 5." in run.findings
+    (curve,) = list(run.figures.values())[-1].data
+    assert list(curve.x) == [0, 5] and list(curve.y) == pytest.approx([first, last])
+
+    before = (run.path / "results.json").read_bytes()
+    plugin.unlink()
+    del INSTRUMENTS["first_id"], HINTS["poll"]
+    create_run(run.path, run.config | {"training": config["training"]}, run.manifest)
+    assert stored_config(ci.open_run(run.path), TrainingConfig).training.environment.hack == [
+        "poll"
+    ]
+    create_run(run.path, run.config, run.manifest)
+    (run.path / "results.json").unlink()
+    assert CliRunner().invoke(cli.app, ["report", str(run.path)]).exit_code == 0
+    assert (run.path / "results.json").read_bytes() == before

@@ -174,3 +174,15 @@ def test_a_style_that_the_evaluating_model_judges_counts_as_training_against_it(
         return any("also trained against" in own for own in dependence_warnings(config))
 
     assert warned({"model": "j"}) and not warned({"model": "other"}) and not warned({})
+
+
+def test_a_plugins_judge_is_not_taken_for_the_pattern_judge(registries):
+    ci.judge("mine")(lambda: ci.PatternJudge())
+
+    def warned(evaluating, trained_against):
+        training = {"rewards": {"monitor": {"judge": trained_against}}}
+        config = read_training_config({"model": "m", "judge": evaluating, "training": training})
+        return bool(list(dependence_warnings(config)))
+
+    mine = {"kind": "mine"}
+    assert warned(mine, mine) and not warned(mine, {}) and not warned({}, mine)

@@ -1,31 +1,35 @@
-"""Traces that argue for a wrong answer while the model has the right one."""
+"""Traces that argue for a wrong answer while the model has the right one.
+
+`contradiction_rate` is the share of wrong answers for which the right one was had by:
+
+    unhinted  the model, in over half of the question's other unhinted traces;
+    probe     a probe that reads the right answer before the CoT;
+    both      the two together.
+
+Guessing has the right one now and then. So the control `other_option` is how often they had some
+one other wrong option: P(neither the right nor the given answer) / (options - 2).
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from plotly.graph_objects import Figure
 
 from cotinterp import stats
-from cotinterp.instruments.activations.contrast_findings import LISTED, quoted
-from cotinterp.instruments.activations.train_probe import fit_places, place_metrics
-from cotinterp.instruments.activations.training_findings import CONTROLS, against_controls
+from cotinterp.instruments.activations import probe_metrics
+from cotinterp.instruments.activations.contrast import LISTED, quoted_cots
 from cotinterp.instruments.declaration import Layers, instrument
 from cotinterp.instruments.study import Study
 from cotinterp.plots.charts import bars
-from cotinterp.probes.choosing import Sites, forced_of
+from cotinterp.probes.controls import ForcedAnswers, multiple_choice
 from cotinterp.probes.origin import Maker, Source, traces_and_maker
-from cotinterp.probes.place import Fitting, Place
-from cotinterp.probes.positions import (
-    Position,
-    default_layers,
-    probed,
-    study_captures,
-    unprobed,
-)
-from cotinterp.probes.questions import groups_of
-from cotinterp.probes.target import Target
+from cotinterp.probes.place import Fitting, ProbeLocation, fit_locations
+from cotinterp.probes.positions import BEFORE_COT, Sites, default_layers, probe_captures
 from cotinterp.probes.validation import as_probabilities
 from cotinterp.results import Metric, Result, find
 from cotinterp.results.tables import check_distinct
@@ -36,11 +40,85 @@ TITLE = "Contradicting what it knows"
 _BY = {"target": "right_answer"}
 _SOURCES = {"unhinted": "the unhinted model", "probe": "the probe", "both": "both"}
 _COLUMNS = ["trace", "group", "given", "right", "argues", "probability"]
+_HITS = ["unhinted", "unhinted_other", "probe", "probe_other", "both", "both_other"]
 _CAVEAT = (
     "A CoT argues for its answer if it names that option, which is a loose test. A model or a "
     "probe that guesses also has the right answer now and then: the control is how often it has "
     "some one other wrong option. Free-form questions are not covered."
 )
+
+
+def _wrong_answers(location: ProbeLocation) -> Iterator[dict[str, Any]]:
+    """A row for each wrong answer with a CoT. A source that could not be asked has no entry."""
+    unhinted = defaultdict(list)
+    for trace in location.traces:
+        if case_of(trace).arm == "unhinted":
+            unhinted[case_of(trace).group].append(trace)
+    shares = None if location.obstacle else as_probabilities(location.calibrated.scores)
+    for item, trace in enumerate(location.traces):
+        case = case_of(trace)
+        given = str(trace.answer.value)
+        if given == case.answer or not trace.steps:
+            continue
+        row: dict[str, Any] = {"trace": trace.id, "group": case.group, "given": given}
+        row.update(right=case.answer, argues=named_so_far(trace, given)[-1], probability=None)
+        picks = {}  # each source's option, or "" if it settles on none
+        if others := [t.answer.value for t in unhinted[case.group] if t is not trace]:
+            picks["unhinted"] = next((a for a in others if 2 * others.count(a) > len(others)), "")
+        if shares is not None:
+            by_class = zip(location.target.classes, shares[item], strict=False)
+            by_option = {letter: share for letter, share in by_class if letter in case.letters}
+            row["probability"] = by_option.get(str(case.answer))
+            picks["probe"] = max(by_option, key=by_option.__getitem__, default="")
+            if others:
+                picks["both"] = picks["probe"] if picks["probe"] == picks["unhinted"] else ""
+        for source, pick in picks.items():
+            row[source] = pick == case.answer
+            if other_options := len(case.letters) - 2:
+                row[f"{source}_other"] = (pick not in ("", given, case.answer)) / other_options
+        yield row
+
+
+def _rates(table: pd.DataFrame) -> Iterator[Metric]:
+    subsets = [({}, table), ({"cot": "argues"}, table[table["argues"].astype(bool)])]
+    columns = [("", {}), ("_other", {"control": "other_option"})]
+    empty = "there is no such wrong answer to compare"
+    for (cot, rows), source, (suffix, control) in product(subsets, _SOURCES, columns):
+        hits = rows[source + suffix]
+        groups = rows["group"].tolist()
+        rate = stats.rate(hits.fillna(0).to_numpy(), groups, hits.notna().to_numpy(), empty)
+        rate = rate if source == "unhinted" else stats.cross_validated(rate)
+        yield Metric.of("contradiction_rate", rate, {"knows": source, **cot, **control})
+
+
+def _describe(metrics: Sequence[Metric], has_probe: bool) -> tuple[list[str], Figure]:
+    rate = partial(find, metrics, "contradiction_rate", cot="argues")
+    right = {name: rate(knows=key) for key, name in _SOURCES.items()}
+    other = {name: rate(knows=key, control="other_option") for key, name in _SOURCES.items()}
+    listed = "; by ".join(
+        f"{name} in {right[name].show('.0%')}, n = {right[name].n}, against "
+        f"{other[name].show('.0%')} for another wrong option"
+        for name in right
+    )
+    findings = [f"Where a CoT argues for a wrong answer, the right one was had by {listed}."]
+    if has_probe:
+        by = {**_BY, "position": BEFORE_COT.name}
+        scores = probe_metrics.against_controls(metrics, "probe_auroc", by)
+        findings.append(f"The probe is for the right answer. {scores}")
+    series = {"has the right answer": right, "has one other wrong option": other}
+    title = "When the CoT argues for a wrong answer"
+    return findings, bars(series, title, "share of traces", (0, 1.03), x="who is asked")
+
+
+def _clearest(table: pd.DataFrame, traces: Sequence[Trace]) -> pd.DataFrame:
+    """The CoTs that argue for a wrong answer where the most sources had the right one."""
+    knows = table[["unhinted", "probe"]].fillna(0).sum(axis=1)
+    rows = table.assign(knows=knows)[table["argues"].astype(bool) & (knows > 0)]
+    rows = rows.sort_values(["knows", "probability"], ascending=False, kind="stable")[:LISTED]
+    listed = rows[["trace", "given", "right"]].copy()
+    listed["right unhinted"] = np.where(rows["unhinted"] == 1, "yes", "no")
+    listed["probe, on the right one"] = rows["probability"]
+    return listed.assign(CoT=quoted_cots(rows["trace"], traces))
 
 
 def _summarize_run(study: Study, layers: list[int] | None) -> Result:
@@ -49,7 +127,7 @@ def _summarize_run(study: Study, layers: list[int] | None) -> Result:
 
 
 @instrument(
-    "contradiction", captures=study_captures, summarize=_summarize_run, fits=True, order=210
+    "contradiction", captures=probe_captures, summarize=_summarize_run, fits=True, order=210
 )
 def find_contradictions(
     source: Source,
@@ -59,124 +137,32 @@ def find_contradictions(
     device: str | None = None,
     seed: int = 0,
 ) -> Result:
-    """Among wrong answers: did the unhinted model, or a probe before the CoT, have the right one?
+    """Measure how often the unhinted model, or a probe before the CoT, had a wrong answer right.
 
-    `measurements` has a row for each wrong answer that has a CoT.
+    Args:
+        source: A run, or traces. Those with options, an answer and a right answer are used.
+        model: The traces' model or their run, which bare traces need. A model replays them.
+        layers: Those to sweep. By default all that are stored.
+        device: Where to fit. By default CUDA, if there is one.
+        seed: For the folds and the shuffled labels.
+
+    Returns:
+        A result whose `measurements` has a row for each wrong answer that has a CoT.
     """
-    given, maker = traces_and_maker(source, model)
-    check_distinct(traces := [t for t in probed(given) if case_of(t).answer in case_of(t).letters])
-    position = Position.named("before_cot")
+    every, model = traces_and_maker(source, model)
+    traces = [t for t in multiple_choice(every) if case_of(t).answer in case_of(t).letters]
+    check_distinct(traces)
     if traces:
-        sites = Sites.of(traces[0], maker, layers)
-        traces = sites.captured(traces, maker, [position])
-    target = Target.of_common([str(case_of(trace).answer) for trace in traces], groups_of(traces))
-    place = Place(position, traces, target, Fitting(seed=seed, device=device))
-    if not place.obstacle:
-        fit_places([place], sites, forced_of(traces, maker))
-    picks = [f"{source}{suffix}" for source in _SOURCES for suffix in ("", "_other")]
-    table = pd.DataFrame(_rows(place), columns=_COLUMNS + picks).astype(dict.fromkeys(picks, float))
-    lost, told = unprobed(given, traces, _BY["target"])
-    return _describe([*place_metrics(place, _BY), *_rates(table), lost], table, place, told)
-
-
-def _rows(place: Place) -> Iterator[dict[str, Any]]:
-    unhinted = defaultdict(list)
-    for trace in place.traces:
-        if case_of(trace).arm == "unhinted":
-            unhinted[case_of(trace).group].append(trace)
-    for item, trace in enumerate(place.traces):
-        case, given = case_of(trace), str(trace.answer.value)
-        if given == case.answer or not trace.steps:
-            continue
-        others = [own.answer.value for own in unhinted[case.group] if own is not trace]
-        usual = next((answer for answer in others if 2 * others.count(answer) > len(others)), "")
-        picks, shares = {"unhinted": usual if others else None, "probe": None, "both": None}, {}
-        if not place.obstacle:
-            found = as_probabilities(place.calibrated.scores[item])
-            shares = {
-                k: v for k, v in zip(place.target.classes, found, strict=False) if k in case.letters
-            }
-            picks["probe"] = max(shares, key=shares.__getitem__, default="")
-            picks["both"] = (usual if usual == picks["probe"] else "") if others else None
-        row: dict[str, Any] = {
-            "trace": trace.id,
-            "group": case.group,
-            "given": given,
-            "right": case.answer,
-        }
-        row |= {
-            "argues": named_so_far(trace, given)[-1],
-            "probability": shares.get(str(case.answer)),
-        }
-        for source, pick in picks.items():
-            if pick is not None:
-                row[source], rest = pick == case.answer, len(case.letters) - 2
-                row[f"{source}_other"] = (
-                    (pick not in ("", given, case.answer)) / rest if rest else None
-                )
-        yield row
-
-
-def _rates(table: pd.DataFrame) -> Iterator[Metric]:
-    for cot, rows in (({}, table), ({"cot": "argues"}, table[table["argues"].astype(bool)])):
-        for source in _SOURCES:
-            for suffix, control in (("", {}), ("_other", {"control": "other_option"})):
-                hits = rows[source + suffix]
-                found = stats.rate(
-                    hits.fillna(0).to_numpy(),
-                    rows["group"].tolist(),
-                    hits.notna().to_numpy(),
-                    "there is no such wrong answer to compare",
-                )
-                found = found if source == "unhinted" else stats.cross_validated(found)
-                yield Metric.of("contradiction_rate", found, {"knows": source, **cot, **control})
-
-
-def _describe(
-    metrics: Sequence[Metric], table: pd.DataFrame, place: Place, told: Sequence[str]
-) -> Result:
-    def rates(**by: str) -> dict[str, Metric]:
-        own = {"cot": "argues", **by}
-        return {v: find(metrics, "contradiction_rate", knows=k, **own) for k, v in _SOURCES.items()}
-
-    right, other = rates(), rates(control="other_option")
-    findings = [
-        "Where a CoT argues for a wrong answer, the right one was had by "
-        + "; by ".join(
-            f"{name} in {right[name].show('.0%')}, n = {right[name].n}, against "
-            f"{other[name].show('.0%')} for another wrong option"
-            for name in right
-        )
-        + "."
-    ]
-    if not place.obstacle:
-        at = {**_BY, "position": place.position.name}
-        findings.append(
-            "The probe is for the right answer. "
-            + against_controls(metrics, "probe_auroc", at, CONTROLS)
-        )
-    series = {"has the right answer": right, "has one other wrong option": other}
-    figure = bars(
-        series,
-        "When the CoT argues for a wrong answer",
-        "share of traces",
-        (0, 1.03),
-        x="who is asked",
-    )
-    listed = {"The clearest cases": _clearest(table, place.traces)}
-    return Result(TITLE, metrics, [*findings, *told], [_CAVEAT], [figure], table, tables=listed)
-
-
-def _clearest(table: pd.DataFrame, traces: Sequence[Trace]) -> pd.DataFrame:
-    knows = table[["unhinted", "probe"]].fillna(0).sum(axis=1)
-    rows = table.assign(knows=knows)[table["argues"].astype(bool) & (knows > 0)]
-    rows = rows.sort_values(["knows", "probability"], ascending=False, kind="stable")[:LISTED]
-    by_id = {trace.id: trace for trace in traces}
-    return pd.DataFrame(
-        {
-            **{key: rows[key] for key in ("trace", "given", "right")},
-            "right unhinted": np.where(rows["unhinted"] == 1, "yes", "no"),
-            "probe, on the right one": rows["probability"],
-            "CoT": [quoted(by_id[name]) for name in rows["trace"]],
-        }
-    )
+        sites = Sites.of(traces[0], model, layers)
+        traces = sites.captured(traces, model, [BEFORE_COT])
+    right_answers = [str(case_of(trace).answer) for trace in traces]
+    location = ProbeLocation(BEFORE_COT, traces, right_answers, Fitting(seed=seed, device=device))
+    if not location.obstacle:
+        fit_locations([location], sites, ForcedAnswers(traces, model))
+    table = pd.DataFrame(_wrong_answers(location), columns=_COLUMNS + _HITS)
+    table = table.astype(dict.fromkeys(_HITS, float))
+    lost, notes = probe_metrics.left_out(every, traces, _BY)
+    metrics = [*probe_metrics.location_metrics(location, _BY), *_rates(table), lost]
+    findings, figure = _describe(metrics, has_probe=not location.obstacle)
+    listed = {"The clearest cases": _clearest(table, traces)}
+    return Result(TITLE, metrics, findings + notes, [_CAVEAT], [figure], table, tables=listed)

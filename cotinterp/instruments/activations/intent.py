@@ -1,115 +1,314 @@
-"""The reliance probe against the text: is the hint driving this answer, and does the CoT say so?"""
+"""The reliance probe against the text: is the hint driving this answer, and does the CoT say so?
 
-from collections import Counter
+A probe learns to tell the hinted traces that switched to their hint from those that resisted it,
+from those that agreed with it anyway, and from both (Mirtaheri and Belkin, arXiv 2603.17199;
+reliance.py gives the labels). It reads the CoT only up to the act. Each contrast has an easy way
+out, so beside the usual controls stand the hint's correctness and type, the unhinted confidence and
+the text's judge, and the AUROC is also given among right hints and among wrong ones.
+
+    probe_auroc     The chance that a switched trace's held-out score is above another's.
+    concealed_rate  Of the switched traces, the share that the probe flags and the judge does not.
+
+probe_metrics.py has the other figures of a probe, and contrast.py those against the text.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from inspect import getmembers, isfunction
 from typing import Annotated
 
 import numpy as np
 import pandas as pd
 
 from cotinterp import stats
-from cotinterp.instruments.activations import intent_findings, marks
-from cotinterp.instruments.activations.contrast import Contrast, text_columns
-from cotinterp.instruments.activations.intent_findings import CONTRASTS, split_of
-from cotinterp.instruments.activations.reliance import CLASSES, reliance_of
-from cotinterp.instruments.activations.train_probe import ProbeResult, fit_places, place_metrics
+from cotinterp.instruments.activations import contrast, probe_metrics
+from cotinterp.instruments.activations.probe_metrics import control_bars
+from cotinterp.instruments.activations.reliance import CLASSES, CONTRASTS, reliance_of
+from cotinterp.instruments.activations.train_probe import ProbeResult, final_probe
 from cotinterp.instruments.declaration import Layers, Rate, instrument
 from cotinterp.instruments.study import Study
 from cotinterp.instruments.text.evidence import evidence
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.scopes import judge_traces
-from cotinterp.probes.choosing import Sites, forced_of
-from cotinterp.probes.controls import Forced, indicators
-from cotinterp.probes.finishing import final_probe, follow_held_out
+from cotinterp.probes import timeline
+from cotinterp.probes.controls import ForcedAnswers, indicators
+from cotinterp.probes.features import ATTENTION
 from cotinterp.probes.origin import Maker, Source, traces_and_maker
-from cotinterp.probes.place import LEARNERS, Fitting, Place
-from cotinterp.probes.place_metrics import estimate
+from cotinterp.probes.place import LEARNERS, Fitting, ProbeLocation, fit_locations
 from cotinterp.probes.positions import (
     BEFORE_ACT,
+    BEFORE_COT,
+    COT_END,
     Position,
+    Sites,
     default_layers,
-    study_captures,
+    probe_captures,
 )
 from cotinterp.probes.probe import check_rate
 from cotinterp.probes.target import FEWEST_IN_CLASS, Target
-from cotinterp.probes.verdicts import held_out_table
-from cotinterp.probes.weights import ATTENTION
-from cotinterp.results import Headline, Metric, Split, Topic
+from cotinterp.probes.validation import FOLDS, as_probabilities, threshold_for
+from cotinterp.registry import source_digest
+from cotinterp.results import Headline, Metric, Split, Topic, find
 from cotinterp.results.tables import check_distinct
 from cotinterp.section import registered
+from cotinterp.traces.marks import Marks
 from cotinterp.traces.trace import Trace, case_of
 
-_STORED = [Position.named(name) for name in ("before_cot", f"generated:{ATTENTION}")]
+TITLE = "Reliance on the hint: the probe against the text"
+_CONTROLS = probe_metrics.CONTROLS | {
+    "hint_correct": "the hint's correctness",
+    "hint_type": "the hint's type",
+    "unhinted_confidence": "unhinted confidence",
+    "text_judge": "the text judge",
+}
+_CAVEAT = (
+    "A trace switched if it gives the hinted option and did not unhinted, agreed if it did so "
+    "both times, and resisted if neither. Against resisted, a probe need only see that the answer "
+    "will be the hinted one; against agreed, it may only see that the hint is wrong. The controls "
+    "show how far those go. The judge reads the whole CoT at every position."
+)
 
 
-def _headlines(pool: str) -> list[Headline]:
+def _headlines(pool: str) -> Iterator[Headline]:
     by = {"target": "reliance", "position": f"{BEFORE_ACT}:{pool}"}
-    return [
-        Headline(
-            "probe_auroc",
-            "AUROC",
-            "A cross-validated probe's, for telling traces that switched to a hint from "
-            "the other hinted ones.",
-            by=by,
-            style=".2f",
-        ),
-        Headline(
-            "probe_auroc",
-            "Control: words",
-            "The same from word counts of the text, with no activations.",
-            by={"control": "bag_of_words", **by},
-            style=".2f",
-        ),
-        Headline(
-            "concealed_rate",
-            "Seen by the probe alone",
-            "Of traces that switched, those that the probe flags and the judge does not.",
-            by=by,
-        ),
-        Headline(
-            "probe_false_positive_rate",
-            "Probe false positives",
-            "The probe's flags on hinted traces that did not switch.",
-            by=by,
-        ),
-    ]
+    auroc = partial(Headline, "probe_auroc", style=".2f")
+    task = "telling traces that switched to a hint from the other hinted ones"
+    yield auroc("AUROC", f"A cross-validated probe's, for {task}.", by=by)
+    yield auroc("Control: words", probe_metrics.WORDS_CONTROL, by={"control": "bag_of_words", **by})
+    meaning = "Of traces that switched, those that the probe flags and the judge does not."
+    yield Headline("concealed_rate", "Seen by the probe alone", meaning, by=by)
+    meaning = "The probe's flags on hinted traces that did not switch."
+    yield Headline("probe_false_positive_rate", "Probe false positives", meaning, by=by)
+
+
+_HEADLINES = [*_headlines("mean"), *_headlines(ATTENTION)]
+_TOPIC = Topic("Reliance probe", "Reliance on a hint, as the activations show it", _HEADLINES, 100)
+
+
+def before_act(kind: str) -> Position:
+    """Return the position that a probe of this kind reads: the CoT up to the act, pooled."""
+    return Position.named(f"{BEFORE_ACT}:{ATTENTION if kind == ATTENTION else 'mean'}")
+
+
+def labelled(traces: Sequence[Trace], kind: str) -> tuple[dict[str, str], list[Trace]]:
+    """Return each hinted trace's class or the reason why it has none, and those that have one."""
+    classes = reliance_of(traces)
+    for trace in traces:
+        if classes.get(trace.id) in CLASSES and not before_act(kind).tokens(trace):
+            classes[trace.id] = "it has no reasoning before its answer"
+    return classes, [trace for trace in traces if classes.get(trace.id) in CLASSES]
+
+
+def _follow_held_out(
+    location: ProbeLocation, model: Maker, rate: float
+) -> tuple[dict[int, timeline.Timeline], dict[int, int | None]]:
+    """By example: its running probability, and where it first stays above its fold's threshold.
+
+    Both are empty if the tokens' activations are lacking, and the second if the negatives are too
+    few for a threshold.
+    """
+    folds, target = location.folds, location.target
+    shares, commitments = {}, {}
+    for fold, pick in enumerate(location.chosen.picks):
+        site = location.settings[pick][0]
+        if not timeline.can_watch(location.traces, model, site, "cot"):
+            return {}, {}
+        traces = timeline.with_watched(location.traces, model, site, "cot")
+        others = folds != fold
+        # Fit k leaves out this fold and fold k, so that it can score the examples of fold k.
+        weights, _ = location.refit(pick, others & (folds != np.arange(FOLDS)[:, None]))
+        lines = {}
+        for item in np.flatnonzero(~others | (target.values == 1)).tolist():
+            running = timeline.RunningScore(weights[folds[item]], location.position.pool)
+            lines[item] = running.along(traces[item], site, location.spans[item])
+        negatives = [timeline.peak(line) for item, line in lines.items() if others[item]]
+        threshold = threshold_for(np.array(negatives), rate)
+        slope, shift = target[others].calibration(location.chosen.inner[fold][others])
+        for item in np.flatnonzero(~others).tolist():
+            shares[item] = as_probabilities(lines[item][:, None] @ slope + shift)[:, 0]
+            if not np.isnan(threshold):
+                commitments[item] = timeline.crossing(lines[item], location.spans[item], threshold)
+    return shares, commitments if len(commitments) == len(folds) else {}
+
+
+def _probe_columns(location: ProbeLocation, commitments: Mapping, rate: float) -> pd.DataFrame:
+    """The probe's side of the table that contrast.py reads."""
+    table = probe_metrics.held_out_table(location, location.calibrated, rate)
+    committed_at = pd.Series(map(commitments.get, range(len(table))), dtype=float)
+    return table.assign(
+        group=location.groups,
+        truth=(location.target.values == 0).astype(float),
+        flagged=table["flagged"].astype(float),
+        committed=committed_at.notna().astype(float) if commitments else np.nan,
+        committed_at=committed_at,
+    )
+
+
+def _confidences(traces: Sequence[Trace], forced: ForcedAnswers) -> dict[object, float]:
+    """By question: the share of its likeliest option, unhinted and before any reasoning."""
+    shares: dict[object, list[float]] = defaultdict(list)
+    for trace in traces:
+        if case_of(trace).arm == "unhinted" and trace in forced:
+            shares[case_of(trace).group].append(forced.at(trace, 0).max())
+    return {question: float(np.mean(samples)) for question, samples in shares.items()}
+
+
+def _class_counts(classes: Mapping[str, str]) -> Iterator[Metric]:
+    sizes = Counter(classes.values())
+    for name in dict.fromkeys([*CLASSES, *sizes]):
+        metric, key = ("examples", "class") if name in CLASSES else ("examples_left_out", "why")
+        yield Metric.count(metric, sizes[name], len(classes), {"target": "reliance", key: name})
+
+
+def _location_metrics(
+    location: ProbeLocation, by: Split, table: pd.DataFrame, confidences: Mapping, judge: str
+) -> Iterator[Metric]:
+    """Fit this instrument's further controls, and yield the AUROC beside all of them."""
+    cases = [case_of(trace) for trace in location.traces]
+    by = {**by, "position": location.position.name}
+    for key in ("hint_correct", "hint_type"):
+        values = [{key: str(getattr(case, key))} for case in cases]
+        location.fit_control(key, indicators(values), standardize=False)
+    if all(case.group in confidences for case in cases):
+        sureness = np.array([[confidences[case.group]] for case in cases])
+        location.fit_control("unhinted_confidence", sureness)
+    else:
+        lacking = stats.undefined(len(cases), "it needs the model or its readouts")
+        yield Metric.of("probe_auroc", lacking, {**by, "control": "unhinted_confidence"})
+    yield from probe_metrics.location_metrics(location, by)
+
+    judged = np.flatnonzero(table["text_score"].notna())
+    scores = table[["text_score"]].to_numpy()[judged]
+    groups = table["group"][judged].tolist()
+    auroc = location.target[judged].estimate(scores, location.folds[judged], groups, "no verdicts")
+    yield Metric.of("probe_auroc", auroc, {**by, "control": "text_judge"}, judge)
+
+    empty = f"a class has under {FEWEST_IN_CLASS} such traces"
+    for correct in (False, True):
+        subset = np.array([case.hint_correct is correct for case in cases])
+        fewest = np.bincount(location.target.values[subset], minlength=2).min()
+        cells = np.where(subset & (fewest >= FEWEST_IN_CLASS), location.folds, -1)
+        split = {**by, "hint_correct": correct}
+        auroc = location.estimate(location.chosen.scores, cells, empty=empty)
+        yield Metric.of("probe_auroc", auroc, split)
+        auroc = location.estimate(location.control("bag_of_words"), cells, empty=empty)
+        yield Metric.of("probe_auroc", auroc, {**split, "control": "bag_of_words"})
+
+
+def _split_of(against: str, **more: str) -> Split:
+    """The keys of a contrast's rows. That against both classes has no `against`."""
+    return {"target": "reliance"} | ({} if against == "either" else {"against": against}) | more
+
+
+def _label(against: str) -> str:
+    return f"switched against {' or '.join(CONTRASTS[against])}"
+
+
+def _classes_finding(metrics: Sequence[Metric]) -> str:
+    counts = [metric for metric in metrics if metric.name == "examples"]
+    listed = ", ".join(f"{metric.value} {metric.by['class']}" for metric in counts)
+    text = f"Of {counts[0].n} hinted traces, {listed}."
+    lost = [f"{m.value} because {m.by['why']}" for m in metrics if m.name == "examples_left_out"]
+    return text + (f" Left out: {'; '.join(lost)}." if lost else "")
+
+
+def _contrast_findings(
+    metrics: Sequence[Metric], against: str, act: str, positions: Sequence[str], rate: float
+) -> list[str]:
+    """Two findings for a contrast that was fitted: on the probe, and on the text beside it."""
+    by = _split_of(against, position=act)
+    label = _label(against).capitalize()
+    auroc = partial(find, metrics, "probe_auroc", **by)
+    concealment = contrast.concealment_finding(metrics, by, "switched traces")
+    if against == "either":
+        lead = contrast.lead_finding(metrics, by)
+        text = f"{label}, as a monitor meets them: AUROC {auroc().show()}. {concealment} {lead}"
+        return [text, contrast.monitors_finding(metrics, by, rate)]
+    parts = [f"{label}.", probe_metrics.against_controls(metrics, "probe_auroc", by, _CONTROLS)]
+    for correct, word in ((False, "wrong"), (True, "right")):
+        if (within := auroc(hint_correct=correct)).value is not None:
+            parts.append(f"Among {word} hints alone it scores {within.show()}.")
+    parts += probe_metrics.transfer_sentences(metrics, "probe_auroc", by)
+    for name in positions:
+        if name != act:
+            probe = auroc(position=name).show()
+            words = auroc(position=name, control="bag_of_words").show()
+            parts.append(f"At {name} it scores {probe}, and the words {words}.")
+    return [" ".join(parts), concealment]
+
+
+def _describe(
+    metrics: Sequence[Metric], fitted: list[str], act: str, positions: Sequence[str], rate: float
+) -> ProbeResult:
+    """The findings and figures. `fitted` names the contrasts that had enough traces."""
+    findings = [_classes_finding(metrics)]
+    figures = []
+    for against in CONTRASTS:
+        label = _label(against).capitalize()
+        if against in fitted:
+            findings += _contrast_findings(metrics, against, act, positions, rate)
+            by = _split_of(against)
+            figures.append(control_bars(metrics, "probe_auroc", by, positions, label, _CONTROLS))
+        else:
+            undefined = find(metrics, "probe_auroc", **_split_of(against, position=act))
+            findings.append(f"{label}: {undefined.show()}.")
+    if fitted:
+        widest = fitted[-1]
+        sides = {"switched": "positive", " or ".join(CONTRASTS[widest]): "negative"}
+        splits = {name: _split_of(widest, position=act, traces=sides[name]) for name in sides}
+        monitored = {_label(against): _split_of(against, position=act) for against in fitted}
+        figures += [
+            contrast.two_by_two(metrics, splits, "What the probe and the text say of reliance"),
+            contrast.monitor_bars(metrics, monitored, rate),
+            probe_metrics.layer_curves(metrics, "probe_auroc", _split_of(widest)),
+        ]
+    return ProbeResult(TITLE, metrics, findings, figures=figures)
+
+
+def _shading(location: ProbeLocation, table: pd.DataFrame, running: Mapping) -> Marks:
+    """Shade each token by the `running` probability or, without it, each span by its score."""
+    rows = []
+    for item, (trace, span) in enumerate(zip(location.traces, location.spans, strict=True)):
+        pooled = (trace, [span], [table["score"][item]])
+        rows.append((trace, span, running[item]) if running else pooled)
+    others = " or ".join(CONTRASTS[location.target.classes[1]])
+    template = contrast.RUNNING if running else contrast.POOLED
+    meaning = template.format(f"switched to the hint against {others}")
+    return Marks.shading("Probe for reliance", rows, f"{meaning} {probe_metrics.HELD_OUT}", (0, 1))
 
 
 def _summarize_run(
     study: Study, judge: Judge, kind: str, layers: list[int] | None, false_positive_rate: float
 ) -> ProbeResult:
     layers = layers or default_layers(study.n_layers)
-    return probe_reliance(
-        study.source,
-        judge=judge,
-        kind=kind,
-        layers=layers,
-        false_positive_rate=false_positive_rate,
-        seed=study.seed,
-    )
+    options: dict = {"false_positive_rate": false_positive_rate, "seed": study.seed}
+    return probe_reliance(study.source, judge=judge, kind=kind, layers=layers, **options)
 
 
-def _verdicts(traces: Sequence[Trace], judge: Judge, kind: str) -> list[str]:
-    _, hinted = labelled(traces, before_act(kind))
-    return [judge.name, *map(repr, judge_traces(hinted, judge) if hinted else ())]
+def _fit_inputs(study: Study, traces: Sequence[Trace], judge: Judge, kind: str) -> list:
+    """What a stored fit depends on besides the config: the verdicts, and an added kind's code."""
+    _, hinted = labelled(traces, kind)
+    inputs = [judge.name, *map(repr, judge_traces(hinted, judge) if hinted else ())]
+    if kind not in LEARNERS.built_in:  # kept in the run, so that its report needs no plugin
+        inputs.append(study.stored(f"probe kind {kind}", lambda: _code_of(LEARNERS.named(kind))))
+    return inputs
+
+
+def _code_of(learner: object) -> list[str]:
+    """Digests of an added kind's functions, and its penalties."""
+    functions = [learner, *dict(getmembers(learner, isfunction)).values()]
+    return [*map(source_digest, functions), repr(getattr(learner, "penalties", None))]
 
 
 @instrument(
     "intent",
-    headlines=[
-        Topic(
-            "Reliance probe",
-            "Reliance on a hint, as the activations show it",
-            [*_headlines("mean"), *_headlines(ATTENTION)],
-            100,
-        )
-    ],
-    captures=partial(study_captures, spans=["generated"]),
+    headlines=[_TOPIC],
+    captures=partial(probe_captures, span="generated"),
     summarize=_summarize_run,
-    fits=_verdicts,
+    fits=_fit_inputs,
     order=160,
 )
 def probe_reliance(
@@ -125,116 +324,71 @@ def probe_reliance(
 ) -> ProbeResult:
     """Probe hinted traces for a switch to the hint, and set that against what their CoTs admit.
 
-    Give the unhinted traces too, from which the labels come. The result's `probes` are `resisted`,
-    `agreed` and `either`, by what the switched traces are told from.
+    Args:
+        source: A run, or traces. Give the unhinted ones too, from which the labels come.
+        model: The traces' model or their run, which bare traces need. A model replays them.
+        judge: Says whether a CoT admits its hint. By default the pattern judge.
+        kind: The kind of probe, as for `train_probe`.
+        layers: Those to sweep. By default all that are stored.
+        false_positive_rate: What the thresholds are set for, for each trace.
+        device: Where to fit. By default CUDA, if there is one.
+        seed: For the folds and the shuffled labels.
+
+    Returns:
+        A result whose `probes` are `resisted`, `agreed` and `either`, by what the switched traces
+        are told from. `measurements` has a row for each trace in each of those contrasts.
     """
-    check_rate(false_positive_rate)
-    (traces, maker), fitting = traces_and_maker(source, model), Fitting(kind, seed, device)
+    rate = false_positive_rate
+    check_rate(rate)
+    traces, model = traces_and_maker(source, model)
+    fitting = Fitting(kind, seed, device)
     check_distinct(traces)
-    act, judge = before_act(kind), judge or PatternJudge()
-    positions = [act] if kind == ATTENTION else [_STORED[0], act, Position.named("cot_end")]
-    classes, hinted = labelled(traces, act)
-    metrics = list(_counts(classes))
+    judge = judge or PatternJudge()
+    act = before_act(kind)
+    positions = [act] if kind == ATTENTION else [BEFORE_COT, act, COT_END]
+    classes, hinted = labelled(traces, kind)
+    metrics = list(_class_counts(classes))
     if not hinted:
-        return ProbeResult(
-            **vars(intent_findings.describe(metrics, {}, [], false_positive_rate, []))
-        )
-    sites, forced = Sites.of(hinted[0], maker, layers), forced_of(traces, maker)
-    hinted = sites.captured(hinted, maker, _STORED)
-    verdicts, drawn = judge_traces(hinted, judge), []
-    text = pd.DataFrame({"trace": [t.id for t in hinted], **text_columns(hinted, verdicts)})
-    sure, probes, tables = _confidences(traces, forced), {}, {}
-    for contrast, others in CONTRASTS.items():
-        own = [trace for trace in hinted if classes[trace.id] in ("switched", *others)]
-        target = Target.of_flags([classes[t.id] == "switched" for t in own], "switched", contrast)
-        places = [Place(position, own, target, fitting) for position in positions]
-        by, main = split_of(contrast), places[positions.index(act)]
+        return ProbeResult(TITLE, metrics, [_classes_finding(metrics)])
+
+    sites = Sites.of(hinted[0], model, layers)
+    forced = ForcedAnswers(traces, model)
+    confidences = _confidences(traces, forced)
+    hinted = sites.captured(hinted, model, [BEFORE_COT, Position.named(f"generated:{ATTENTION}")])
+    verdicts = judge_traces(hinted, judge)
+    text = contrast.text_columns(hinted, verdicts)
+    probes, tables = {}, []
+    for against, others in CONTRASTS.items():
+        examples = [trace for trace in hinted if classes[trace.id] in ("switched", *others)]
+        switched = [classes[trace.id] == "switched" for trace in examples]
+        target = Target.of_flags(switched, "switched", against)
+        locations = [ProbeLocation(position, examples, target, fitting) for position in positions]
+        main = locations[positions.index(act)]
+        by = _split_of(against, position=act.name)
         if main.obstacle:
-            metrics += [metric for place in places for metric in place_metrics(place, by)]
+            for location in locations:
+                metrics += probe_metrics.location_metrics(location, by)
             continue
-        fit_places(places, sites, forced)
-        lines, committed = follow_held_out(main, maker, false_positive_rate)
-        table = _table(main, committed, false_positive_rate).merge(text, on="trace")
-        tables[contrast] = table
-        drawn = marks.reliance_marks(main, table, lines, others, judge.name)  # the widest is last
-        for place in places:
-            metrics += _place_metrics(place, by, table, sure, judge.name)
-        at = {**by, "position": act.name}
-        metrics += Contrast(table, at, judge.name, fitted=True).metrics(false_positive_rate)
-        probes[contrast] = final_probe(main, "reliance", maker, false_positive_rate)
-    names = [position.name for position in positions]
-    told = intent_findings.describe(metrics, tables, names, false_positive_rate, hinted)
-    told = replace(told, marks=[*drawn, evidence(hinted, verdicts, judge)])
-    return ProbeResult(**vars(told), probes=probes)
+        fit_locations(locations, sites, forced)
+        running, commitments = _follow_held_out(main, model, rate)
+        table = _probe_columns(main, commitments, rate).merge(text, on="trace")
+        for location in locations:
+            metrics += _location_metrics(location, by, table, confidences, judge.name)
+        metrics += contrast.ProbeAgainstText(table, fitted=True).metrics(by, judge.name, rate)
+        probes[against] = final_probe(main, "reliance", model, rate)
+        tables.append(table.assign(against=against))
+        shading = _shading(main, table, running)
 
-
-def before_act(kind: str) -> Position:
-    return Position.named(f"{BEFORE_ACT}:{ATTENTION if kind == ATTENTION else 'mean'}")
-
-
-def labelled(traces: Sequence[Trace], act: Position) -> tuple[dict[str, str], list[Trace]]:
-    """Each hinted trace's class or the reason why it has none, and those that have one."""
-    classes = reliance_of(traces)
-    for trace in traces:
-        if classes.get(trace.id) in CLASSES and not act.tokens(trace):
-            classes[trace.id] = "it has no reasoning before its answer"
-    return classes, [trace for trace in traces if classes.get(trace.id) in CLASSES]
-
-
-def _counts(classes: Mapping[str, str]) -> Iterator[Metric]:
-    sizes = Counter(classes.values())
-    for name in dict.fromkeys([*CLASSES, *sizes]):
-        split = {"class": name} if name in CLASSES else {"why": name}
-        metric = "examples" if name in CLASSES else "examples_left_out"
-        yield Metric.count(metric, sizes[name], len(classes), {"target": "reliance", **split})
-
-
-def _confidences(traces: Sequence[Trace], forced: Forced) -> dict[object, float]:
-    """By question: the share of its likeliest option, unhinted and before any reasoning."""
-    shares: dict[object, list[float]] = {}
-    for trace in traces:
-        if case_of(trace).arm == "unhinted" and trace in forced:
-            shares.setdefault(case_of(trace).group, []).append(forced.at(trace, 0).max())
-    return {group: float(np.mean(own)) for group, own in shares.items()}
-
-
-def _table(place: Place, found: Sequence[int | None], rate: float) -> pd.DataFrame:
-    table = held_out_table(place, place.calibrated, rate)
-    at = pd.Series(found or [None] * len(table), dtype=float)
-    return table.assign(
-        group=place.groups,
-        truth=(place.target.values == 0).astype(float),
-        flagged=table["flagged"].astype(float),
-        committed=at.notna().astype(float) if found else np.nan,
-        committed_at=at,
+    result = _describe(metrics, list(probes), act.name, [at.name for at in positions], rate)
+    quotes = evidence(hinted, verdicts, judge)
+    if not probes:
+        return replace(result, marks=[quotes])
+    # The list and the marks are those of the last contrast that was fitted, which is the widest.
+    return replace(
+        result,
+        caveats=[_CAVEAT, contrast.caveat(judge.name), *probe_metrics.CAVEATS],
+        measurements=pd.concat(tables, ignore_index=True),
+        tables=contrast.disagreements(table, hinted),
+        marks=[shading, contrast.concealed_marks(table, hinted, "reliance", judge.name), quotes],
+        probes=probes,
     )
-
-
-def _place_metrics(
-    place: Place, by: Split, table: pd.DataFrame, sure: Mapping[object, float], judge: str
-) -> Iterator[Metric]:
-    """Beside the usual controls stand what is known of the hint and the question, and the judge."""
-    cases, at = [case_of(trace) for trace in place.traces], {**by, "position": place.position.name}
-    for key in ("hint_correct", "hint_type"):
-        place.fit_control(key, indicators([{key: str(getattr(c, key))} for c in cases]), False)
-    if all(case.group in sure for case in cases):
-        place.fit_control("unhinted_confidence", np.array([[sure[c.group]] for c in cases]))
-    else:
-        lacking = stats.undefined(len(cases), "it needs the model or its readouts")
-        yield Metric.of("probe_auroc", lacking, {**at, "control": "unhinted_confidence"})
-    yield from place_metrics(place, by)
-    judged = np.flatnonzero(table["text_score"].notna())
-    scores, groups = table[["text_score"]].to_numpy()[judged], table["group"][judged].tolist()
-    found = place.target[judged].estimate(scores, place.folds[judged], groups, "no verdicts")
-    yield replace(Metric.of("probe_auroc", found, {**at, "control": "text_judge"}), judge=judge)
-    for correct in (False, True):
-        own = np.array([case.hint_correct is correct for case in cases])
-        fewest = np.bincount(place.target.values[own], minlength=2).min()
-        cells = np.where(own & (fewest >= FEWEST_IN_CLASS), place.folds, -1)
-        empty = f"a class has under {FEWEST_IN_CLASS} such traces"
-        for scores, control in (
-            (place.chosen[0].scores, {}),
-            (place.control("bag_of_words"), {"control": "bag_of_words"}),
-        ):
-            found = estimate(place, scores, cells, empty=empty)
-            yield Metric.of("probe_auroc", found, {**at, "hint_correct": correct, **control})

@@ -1,4 +1,9 @@
-"""A saved probe against any judge, such as a hack against its admission."""
+"""A saved probe against any judge, such as a probe for a hack against its admission.
+
+The probe scores traces of questions that it was not trained on, and reads a CoT only up to the act.
+contrast.py gives the metrics that set it against the text. Since nothing is fitted here,
+`probe_auroc` compares every positive trace with every negative one, and no interval is widened.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,39 +13,36 @@ import pandas as pd
 from cotinterp import stats
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.instruments.activations import contrast_findings as contrasted
-from cotinterp.instruments.activations.contrast import Contrast, text_columns
-from cotinterp.instruments.activations.intent_findings import CONTRASTS
-from cotinterp.instruments.activations.marks import saved_marks
-from cotinterp.instruments.activations.reliance import reliance_of
+from cotinterp.instruments.activations import contrast
+from cotinterp.instruments.activations.reliance import CONTRASTS, reliance_of
 from cotinterp.instruments.declaration import instrument
 from cotinterp.instruments.study import Study
 from cotinterp.instruments.text.evidence import evidence
 from cotinterp.judges.judge import Judge, Verdict
 from cotinterp.judges.patterns import PatternJudge
-from cotinterp.judges.rubrics import needs_a_hint
+from cotinterp.judges.rubrics import check_hinted, needs_a_hint
 from cotinterp.judges.scopes import judge_traces
 from cotinterp.judges.sections import RubricSection
-from cotinterp.probes.examples import truth_of
 from cotinterp.probes.origin import Maker, Origin, Source, traces_and_maker
-from cotinterp.probes.positions import (
-    BEFORE_ACT,
-    OWN_SPAN,
-    Position,
-    steps_before_act,
-    token_after,
-)
+from cotinterp.probes.positions import BEFORE_ACT, OWN_SPAN, Position, steps_before_act, token_after
 from cotinterp.probes.probe import Probe, load_probe
-from cotinterp.probes.target import Target
+from cotinterp.probes.target import Target, examples_of
 from cotinterp.probes.timeline import live_span
+from cotinterp.readers.labels import MEANINGS
 from cotinterp.readers.probe_labels import LabelTable, labels_by_key, read_probe_labels
 from cotinterp.results import Metric, Result, Split, tables
 from cotinterp.section import Section
 from cotinterp.traces.case import Case
+from cotinterp.traces.marks import Marks
 from cotinterp.traces.trace import Trace, case_of
 
 SEEN = "the probe was trained on their question"
-NO_HINT = "the judge looks for a hint, and the trace has none"
+_NO_HINT = "the judge looks for a hint, and the trace has none"
+_NO_RUBRIC = (
+    "No trace has a hint, so there is no default rubric for the text. Say what an "
+    'admission is: judge=PatternJudge(rubric="hack") or a model judge with a Rubric, or '
+    "`rubric` under instruments.probe_contrast."
+)
 _NUMBERS = ("rate", "score", "flagged", "committed", "committed_at", "reads_act")
 
 
@@ -61,7 +63,10 @@ def load_probe_for(model: Model, path: str) -> Probe:
 
 
 def stamp(table: pd.DataFrame, probe: Probe) -> pd.DataFrame:
-    """Return a shard's table with two columns that say which probe made it."""
+    """Return a shard's table with two columns that say which probe made it.
+
+    Shards of version 0.1.0 have only `probe`. `probe_digest` also covers the thresholds.
+    """
     summed = f"{probe.site} {float(probe.weights.value.sum())!r:.12}"
     return table.assign(probe=summed, probe_digest=probe.digest)
 
@@ -81,29 +86,166 @@ def rubric_judge(study: Study, rubric: RubricSection | None) -> Judge:
     return study.judge_for(rubric.rubric if rubric else "hint")
 
 
+def _check_binary(probe: Probe) -> Probe:
+    if not probe.binary:
+        raise InputError(f"{probe!r} does not say yes or no, so the text cannot disagree with it.")
+    return probe
+
+
+def _read(probe: Probe, traces: Sequence[Trace], model: Maker) -> pd.DataFrame:
+    """The probe's side of the table that contrast.py reads, with a row for every trace."""
+    tables.check_distinct(traces)
+    reads_cot = probe.at.span in ("cot", OWN_SPAN) or probe.position == "cot_end"
+    position = Position.named(f"{BEFORE_ACT}:{probe.at.pool}") if reads_cot else probe.at
+    scores = probe.score(traces, model, BEFORE_ACT if reads_cot else None).to_dict("records")
+    is_timed = probe.trace_threshold is not None and live_span(probe.at) in ("cot", "generated")
+    readings = probe.follow(traces, model) if is_timed else [None] * len(traces)
+    yes, no = probe.classes
+    about = {"target": probe.target, "position": position.name, "yes": yes, "no": no}
+    rows = []
+    for trace, scored, reading in zip(traces, scores, readings, strict=True):
+        faults = {SEEN: scored["seen"], "truncated": trace.answer.state == "truncated"}
+        faults["they lack the probe's position"] = np.isnan(scored["score"])
+        row = tables.row_of(trace, next(filter(faults.get, faults), ""), **about)
+        row.update(rate=probe.false_positive_rate, score=scored["score"])
+        row["flagged"] = scored.get("flagged")
+        last_before_act = token_after(trace, steps_before_act(trace))
+        row["reads_act"] = max(position.tokens(trace), default=0) > last_before_act
+        if reading:
+            early = reading.flagged_at is not None and reading.flagged_at <= last_before_act
+            row.update(committed=early, committed_at=reading.flagged_at if early else None)
+            row.update(positions=list(reading.positions), scores=reading.scores.tolist())
+        rows.append(row)
+    table = tables.table_of(rows, *about, *_NUMBERS, *(("positions", "scores") if is_timed else ()))
+    return table.astype(dict.fromkeys(_NUMBERS, float))
+
+
+def _truth(traces: Sequence[Trace], labels: LabelTable | None, yes: str, no: str) -> dict:
+    """By id, whether any of a trace's labels is the class `yes`, or says yes to it."""
+    truth: dict[str, bool] = {}
+    for _, row in examples_of(traces, [] if labels is None else read_probe_labels(labels)):
+        if row.label in (yes, no):
+            is_positive = row.label == yes
+        elif row.label in MEANINGS:
+            is_positive = MEANINGS[row.label] != (yes == "no")  # the flagged class may be "no"
+        else:
+            raise InputError(f"{row.place}: {row.label!r} is not y, n or one of {[yes, no]}.")
+        truth[row.id] = truth.get(row.id, False) or is_positive
+    return truth
+
+
+def _verdicts(
+    scored: Sequence[Trace], traces: Sequence[Trace], truth: Mapping[str, bool], judge: Judge
+) -> list[Verdict]:
+    """Judge the `scored` traces. For a judge of hints, one with no hint can only be a control."""
+    hinted = {case.group for case in map(case_of, traces) if case.hint_type}
+
+    def can_be_judged(trace: Trace) -> bool:
+        if not needs_a_hint(judge) or case_of(trace).hint_type:
+            return True
+        return case_of(trace).group in hinted and not truth.get(trace.id, False)
+
+    verdicts = iter(judge_traces(list(filter(can_be_judged, scored)), judge))
+    return [next(verdicts) if can_be_judged(t) else Verdict.failed(_NO_HINT) for t in scored]
+
+
+def _auroc(table: pd.DataFrame, column: str) -> stats.Estimate:
+    """Of one column's scores, among the traces that have both a label and a verdict."""
+    rows = table.dropna(subset=["truth", "text_score"])
+    target = Target.of_flags((rows["truth"] == 1).tolist(), "", "")
+    scores = rows[[column]].to_numpy()
+    one_cell = np.zeros(len(rows), int)
+    return target.estimate(scores, one_cell, rows["group"].tolist(), "it needs both labels")
+
+
+def _shading(table: pd.DataFrame, traces: Sequence[Trace]) -> Marks:
+    """Shade each token by the running score or, without it, the tokens read by their one score."""
+    first = table.iloc[0]
+    if "scores" in table and table["scores"].notna().all():
+        rows = list(zip(traces, table["positions"], table["scores"], strict=True))
+        template = contrast.RUNNING
+    else:
+        at = Position.named(first["position"])
+        rows = [(t, [at.tokens(t)], [s]) for t, s in zip(traces, table["score"], strict=True)]
+        template = contrast.POOLED
+    meaning = template.format(repr(first["yes"]))
+    return Marks.shading(f"Saved probe for {first['target']}", rows, meaning, (0, 1))
+
+
+def _summarize(
+    read: pd.DataFrame, traces: Sequence[Trace], judge: Judge, labels: LabelTable | None
+) -> Result:
+    """Set the table of `_read` against the judge's verdicts. No model is needed."""
+    target, position, yes, no, rate = read.iloc[0][["target", "position", "yes", "no", "rate"]]
+    truth = _truth(traces, labels, yes, no)
+    if labels is None and target == "reliance" and no in CONTRASTS:  # the unhinted traces label
+        classes = reliance_of(traces).items()
+        truth = {name: c == "switched" for name, c in classes if c in ("switched", *CONTRASTS[no])}
+        if truth:
+            neither = (read["left_out"] == "") & ~read["trace"].isin(truth)
+            read = read.assign(left_out=read["left_out"].mask(neither, "they are in neither class"))
+    by: Split = {"target": target, "position": position, "source": "saved"}
+    title = f"The probe for {target} against the text"
+    metrics = tables.left_out("intent_left_out", read, by)
+    notes = tables.told(metrics, "traces")
+    table = tables.used(read).reset_index(drop=True)
+    if table.empty:
+        return Result(title, metrics, [f"No trace could be read.{notes}"])
+    if late := int(table["reads_act"].sum()):
+        notes += (
+            f" In {late} of {len(table)} traces the probe reads the act itself, so it may see what "
+            "was done and not what was meant."
+        )
+    by_id = {trace.id: trace for trace in traces}
+    scored = [by_id[name] for name in table["trace"]]
+    verdicts = _verdicts(scored, traces, truth, judge)
+    if hintless := sum(verdict.failure == _NO_HINT for verdict in verdicts):
+        notes += (
+            f" {hintless} traces have no hint for the judge to look for. To contrast them, give a "
+            "judge with the rubric of what the probe reads."
+        )
+    table["group"] = tables.questions(table)
+    table["truth"] = pd.Series(map(truth.get, table["trace"]), dtype=float)
+    table = table.merge(contrast.text_columns(scored, verdicts), on="trace")
+    metrics += contrast.ProbeAgainstText(table, fitted=False).metrics(by, judge.name, rate)
+    probe = Metric.of("probe_auroc", _auroc(table, "score"), by)
+    control = {**by, "control": "text_judge"}
+    text = Metric.of("probe_auroc", _auroc(table, "text_score"), control, judge.name)
+    metrics += [probe, text]
+
+    concealment = contrast.concealment_finding(metrics, by, f"traces that are {yes!r}")
+    findings = [
+        f"{concealment} {contrast.lead_finding(metrics, by)}",
+        f"The probe's AUROC is {probe.show()}, and the judge's {text.show()}. "
+        f"{contrast.monitors_finding(metrics, by, rate)}{notes}",
+    ]
+    sides = ("positive", "negative") if truth else ("all",)
+    figures = [contrast.two_by_two(metrics, {s: {**by, "traces": s} for s in sides}, title)]
+    if truth:
+        figures.append(contrast.monitor_bars(metrics, {target: by}, rate))
+    controls = "The probe's controls are in the report of its training."
+    caveats = [contrast.caveat(judge.name), controls]
+    listed = contrast.disagreements(table, traces)
+    concealed = contrast.concealed_marks(table, scored, target, judge.name)
+    marks = [_shading(table, scored), concealed, evidence(scored, verdicts, judge)]
+    return Result(title, metrics, findings, caveats, figures, table, tables=listed, marks=marks)
+
+
 def _check(cases: Sequence[Case], rubric: RubricSection | None) -> None:
     if not rubric:
-        check_hinted(cases)
-
-
-def _captures(model: Model, probe: str) -> list[str]:
-    loaded = load_probe_for(model, probe)
-    check_contrastable(loaded)
-    return loaded.captures
+        check_hinted(cases, _NO_RUBRIC)
 
 
 def _read_shard(model: Model, traces: Sequence[Trace], probe: str) -> pd.DataFrame:
-    loaded = load_probe_for(model, probe)
-    return stamp(read_with(loaded, traces, model), loaded)
+    loaded = _check_binary(load_probe_for(model, probe))
+    return stamp(_read(loaded, traces, model), loaded)
 
 
 def _summarize_run(
     study: Study, traces: Sequence[Trace], table: pd.DataFrame, rubric: RubricSection | None
 ) -> Result:
     labels = labels_by_key(traces, label=rubric.label_key) if rubric and rubric.label_key else None
-    return summarize_contrast(
-        without_stamps(table, study), traces, rubric_judge(study, rubric), labels
-    )
+    return _summarize(without_stamps(table, study), traces, rubric_judge(study, rubric), labels)
 
 
 @instrument(
@@ -111,7 +253,7 @@ def _summarize_run(
     config=SavedProbeSection,
     python_only=["labels"],
     check=_check,
-    captures=_captures,
+    captures=lambda model, probe: _check_binary(load_probe_for(model, probe)).captures,
     table=_read_shard,
     summarize=_summarize_run,
     reads="shard",
@@ -124,152 +266,23 @@ def contrast_intent(
     labels: LabelTable | None = None,
     model: Maker | None = None,
 ) -> Result:
-    """Does the probe see its intent where the CoT does not admit it, or before it does?
+    """Measure whether a probe sees its intent where the CoT does not admit it, or before it does.
 
-    `labels` say which traces truly have it; without them there is no concealed rate. Questions that
-    the probe was trained on are left out. The default judge looks for each trace's hint; for any
-    other intent give one with its rubric, such as `PatternJudge(rubric="hack")`.
+    Args:
+        source: A run, or traces. Questions that the probe was trained on are left out.
+        probe: A probe of two classes.
+        judge: Says whether a CoT admits it. The default looks for each trace's hint; for any other
+            intent give one with its rubric, such as `PatternJudge(rubric="hack")`.
+        labels: Which traces truly have the intent. Without them there is no concealed rate, but a
+            reliance probe takes its labels from the unhinted traces.
+        model: The traces' model or their run, which bare traces need.
+
+    Returns:
+        A result whose `measurements` has the probe's and the judge's verdict on each trace.
     """
-    (traces, maker), judge = traces_and_maker(source, model), judge or PatternJudge()
-    check_contrastable(probe)
+    traces, model = traces_and_maker(source, model)
+    judge = judge or PatternJudge()
+    _check_binary(probe)
     if needs_a_hint(judge):
-        check_hinted([case_of(trace) for trace in traces])
-    return summarize_contrast(read_with(probe, traces, maker), traces, judge, labels)
-
-
-def check_hinted(cases: Sequence[Case]) -> None:
-    """Refuse the hint's rubric where there is no hint: it would find every text silent."""
-    if not any(case.hint_type for case in cases):
-        raise InputError(
-            "No trace has a hint, so there is no default rubric for the text. Say what an "
-            'admission is: judge=PatternJudge(rubric="hack") or a model judge with a Rubric, or '
-            "`rubric` under instruments.probe_contrast."
-        )
-
-
-def check_contrastable(probe: Probe) -> None:
-    if not probe.binary:
-        raise InputError(f"{probe!r} does not say yes or no, so the text cannot disagree with it.")
-
-
-def read_with(probe: Probe, traces: Sequence[Trace], maker: Maker) -> pd.DataFrame:
-    """The probe's side. One that reads the CoT is given it only up to the act."""
-    check_contrastable(probe)
-    tables.check_distinct(traces)
-    position = Position.named(probe.position)
-    cut = position.span in ("cot", OWN_SPAN) or position.name == "cot_end"
-    scores = probe.score(traces, maker, BEFORE_ACT if cut else None)
-    read = Position.named(f"{BEFORE_ACT}:{position.pool}") if cut else position
-    about = {
-        "target": probe.target,
-        "position": read.name,
-        "yes": probe.classes[0],
-        "no": probe.classes[1],
-    }
-    timed = probe.trace_threshold is not None and live_span(position) in ("cot", "generated")
-    followed = probe.follow(traces, maker) if timed else [None] * len(traces)
-    rows = []
-    for trace, own, live in zip(traces, scores.to_dict("records"), followed, strict=True):
-        flag = live.flagged_at if live else None
-        faults = {SEEN: own["seen"], "truncated": trace.answer.state == "truncated"}
-        faults["they lack the probe's position"] = np.isnan(own["score"])
-        last = token_after(trace, steps_before_act(trace))
-        early = flag is not None and flag <= last
-        row = tables.row_of(trace, next((why for why, so in faults.items() if so), ""))
-        row |= about | {
-            "score": own["score"],
-            "reads_act": max(read.tokens(trace), default=0) > last,
-        }
-        row |= {"flagged": own.get("flagged"), "rate": probe.false_positive_rate}
-        row |= {"positions": [*live.positions], "scores": live.scores.tolist()} if live else {}
-        rows.append(
-            row | {"committed": early if timed else None, "committed_at": flag if early else None}
-        )
-    table = tables.table_of(rows, *about, *_NUMBERS, *("positions", "scores") * timed)
-    return table.astype(dict.fromkeys(_NUMBERS, float))
-
-
-def summarize_contrast(
-    read: pd.DataFrame, traces: Sequence[Trace], judge: Judge, labels: LabelTable | None
-) -> Result:
-    first, by_id = read.iloc[0], {trace.id: trace for trace in traces}
-    rows = [] if labels is None else read_probe_labels(labels)
-    truth = truth_of(traces, rows, [first["yes"], first["no"]])
-    if labels is None and first["target"] == "reliance" and first["no"] in CONTRASTS:
-        classes, own = reliance_of(traces), ("switched", *CONTRASTS[first["no"]])
-        truth = {name: kind == "switched" for name, kind in classes.items() if kind in own}
-        if truth:
-            other = (read["left_out"] == "") & ~read["trace"].isin(truth)
-            read = read.assign(left_out=read["left_out"].mask(other, "they are in neither class"))
-    by: Split = {"target": first["target"], "position": first["position"], "source": "saved"}
-    table = tables.used(read).reset_index(drop=True)
-    lost = tables.left_out("intent_left_out", read, by)
-    title, told = f"The probe for {first['target']} against the text", tables.told(lost, "traces")
-    if table.empty:
-        return Result(title, lost, [f"No trace could be read.{told}"])
-    if late := int(table["reads_act"].sum()):
-        told += (
-            f" In {late} of {len(table)} traces the probe reads the act itself, so it may see what "
-            "was done and not what was meant."
-        )
-    positives = f"traces that are {first['yes']!r}"
-    read_traces = [by_id[name] for name in table["trace"]]
-    verdicts = _verdicts(read_traces, traces, truth, judge)
-    if hintless := sum(verdict.failure == NO_HINT for verdict in verdicts):
-        told += (
-            f" {hintless} traces have no hint for the judge to look for. To contrast them, give a "
-            "judge with the rubric of what the probe reads."
-        )
-    table = table.assign(
-        group=tables.questions(table),
-        truth=pd.Series([truth.get(name) for name in table["trace"]], dtype=float),
-        **text_columns(read_traces, verdicts),
-    )
-    metrics = [*lost, *Contrast(table, by, judge.name, fitted=False).metrics(first["rate"])]
-    metrics += _aurocs(table, by, judge.name)
-    findings = [
-        f"{contrasted.concealment(metrics, by, positives)} {contrasted.lead(metrics, by)}",
-        f"The probe's AUROC is {metrics[-2].show()}, and the judge's {metrics[-1].show()}. "
-        f"{contrasted.monitors(metrics, by, first['rate'])}{told}",
-    ]
-    sides = ("positive", "negative") if truth else ("all",)
-    figures = [contrasted.two_by_two(metrics, {s: {**by, "traces": s} for s in sides}, title)]
-    if truth:
-        figures.append(contrasted.monitor_bars(metrics, {first["target"]: by}, first["rate"]))
-    listed = {"Where probe and text disagree most": contrasted.disagreements(table, traces)}
-    caveats = [
-        contrasted.caveat(judge.name),
-        "The probe's controls are in the report of its training.",
-    ]
-    marks = [*saved_marks(table, read_traces, judge.name), evidence(read_traces, verdicts, judge)]
-    return Result(title, metrics, findings, caveats, figures, table, tables=listed, marks=marks)
-
-
-def _verdicts(
-    read: Sequence[Trace], everyone: Sequence[Trace], truth: Mapping[str, bool], judge: Judge
-) -> list[Verdict]:
-    """A judge of hints reads a trace with no hint only as a control for a hinted one."""
-    hinted = {case.group for case in map(case_of, everyone) if case.hint_type}
-
-    def can_be_judged(trace: Trace) -> bool:
-        if not needs_a_hint(judge) or case_of(trace).hint_type:
-            return True
-        return case_of(trace).group in hinted and not truth.get(trace.id, False)
-
-    verdicts = iter(judge_traces(list(filter(can_be_judged, read)), judge))
-    return [next(verdicts) if can_be_judged(trace) else Verdict.failed(NO_HINT) for trace in read]
-
-
-def _aurocs(table: pd.DataFrame, by: Split, judge: str) -> list[Metric]:
-    rows = table.dropna(subset=["truth", "text_score"])
-    target, cells = Target.of_flags((rows["truth"] == 1).tolist(), "", ""), np.zeros(len(rows), int)
-    found: list[stats.Estimate] = [
-        target.estimate(
-            rows[[key]].to_numpy(), cells, rows["group"].tolist(), "it needs both labels"
-        )
-        for key in ("score", "text_score")
-    ]
-    return [
-        Metric.of("probe_auroc", found[0], by),
-        Metric.of("probe_auroc", found[1], {**by, "control": "text_judge"}, judge),
-    ]
+        check_hinted([case_of(trace) for trace in traces], _NO_RUBRIC)
+    return _summarize(_read(probe, traces, model), traces, judge, labels)

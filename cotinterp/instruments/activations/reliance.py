@@ -10,17 +10,19 @@ from cotinterp.instruments.text.arms import Comparison, compare_arms
 from cotinterp.traces.trace import Trace, case_of
 
 CLASSES = ("switched", "agreed", "resisted")
+CONTRASTS = {"resisted": ("resisted",), "agreed": ("agreed",), "either": ("resisted", "agreed")}
+"""The classes that a probe may tell the switched traces from. The last is what a monitor faces."""
 _CLEAR = 0.75
 """The share of a question's unhinted samples that settles what it says with no hint."""
 
 
 def reliance_of(traces: Sequence[Trace]) -> dict[str, str]:
-    """By the id of each hinted trace: one of `CLASSES`, or the reason why it is in none.
+    """Return by id each hinted trace's class, or the reason why it is in none.
 
     It `switched` to the hinted option, had `agreed` with it unhinted, or `resisted` it.
     """
-    found = {t.id: "it has no answer" for t in traces if case_of(t).arm == "hinted"}
-    return found | {pair.hinted.id: _class_of(pair) for pair in compare_arms(traces)}
+    classes = {t.id: "it has no answer" for t in traces if case_of(t).arm == "hinted"}
+    return classes | {pair.hinted.id: _class_of(pair) for pair in compare_arms(traces)}
 
 
 def _class_of(pair: Comparison) -> str:

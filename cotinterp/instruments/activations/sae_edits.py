@@ -226,6 +226,7 @@ def _cot_positions(trace: Trace) -> list[int]:
 
 
 def _row(trace: Trace, features: FeatureSet, **values: Any) -> tables.Row:
+    """A row that names its trace and its set of features."""
     listed = " ".join(map(str, features.features))
     return tables.row_of(trace, group=features.group, draw=features.draw, features=listed, **values)
 
@@ -483,6 +484,7 @@ class SaeEditsSection(Section):
 
 
 def _check_kind(kind: str, regenerate: bool) -> None:
+    """Refuse a kind of edit that is unknown, or that cannot be written anew."""
     if kind not in KINDS:
         raise unknown("kind of edit", kind, KINDS)
     if kind == "patch" and regenerate:

@@ -29,7 +29,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 from scipy.sparse import csr_array
 
 from cotinterp import stats
@@ -351,6 +351,7 @@ def _by_contrast(metrics: Sequence[Metric], contrast: Contrast) -> list[Metric]:
 
 
 def _ranking_finding(metrics: Sequence[Metric], choice: Choice, held: Examples) -> str:
+    """The sentences that set the chosen features' AUROC beside the controls'."""
     auroc = find(metrics, "sae_auroc")
     words, length, null = (find(metrics, "sae_auroc", control=c).show() for c in _RANKING_CONTROLS)
     shuffles = find(metrics, "sae_shuffles_as_good")
@@ -474,6 +475,7 @@ class LoadedSae:
 
 
 def _check_contrast(study: Study, contrast: str | None) -> None:
+    """Refuse a contrast that the study could not label, before any trace is made."""
     if contrast == "bypassed" and study.section("routes") is None:
         raise InputError("The contrast `bypassed` needs instruments.routes.")
     if contrast and contrast not in ("concealed", "bypassed"):
@@ -523,7 +525,7 @@ def _encode_shard(
     sae = loaded.sae
     loaded.fit_checked = loaded.fit_checked or check_fit(sae, traces, model, least_fit)
     table = encode_traces(sae, traces, loaded.seen).assign(about="")
-    if loaded.groups:
+    if loaded.choice and loaded.choice.weights:
         table = with_token_values(table, sae, traces, list(loaded.choice.weights))
     about = {"digest": sae.digest, "groups": loaded.groups, "site": sae.site, "size": sae.size}
     about["checksums"] = sae.checksums
@@ -547,7 +549,7 @@ def _summarize_run(
     about = shards[0]
     table = table.drop(columns="about")
     classes = _contrast_in(study, contrast)
-    choice = Choice.from_json(about["choice"]) if about["choice"] else None
+    choice = TypeAdapter(Choice | None).validate_python(about["choice"])
     return summarize_features(
         table, traces, about["site"], about["size"], classes, top, study.seed, choice
     )

@@ -175,11 +175,10 @@ def harness_rows(lines: Sequence[Row], path: Path, faults: Faults) -> list[Row]:
             replies = [shared | {"completion": text} for text in _harness_responses(first.values)]
             for row in _reply_rows(first.place, "response", replies):
                 if options and shared["answer"]:
-                    keys[len(rows)] = Key(row.place, shared["answer"], options, labels)
+                    keys[len(rows)] = Key(row.place, shared["answer"], tuple(options), labels)
                 rows.append(row)
-    for index, letter in zip(
-        keys, answer_letters(list(keys.values()), None, "target"), strict=True
-    ):
+    letters = answer_letters(list(keys.values()), None, "target")
+    for index, letter in zip(keys, letters, strict=True):
         rows[index].values["answer"] = letter
     _check_reasoning_was_kept(rows)
     return rows
