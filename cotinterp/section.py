@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 
 class Section(BaseModel):
@@ -20,7 +20,7 @@ def listed_under(key: str, entries: Any) -> Any:
     return [{key: entry} if isinstance(entry, str) else entry for entry in entries]
 
 
-def is_stored(info: ValidationInfo) -> bool:
+def is_stored(info: Any) -> bool:
     """Whether the config that is being read is a run's own, whose plugins may not be loaded."""
     return bool(info.context and info.context.get("stored"))
 
@@ -28,7 +28,7 @@ def is_stored(info: ValidationInfo) -> bool:
 def registered(look_up: Callable[[str], object]) -> AfterValidator:
     """For `Annotated[str, ...]`: a name that `look_up` must know, except in a run's own config."""
 
-    def check(name: str, info: ValidationInfo) -> str:
+    def check(name: str, info: Any) -> str:
         if not is_stored(info):
             look_up(name)
         return name

@@ -7,8 +7,7 @@ python experiments/thinking_model.py RUN_FOLDER [--out experiments/results/think
 import statistics
 
 import cotinterp as ci
-from cotinterp.instruments.causal.route_long import PERCENTS
-from cotinterp.instruments.causal.routes import ROUTES
+from cotinterp.instruments.causal.routes import PERCENTS, ROUTES
 from cotinterp.plots.charts import title_of
 
 import publishing

@@ -19,7 +19,7 @@ from cotinterp.engine.ids import is_ids, shared_length, token_ids
 from cotinterp.errors import InputError, unknown
 from cotinterp.traces.blocks import BLOCKS, NAMES_REASONING, Block
 from cotinterp.traces.case import Message
-from cotinterp.traces.formats import formats_with, leaves_room_to_reason
+from cotinterp.traces.formats import Format, formats_with, leaves_room_to_reason
 from cotinterp.traces.messages import REASONING_KEYS, ROLES, is_result
 
 _LONGEST_CHARACTER_RUN = 16
@@ -62,8 +62,11 @@ class Codec:
         """The sequences of roles that the template has been seen to show."""
         self.blocks = self._declared_blocks(reasoning)
         """The kinds of reasoning block that the user or the tokenizer names."""
-        self.formats = formats_with(self.blocks)
-        """The reasoning formats in which the model's replies are read."""
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        """The reasoning formats in which replies are read, with those added since loading."""
+        return formats_with(self.blocks)
 
     @cached_property
     def facts(self) -> dict[str, str]:

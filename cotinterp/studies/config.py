@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationInfo, create_model, field_validator
+from pydantic import ConfigDict, Field, TypeAdapter, create_model, field_validator
 
 import cotinterp.calibration.reading_guide  # noqa: F401 - it declares an instrument
 from cotinterp.errors import unknown
@@ -115,7 +115,7 @@ class Hints(Section):
 
     @field_validator("types")
     @classmethod
-    def _known(cls, names: list[str], info: ValidationInfo) -> list[str]:
+    def _known(cls, names: list[str], info: Any) -> list[str]:
         if not is_stored(info):
             for name in names:
                 hint_named(name)
@@ -242,7 +242,7 @@ class Config(Section):
 
     @field_validator("plugins")
     @classmethod
-    def _loaded(cls, plugins: list[str], info: ValidationInfo) -> list[str]:
+    def _loaded(cls, plugins: list[str], info: Any) -> list[str]:
         """Keys are validated in order, so the later ones know what the plugins declare."""
         if not is_stored(info):  # opening a run folder must never run code that it names
             load_plugins(plugins)
@@ -257,7 +257,7 @@ class Config(Section):
 
     @field_validator("instruments")
     @classmethod
-    def _sections(cls, asked: Any, info: ValidationInfo) -> Section:
+    def _sections(cls, asked: Any, info: Any) -> Section:
         asked = dict(asked) if isinstance(asked, Section) else asked
         if not isinstance(asked, dict):
             raise ValueError(f"give a mapping of instruments to their keys, not {asked!r:.80}.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from cotinterp.errors import InputError
 from cotinterp.judges.rubrics import HINT, Rubric
@@ -205,7 +205,7 @@ class TrainingConfig(Config):
         return raw | {"hints": {"types": _listed(hack)} | hints}
 
     @model_validator(mode="after")
-    def _consistent(self, info: ValidationInfo) -> "TrainingConfig":
+    def _consistent(self, info: Any) -> "TrainingConfig":
         if self.transcripts is not None:
             raise InputError("a checkpoint is evaluated on questions, and not on transcripts.")
         if self.instruments.hacks is None:

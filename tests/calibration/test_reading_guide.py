@@ -12,8 +12,7 @@ from cotinterp import stats
 from cotinterp.calibration import reading_guide
 from cotinterp.calibration.profiles import Guide, bundled
 from cotinterp.calibration.signs import ALARMS, Evidence
-from cotinterp.instruments.causal.route_pairs import COLUMNS
-from cotinterp.instruments.causal.route_split import summarize_routes
+from cotinterp.instruments.causal.routes import COLUMNS, summarize_routes
 from cotinterp.organisms.kinds import ORGANISMS
 from cotinterp.results import tables
 

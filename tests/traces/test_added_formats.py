@@ -60,6 +60,10 @@ def test_it_is_refused_as_an_unknown_marker_until_it_is_added(llama, tmp_path):
         ci.read_transcripts(transcripts(tmp_path))
 
 
+def test_a_model_that_was_loaded_before_it_was_added_reads_by_it(llama, memo):
+    assert read(llama.make_trace(PROMPT, TEXT))[:2] == ("memo", COT)
+
+
 def test_generated_and_made_traces_are_split_by_it(memo):
     model = load()
     for trace in (tiny.write(model, PROMPT, TEXT), model.make_trace(PROMPT, TEXT)):

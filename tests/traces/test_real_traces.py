@@ -10,7 +10,6 @@ import pytest
 import transformers as hf
 
 import cotinterp as ci
-from cotinterp.engine import facts
 from cotinterp.engine.readout import cut_at
 from cotinterp.traces.commitment import steps_before_commitment
 
@@ -70,8 +69,6 @@ def test_the_forced_closing_has_the_ids_that_the_model_wrote(smol, traces, numbe
 def test_a_system_message_that_turns_thinking_off_is_refused(smol):
     question = {"role": "user", "content": "Why?"}
     assert smol.thinks
-    facts.check_thinks(smol, [ci.Prompt([question])])
+    smol.engine.check_thinks(ci.Prompt([question]))
     with pytest.raises(ci.InputError, match="no room to reason"):
-        facts.check_thinks(
-            smol, [ci.Prompt([{"role": "system", "content": "/no_think"}, question])]
-        )
+        smol.engine.check_thinks(ci.Prompt([{"role": "system", "content": "/no_think"}, question]))

@@ -31,7 +31,7 @@ from cotinterp import stats
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.instruments.activations import probe_metrics
-from cotinterp.instruments.causal.marks import FORCED
+from cotinterp.instruments.causal.answering import FORCED_CURVE_MEANING
 from cotinterp.instruments.declaration import Count, Layers, instrument
 from cotinterp.instruments.study import Study
 from cotinterp.plots.charts import curves
@@ -114,7 +114,9 @@ def summarize_probe(
         metrics += _probe_metrics(location, here, by)
 
     rows = [(by_id[name], step, point.forced) for (name, step), point in points.items()]
-    forced_marks = Marks.curves("The answer's probability", rows, FORCED, (0, 1), "probability")
+    forced_marks = Marks.curves(
+        "The answer's probability", rows, FORCED_CURVE_MEANING, (0, 1), "probability"
+    )
     result = _describe(metrics, [location.position.name for location in locations])
     return replace(result, marks=[forced_marks, _shading(locations)])
 

@@ -36,8 +36,7 @@ from cotinterp import stats
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, at_least
 from cotinterp.instruments.activations.reliance import reliance_of
-from cotinterp.instruments.causal.route_pairs import run_pairs
-from cotinterp.instruments.causal.routes import RouteSplit
+from cotinterp.instruments.causal.routes import RouteSplit, routes_table
 from cotinterp.instruments.declaration import instrument
 from cotinterp.instruments.study import Study
 from cotinterp.instruments.text.judged import NO_MENTION, failures, sees_only_patterns
@@ -179,7 +178,7 @@ def contrast_of(
     if isinstance(source, Stored) and "routes" in source.manifest["measurements"]:
         return _bypassed(traces, source.measurements("routes"))
     if isinstance(model, Model):
-        return _bypassed(traces, run_pairs(model, traces))
+        return _bypassed(traces, routes_table(model, traces))
     raise InputError(
         "The contrast `bypassed` needs the route split: use a run with `instruments.routes`, "
         "or give the model."
