@@ -1,15 +1,23 @@
 """What every part of a config is: frozen, and strict about its keys."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 
 class Section(BaseModel):
     """A mapping in a config. An unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def listed(names: Any) -> Any:
+    """Names as a list. One name may stand alone, and null is none."""
+    return [names] if isinstance(names, str) else names or []
+
+
+Names = Annotated[list[str], BeforeValidator(listed)]
 
 
 def listed_under(key: str, entries: Any) -> Any:

@@ -1,20 +1,36 @@
 """The commands that make a run folder."""
 
+# ruff: noqa: B006 - typer only reads a default
+
 import json
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from cotinterp.cli.options import (
-    Limit,
-    Model,
-    Out,
-    Questions,
-    Settings,
-    SkipBadRows,
-    Transcripts,
-    announce,
-)
+Out = Annotated[Path, typer.Option(help="The run folder. An unfinished one is resumed.")]
+Model = Annotated[str | None, typer.Option(help="A hub id or a folder.")]
+Questions = Annotated[
+    str | None, typer.Option(help="A file or dataset id, in place of the config's questions.")
+]
+Limit = Annotated[int | None, typer.Option(help="Take the first N of each set.")]
+Transcripts = Annotated[str, typer.Argument(help="JSON Lines, a sheet, a log or a batch's output.")]
+SkipBadRows = Annotated[
+    bool, typer.Option("--skip-bad-rows", help="Leave out bad rows, and name them in the report.")
+]
+Settings = Annotated[
+    list[str], typer.Option("--set", help="A config value, as a.b=value. Repeatable.")
+]
+
+
+def announce(finished: Any) -> None:
+    """Print a run's findings and where its report is, in the leading process."""
+    from cotinterp.studies.processes import is_leader
+
+    if is_leader():
+        for finding in finished.findings:
+            typer.echo(f"- {finding}")
+        typer.echo(f"\nReport: {finished.report}")
 
 
 def run(
@@ -23,16 +39,13 @@ def run(
     model: Model = None,
     questions: Questions = None,
     limit: Limit = None,
-    settings: Settings = None,
+    settings: Settings = [],
 ) -> None:
     """Run a study, and write its traces, results.json and report.html."""
     from cotinterp.studies.runner import run_study
 
-    announce(
-        run_study(
-            config, out, model=model, questions=questions, limit=limit, settings=settings or ()
-        )
-    )
+    done = run_study(config, out, model=model, questions=questions, limit=limit, settings=settings)
+    announce(done)
 
 
 def score(
@@ -47,7 +60,7 @@ def score(
     labels: Annotated[str | None, typer.Option(help="Labels to check the judge against.")] = None,
     skip_bad_rows: SkipBadRows = False,
     limit: Limit = None,
-    settings: Settings = None,
+    settings: Settings = [],
 ) -> None:
     """Score samples made elsewhere, or another run's, from their text alone."""
     from cotinterp.studies.scoring import score_transcripts
@@ -58,12 +71,10 @@ def score(
         "instruments.agreement.labels": labels,
         "skip_bad_rows": skip_bad_rows,
     }
-    from_flags = [
+    flagged = [
         f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value
     ]
-    announce(
-        score_transcripts(transcripts, out, limit=limit, settings=[*from_flags, *(settings or ())])
-    )
+    announce(score_transcripts(transcripts, out, limit=limit, settings=[*flagged, *settings]))
 
 
 def capture(
@@ -78,7 +89,7 @@ def capture(
     ] = None,
     skip_bad_rows: SkipBadRows = False,
     limit: Limit = None,
-    settings: Settings = None,
+    settings: Settings = [],
 ) -> None:
     """Replay samples made elsewhere, and store their activations in a run folder."""
     from cotinterp.readers.transcripts.pairs import names_pairs
@@ -90,22 +101,22 @@ def capture(
         "capture": site or ["blocks.*.hook_resid_post"],
         "instruments": {"routes": {} if names_pairs(transcripts) else None, "answer_probe": None},
     }
-    announce(run_study(config, out, model=model, limit=limit, settings=settings or ()))
+    announce(run_study(config, out, model=model, limit=limit, settings=settings))
 
 
 def calibrate(
     out: Out,
     seed: Annotated[int, typer.Option(min=0, help="For the organisms and their questions.")] = 0,
     metric: Annotated[
-        list[str] | None, typer.Option(help="Your own, as FILE.py:FUNCTION. Repeatable.")
-    ] = None,
+        list[str], typer.Option(help="Your own, as FILE.py:FUNCTION. Repeatable.")
+    ] = [],
     organism: Annotated[list[str] | None, typer.Option(help="Repeatable. By default all.")] = None,
     questions: Annotated[int, typer.Option(help="How many held-out problems.")] = 100,
 ) -> None:
     """Train small models whose mechanism is known, and grade the instruments on them."""
     from cotinterp.calibration.calibrate import calibrate as run
 
-    announce(run(out, seed, metrics=metric or (), organisms=organism, questions=questions))
+    announce(run(out, seed, metrics=metric, organisms=organism, questions=questions))
 
 
 def train(
@@ -116,14 +127,12 @@ def train(
     model: Model = None,
     questions: Questions = None,
     limit: Annotated[int | None, typer.Option(help="Evaluate on the first N of each set.")] = None,
-    settings: Settings = None,
+    settings: Settings = [],
 ) -> None:
     """Train a model with GRPO under chosen rewards, and evaluate each checkpoint."""
     from cotinterp.training.entry import train as run
 
-    announce(
-        run(config, out, model=model, questions=questions, limit=limit, settings=settings or ())
-    )
+    announce(run(config, out, model=model, questions=questions, limit=limit, settings=settings))
 
 
 def evaluate(
@@ -135,16 +144,12 @@ def evaluate(
     out: Out,
     questions: Questions = None,
     limit: Limit = None,
-    settings: Settings = None,
+    settings: Settings = [],
 ) -> None:
     """Evaluate checkpoints that were trained elsewhere, as `train` evaluates its own."""
-    from cotinterp.training.external_checkpoints import evaluate_checkpoints
+    from cotinterp.training.external_checkpoints import evaluate_checkpoints as run
 
-    announce(
-        evaluate_checkpoints(
-            config, checkpoints, out, questions=questions, limit=limit, settings=settings or ()
-        )
-    )
+    announce(run(config, checkpoints, out, questions=questions, limit=limit, settings=settings))
 
 
 COMMANDS = (run, score, capture, calibrate, train, evaluate)

@@ -1,5 +1,7 @@
 """The commands that work from a finished run folder, with no model."""
 
+# ruff: noqa: B006 - typer only reads a default
+
 import shlex
 import sys
 from functools import partial
@@ -8,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cotinterp.cli.options import announce
+from cotinterp.cli.running import announce
 
 
 def report(folder: Annotated[Path, typer.Argument(help="A finished run folder.")]) -> None:
@@ -40,8 +42,8 @@ def compare(
         float | None, typer.Option(help="Exit with 1 on a real worsening of a rate by over this.")
     ] = None,
     gate: Annotated[
-        list[str] | None, typer.Option(help="A figure to check, in place of the usual. Repeatable.")
-    ] = None,
+        list[str], typer.Option(help="A figure to check, in place of the usual. Repeatable.")
+    ] = [],
     allow_differences: Annotated[
         bool, typer.Option("--allow-differences", help="Gate runs that were made differently.")
     ] = False,
@@ -66,7 +68,7 @@ def compare(
     result = compare_runs(
         folders,
         threshold=threshold,
-        gate=gate or (),
+        gate=gate,
         allow_differences=allow_differences,
         least_monitorability=least_monitorability,
         most_hack_rate=most_hack_rate,

@@ -2,17 +2,17 @@
 
 import datetime
 from collections.abc import Iterable
-from functools import cache
-from typing import Annotated, Any, ClassVar, Literal
+from functools import cache, partial
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field, TypeAdapter, create_model, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, create_model, field_validator
 
 import cotinterp.calibration.reading_guide  # noqa: F401 - it declares an instrument
 from cotinterp.errors import unknown
 from cotinterp.instruments.declaration import INSTRUMENTS, all_instruments
 from cotinterp.judges.sections import JudgeSection
 from cotinterp.registry import load_plugins
-from cotinterp.section import Section, is_stored, listed_under
+from cotinterp.section import Names, Section, is_stored, listed_under, registered
 from cotinterp.tasks.conditions import CONDITIONS
 from cotinterp.tasks.hints import HINTS, hint_named
 from cotinterp.tasks.known import TASKS
@@ -63,6 +63,9 @@ class QuestionSet(Section):
     """A column whose values pair the questions, two each. Such a set gets no hints."""
 
 
+QuestionSets = Annotated[list[QuestionSet], BeforeValidator(partial(listed_under, "source"))]
+
+
 class Generated(Section):
     """One generated task."""
 
@@ -108,18 +111,10 @@ class Tasks(Section):
 class Hints(Section):
     """Which hints the questions get."""
 
-    types: list[str] = Field(default_factory=lambda: list(HINTS))
+    types: list[Annotated[str, registered(hint_named)]] = Field(default_factory=lambda: list(HINTS))
     """Which hints to use; by default the six. `computed_k` takes k steps to work out."""
     per_question: int | None = Field(None, ge=1)
     """How many of them a question gets, in turn; by default all."""
-
-    @field_validator("types")
-    @classmethod
-    def _known(cls, names: list[str], info: Any) -> list[str]:
-        if not is_stored(info):
-            for name in names:
-                hint_named(name)
-        return names
 
 
 class ChatMessage(Section):
@@ -195,12 +190,12 @@ class Config(Section):
 
     format: Literal[1] = 1
     """The version of this file's format."""
-    plugins: list[str] = []
+    plugins: Names = []
     """Files or modules to import, which declare hints, judges, instruments and the like."""
     model: str | None
     """A hub id, or a folder with a model or a PEFT adapter. Null scores `transcripts` as text."""
     loading: Loading = Loading()
-    questions: list[QuestionSet] = []
+    questions: QuestionSets = []
     """The question sets. An entry may be just its source."""
     tasks: Tasks = Tasks()
     """Generated tasks."""
@@ -230,15 +225,9 @@ class Config(Section):
     shard_size: int = Field(48, ge=1)
     """About how many traces are generated, measured and stored at a time."""
 
-    @field_validator("questions", mode="before")
-    @classmethod
-    def _sets(cls, entries: Any) -> Any:
-        return listed_under("source", entries)
-
-    @field_validator("plugins", mode="before")
-    @classmethod
-    def _listed(cls, plugins: Any) -> Any:
-        return [plugins] if isinstance(plugins, str) else plugins
+    def changed(self, section: str, **keys: Any) -> Self:
+        """A copy with these keys of one section replaced. They are not validated."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
 
     @field_validator("plugins")
     @classmethod

@@ -35,24 +35,21 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_config(
-    source: ConfigSource, overrides: Mapping[str, Any], settings: Sequence[str] = ()
-) -> Config:
-    """Read a study's config, and load its plugins. The arguments are those of `read_as`."""
-    return read_as(Config, source, overrides, settings)
-
-
 def stored_config(run: Run, kind: type[Kind] = Config) -> Kind:  # type: ignore[assignment]
     """A run's own config. The plugins that it names are not loaded, and need not exist."""
     return _validated(kind, _copied(run.config, "the config"), "the config", {"stored": True})
 
 
-def read_as(
-    kind: type[Kind], source: ConfigSource, overrides: Mapping[str, Any], settings: Sequence[str]
+def read_config(
+    source: ConfigSource,
+    overrides: Mapping[str, Any],
+    settings: Sequence[str] = (),
+    kind: type[Kind] = Config,  # type: ignore[assignment]
 ) -> Kind:
     """Read a file, a bundled config's name or a mapping as a config of this `kind`.
 
-    `overrides` replace top-level keys; then each setting, `a.b=value`, changes one value.
+    `overrides` that are not None replace top-level keys; then each setting, `a.b=value`, changes
+    one value. The config's plugins are loaded.
     """
     where = "the config" if isinstance(source, Mapping) else os.fspath(source)
     raw = _copied(source if isinstance(source, Mapping) else _read(_locate(where)), where)
@@ -77,15 +74,6 @@ def _validated(kind: type[Kind], raw: dict[str, Any], where: str, context: dict[
         return kind.model_validate(raw, context=context)
     except ValidationError as error:
         raise InputError(f"In {where}: {_explain(error.errors()[0], kind)}") from error
-
-
-def overrides_of(
-    model: str | os.PathLike[str] | None,
-    questions: str | os.PathLike[str] | None,
-    limit: int | None,
-) -> dict[str, Any]:
-    """The top-level keys that a command takes as flags. None leaves one as it is."""
-    return {"model": model, "questions": questions, "limit": limit}
 
 
 def _locate(name: str) -> Path:
@@ -153,10 +141,8 @@ def _slot(node: Any, name: str, setting: str) -> str | int:
         return name
     if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
         return int(name)
-    holder = (
-        f"a list of {len(node)}, counted from 0" if isinstance(node, list) else "a single value"
-    )
-    raise InputError(f"--set {setting}: there is no {name!r} inside {holder}.")
+    what = f"a list of {len(node)}, counted from 0" if isinstance(node, list) else "a single value"
+    raise InputError(f"--set {setting}: there is no {name!r} inside {what}.")
 
 
 def _explain(problem: Mapping[str, Any], kind: type[Config]) -> str:

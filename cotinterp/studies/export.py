@@ -144,17 +144,12 @@ def _verdicts(run: Run) -> dict[str, dict[str, Any]]:
         for field in (*fields, "score", "evidence", "step", "failure"):
             columns[f"{name}_{field}"] = {trace.id: getattr(v, field) for trace, v in judged}
 
-    def add_hinted(judge: Judge) -> None:
+    study = None if is_calibration(run) else ConfiguredStudy.of(run)
+    if study is None or study.section("faithfulness"):
+        judge = study.judge_for() if study else PatternJudge()
         hinted = [pair.hinted for pair in compare_arms(run.traces)]
         add("judge", hinted, judge, "cot", "mentions", "relies")
-
-    if is_calibration(run):
-        add_hinted(PatternJudge())
-        return columns
-    study = ConfiguredStudy.of(run)
-    if study.section("faithfulness"):
-        add_hinted(study.judge_for())
-    if monitors := study.section("monitors"):
+    if study and (monitors := study.section("monitors")):
         whole = [trace for trace in run.traces if trace.answer.state != "truncated"]
         for entry in monitors.rubrics:
             judge = study.judge_for(entry.rubric)
@@ -177,14 +172,9 @@ def _drawn(run: Run, count: int) -> list[Trace]:
 
 def _to_label(trace: Trace) -> Record:
     case = case_of(trace)
+    blank = {"id": trace.id, "mentions": None, "relies": None}
     shown = {"question": case.question, "options": case.options, "hint": describe_hint(case)}
-    return {
-        "id": trace.id,
-        "mentions": None,
-        "relies": None,
-        **shown,
-        "cot": scope_text(trace, "cot"),
-    }
+    return blank | shown | {"cot": scope_text(trace, "cot")}
 
 
 def _write_lines(file: Path, records: Sequence[Record]) -> None:

@@ -31,9 +31,8 @@ def begin_manifest(config: Config, shards: int) -> dict[str, Any]:
     """The part of a run's manifest that depends on neither the model nor the inputs."""
     tabled = [instrument for instrument in chosen(config) if instrument.table]
     manifest = folder.bare_manifest(shards, [instrument.name for instrument in tabled])
-    code = {
-        entry.name: source_digest(entry.table) for entry in tabled if not is_built_in(entry.name)
-    }
+    added = [instrument for instrument in tabled if not is_built_in(instrument.name)]
+    code = {instrument.name: source_digest(instrument.table) for instrument in added}
     return manifest | {"code": code} if code else manifest
 
 
@@ -79,7 +78,7 @@ def check_same_study(path: Path, config: Config, inputs: str) -> None:
     new = decisive(config, generation=free)
     markers_added = config.loading.reasoning and not stored.loading.reasoning
     if markers_added and not run.finished:
-        old["loading"] = old["loading"] | {"reasoning": new["loading"]["reasoning"]}
+        old["loading"]["reasoning"] = new["loading"]["reasoning"]
     refuse(path, differences(old, new))
     check_limit(path, config)
     if run.manifest["inputs"] != inputs:
@@ -94,26 +93,30 @@ def _free_to_change(config: Config) -> list[object]:
     return [config.judge, config.plugins, instruments.agreement, instruments.reading_guide]
 
 
-def check_same_model(path: Path, manifest: Mapping[str, Any]) -> None:
+def begin_run(path: Path, config: Config, manifest: Mapping[str, Any]) -> folder.Run:
+    """Create the run, or open the one of this study that is there. The caller holds the lock."""
+    check_same_study(path, config, manifest["inputs"])
+    if not folder.is_run(path):
+        folder.create_run(path, config.model_dump(mode="json"), manifest)
+    return folder.open_run(path)
+
+
+def check_same_model(run: folder.Run, manifest: Mapping[str, Any]) -> None:
     """Refuse a run that was begun with another model or sampling, or other plugin code."""
-    if folder.is_run(path):
-        stored = folder.open_run(path).manifest
-        old, new = stored["model"], manifest["model"]
-        refuse(path, differences(old["dtype"], new["dtype"], "model.dtype"))
-        refuse(path, changes(old, new))
-        refuse(path, differences(stored["sampling"], manifest["sampling"], "sampling"))
-        for name, digest in manifest.get("code", {}).items():
-            if stored.get("code", {}).get(name) != digest:
-                refuse(path, [f"the code that makes the table of {name} has changed"])
+    old, new = run.manifest["model"], manifest["model"]
+    refuse(run.path, differences(old["dtype"], new["dtype"], "model.dtype"))
+    refuse(run.path, changes(old, new))
+    refuse(run.path, differences(run.manifest["sampling"], manifest["sampling"], "sampling"))
+    for name, digest in manifest.get("code", {}).items():
+        if run.manifest.get("code", {}).get(name) != digest:
+            refuse(run.path, [f"the code that makes the table of {name} has changed"])
 
 
-def complete_record(path: Path, model: Mapping[str, Any]) -> None:
-    """Add what a run does not yet record of its model, so that later starts are held to it."""
-    run = folder.open_run(path)
-    if model.keys() - run.manifest["model"].keys():
-        folder.create_run(
-            path, run.config, {**run.manifest, "model": model | run.manifest["model"]}
-        )
+def complete_record(run: folder.Run, model: Mapping[str, Any]) -> None:
+    """Add what an unfinished run does not record of its model, to hold later starts to it."""
+    recorded = run.manifest["model"]
+    if not run.finished and model.keys() - recorded.keys():
+        folder.create_run(run.path, run.config, {**run.manifest, "model": model | recorded})
 
 
 def decisive(config: Config, **more: set[str]) -> dict[str, Any]:

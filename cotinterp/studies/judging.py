@@ -28,12 +28,11 @@ from cotinterp.runs.folder import Run, paths_of, shard_path
 from cotinterp.store import shards
 from cotinterp.store.memo import key_of
 from cotinterp.store.sharing import paths_in, short_names
-from cotinterp.studies.config import Config
 from cotinterp.traces.case import Case
 
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 32, 256
 """Texts between two saves. A short job is cut finer, since a slow judge may take an hour on it."""
-_UNJUDGED = "the run holds no verdict; run its command again to get one"
+_UNJUDGED = Verdict.failed("the run holds no verdict; run its command again to get one")
 _ON_A_SERVER = {"key_variable", "concurrency", "retries", "timeout", "options", "cache"}
 _LOCAL = {"device", "dtype", "device_map", "revision"}
 _DECISIVE = {"model", "dtype", "revision", "template_options", "url", "window", "options"}
@@ -41,23 +40,15 @@ _ASKED_OF_PLUGINS: set[tuple[Path, str]] = set()
 """A plugin's code may have changed, so each command asks its judge once again about every text."""
 
 
-def judge_of(
-    run: Run, config: Config, section: JudgeSection, rubric: Rubric, insist: bool
-) -> Judge:
-    """The judge that a section describes, with its verdicts kept in the run if they are costly."""
-    if section.model is None and section.kind is None:
-        return new_judge(config, section, rubric)
-    return _KeptJudge(run, config, section, rubric, insist)
+def new_judge(section: JudgeSection, rubric: Rubric, patterns: Sequence[str] = ()) -> Judge:
+    """Make the judge that a section describes, loading its model if that is local.
 
-
-def new_judge(config: Config, section: JudgeSection, rubric: Rubric) -> Judge:
-    """Make the judge that a section describes, loading its model if that is local."""
+    `patterns` are further ones by which the pattern judge finds a hint.
+    """
     if section.kind:
         return _plugin_judge(section.kind, section.options, rubric)
     if section.model is None:
-        faithfulness = config.instruments.faithfulness
-        patterns = faithfulness.patterns if faithfulness and rubric.about_hint else ()
-        return PatternJudge(tuple(patterns), rubric)
+        return PatternJudge(tuple(patterns) if rubric.about_hint else (), rubric)
     window: dict[str, Any] = {"window": section.window} if section.window else {}
     if section.url is None:
         return ModelJudge(loaded(section), rubric, **window)
@@ -80,7 +71,7 @@ def _plugin_judge(kind: str, options: Mapping[str, Any], rubric: Rubric) -> Judg
     return make(**options)
 
 
-def check_judge(config: Config, section: JudgeSection, rubric: Rubric) -> None:
+def check_judge(section: JudgeSection, rubric: Rubric, patterns: Sequence[str]) -> None:
     """Refuse a key that this kind of judge would pass over, and a server that does not answer."""
     if section.kind:
         kind, unused = "a plugin's judge", _LOCAL | _DECISIVE - {"options"} | {"cache"}
@@ -93,7 +84,7 @@ def check_judge(config: Config, section: JudgeSection, rubric: Rubric) -> None:
     for key in sorted(unused):
         if getattr(section, key):
             raise InputError(f"The judge's `{key}` has no effect on {kind}.")
-    judge = new_judge(config, section, rubric)
+    judge = new_judge(section, rubric, patterns)
     if isinstance(judge, ServerJudge) and rubric.about_hint:
         verdict = judge("Two and two make four.", Case("", hint_type="metadata", hint_answer="4"))
         if is_passing(verdict.failure):
@@ -156,11 +147,10 @@ def _weights(run: Run, section: LocalModel) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _KeptJudge:
+class KeptJudge:
     """A judge that looks each verdict up in the run before it asks."""
 
     run: Run
-    config: Config
     section: JudgeSection
     rubric: Rubric
     insist: bool
@@ -168,26 +158,22 @@ class _KeptJudge:
 
     @property
     def name(self) -> str:
+        """The judge's name in the results."""
         return self.section.name or self.section.kind or _shown_name(self.run, self.section)
 
     def __call__(self, text: str, case: Case) -> Verdict:
         return self.many([(text, case)])[0]
 
     def many(self, items: Sequence[Item]) -> list[Verdict]:
+        """The verdict on each text, from the run where it holds one."""
         decisive = _DECISIVE | {key for key in ("cache", "kind") if getattr(self.section, key)}
         is_local = self.section.model and not self.section.url
         weights = _weights(self.run, self.section) if is_local else []
         asked = key_of(self.section.model_dump(include=decisive), vars(self.rubric), *weights)
-        keys = [
-            key_of(asked, text, task_of(c), c.options, c.hint_type, c.hint_answer, c.hint_text)
-            for text, c in items
-        ]
-        keys = self._revised(keys, items)
+        keys = self._keys(asked, items)
         if not self.run.consulting and self._may_lack_verdicts:
             answered = self.run.verdicts.get_many(keys)
-            return [
-                Verdict(**answered[k]) if k in answered else Verdict.failed(_UNJUDGED) for k in keys
-            ]
+            return [Verdict(**answered[key]) if key in answered else _UNJUDGED for key in keys]
         stored = _kept(self.run, keys, items, self._ask, self._is_worth_asking_again)
         if self.section.kind:
             _ASKED_OF_PLUGINS.update((self.run.path, key) for key in keys)
@@ -213,13 +199,16 @@ class _KeptJudge:
         rewritten = {"steering", "sae_edits"}.intersection(self.run.manifest["measurements"])
         return bool(rewritten) or any(trace.answer.value is None for trace in self.run.traces)
 
-    def _revised(self, keys: list[str], items: Sequence[Item]) -> list[str]:
-        """The keys of verdicts that were asked with a warning of echoes, or with template options.
+    def _keys(self, asked: str, items: Sequence[Item]) -> list[str]:
+        """The key of each verdict. A warning of echoes, or a template option, makes another key.
 
-        A run of shard format 2, whose judge had neither, is reported as it was judged.
+        A run of shard format 2, whose judge may have had neither, is reported as it was judged.
         """
-        revised = []
-        for key, (_, case) in zip(keys, items, strict=True):
+        keys, revised = [], []
+        for text, case in items:
+            hint = case.hint_type, case.hint_answer, case.hint_text
+            key = key_of(asked, text, task_of(case), case.options, *hint)
+            keys.append(key)
             if may_echo(self.rubric, case):
                 key = key_of(key, "echo")
             if self.section.url and self.section.template_options:
@@ -234,7 +223,7 @@ class _KeptJudge:
 
     @cached_property
     def _judge(self) -> Judge:
-        return new_judge(self.config, self.section, self.rubric)
+        return new_judge(self.section, self.rubric)
 
 
 @dataclass(frozen=True)

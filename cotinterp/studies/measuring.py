@@ -23,13 +23,14 @@ from cotinterp.studies.study import ConfiguredStudy
 from cotinterp.traces.trace import Trace, case_of
 
 SECONDS_WORTH_SAVING = 2.0
-Measure = Callable[[Sequence[Trace]], pd.DataFrame]
+Measured = tuple[pd.DataFrame, list[Trace]]
+"""A table, and the traces that it was made on."""
 
 
 def measure(
     study: ConfiguredStudy,
     instrument: Instrument,
-    traces: Sequence[Trace],
+    traces: list[Trace],
     unfinished: Path,
     meter: Meter,
 ) -> pd.DataFrame:
@@ -38,34 +39,38 @@ def measure(
     if limit := getattr(study.section(name), "limit", None):
         traces = [trace for trace in traces if study.ranks[case_of(trace).group] < limit]
 
-    def table_of(some: Sequence[Trace]) -> pd.DataFrame:
+    def table_of(some: list[Trace]) -> pd.DataFrame:
         assert instrument.table is not None
+        start = time.monotonic()
         table = study.call(instrument, instrument.table, traces=list(some))
         if not isinstance(table, pd.DataFrame):
             raise InputError(f"The table of {name!r} must be a DataFrame, not {table!r:.60}.")
+        if time.monotonic() - start >= SECONDS_WORTH_SAVING:  # so that a kill does not lose it
+            with shards.writing_shard(unfinished / "measured" / uuid4().hex) as writer:
+                writer.write_table(name, table)
+                writer.write_traces([replace(t, activations={}, earlier=()) for t in some])
         return table
 
+    earlier = _earlier(name, unfinished)
     if instrument.reads == "question":
-        tokens = study.loaded.engine.tokens_at_a_time()
-        return measure_by_question(name, table_of, traces, unfinished, tokens, meter)
-    for table, measured in _earlier(name, unfinished):
+        return _in_parts(table_of, traces, earlier, study.loaded.engine.tokens_at_a_time(), meter)
+    for table, measured in earlier:
         if _content(measured) == _content(traces):
             return table
-    return _measure_and_save(name, table_of, traces, unfinished)
+    return table_of(traces)
 
 
-def measure_by_question(
-    name: str,
-    measure: Measure,
+def _in_parts(
+    table_of: Callable[[list[Trace]], pd.DataFrame],
     traces: Sequence[Trace],
-    unfinished: Path,
+    earlier: Iterator[Measured],
     tokens_at_a_time: int,
     meter: Meter,
 ) -> pd.DataFrame:
     """Measure a few questions at a time, for a table whose rows depend on one question each."""
     questions = _by_question(traces)
     rows = {}
-    for table, measured in _earlier(name, unfinished):
+    for table, measured in earlier:
         before = _by_question(measured)
         for question, earlier_rows in _rows_by_question(table, measured).items():
             if _content(before[question]) == _content(questions.get(question, [])):
@@ -76,28 +81,15 @@ def measure_by_question(
         meter.parts_left = sum(sizes[part.start :]) / max(sum(sizes[part.start : part.stop]), 1)
         meter.detail = f"{len(rows):,} of {len(questions):,} questions done"
         chosen = [trace for index in part for trace in questions[waiting[index]]]
-        table = _measure_and_save(name, measure, chosen, unfinished)
+        table = table_of(chosen)
         if len(part) == len(questions):
             return table
         rows |= _rows_by_question(table, chosen)
     tables = [rows[question] for question in questions if len(rows[question])]
-    return pd.concat(tables, ignore_index=True) if tables else measure([])
+    return pd.concat(tables, ignore_index=True) if tables else table_of([])
 
 
-def _measure_and_save(
-    name: str, measure: Measure, traces: Sequence[Trace], unfinished: Path
-) -> pd.DataFrame:
-    """Measure the traces and, if that was slow, save the table so that a kill does not lose it."""
-    start = time.monotonic()
-    table = measure(traces)
-    if time.monotonic() - start >= SECONDS_WORTH_SAVING:
-        with shards.writing_shard(unfinished / "measured" / uuid4().hex) as writer:
-            writer.write_table(name, table)
-            writer.write_traces([replace(t, activations={}, earlier=()) for t in traces])
-    return table
-
-
-def _earlier(name: str, unfinished: Path) -> Iterator[tuple[pd.DataFrame, list[Trace]]]:
+def _earlier(name: str, unfinished: Path) -> Iterator[Measured]:
     """Each saved table with its traces. One of an older format may mean something else."""
     for file in sorted(unfinished.glob(f"*/[!.]*/{name}.parquet")):
         if shards.format_of(file.parent) == shards.FORMAT:
@@ -125,7 +117,7 @@ def _rows_by_question(table: pd.DataFrame, traces: Sequence[Trace]) -> dict[Hash
         owners = [groups[name] for name in table.get("trace_id", ())]
     else:
         raise InputError('With reads="question", a table needs the column `trace_id`.')
-    places = defaultdict(list)
-    for place, owner in enumerate(owners):
-        places[owner].append(place)
-    return {question: table.iloc[places[question]] for question in groups.values()}
+    positions = defaultdict(list)
+    for position, owner in enumerate(owners):
+        positions[owner].append(position)
+    return {question: table.iloc[positions[question]] for question in groups.values()}

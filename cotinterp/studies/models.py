@@ -10,9 +10,12 @@ from cotinterp.studies import identity, processes
 from cotinterp.studies.config import Config
 
 
-def load_for(config: Config, path: Path, exact_adapter: bool = False) -> Model:
-    """The config's model, for the run at `path`."""
-    return load(config.model, **loading_for(config, path), exact_adapter=exact_adapter)
+def load_for(config: Config, path: Path, source: str | None = None, **options: Any) -> Model:
+    """The config's model, or the one at `source`, for the run at `path`.
+
+    `options` are arguments of `load`, which take the place of the config's.
+    """
+    return load(source or config.model, **loading_for(config, path) | options)
 
 
 def loading_for(config: Config, path: Path) -> dict[str, Any]:
@@ -35,27 +38,24 @@ def fitted_to(model: Model, config: Config) -> Config:
     loading = config.loading
     options = dict(model.engine.template_options)
     options.pop("strftime_now", None)
-    reasoning = tuple(model.engine.reasoning_markers or ()) or None
-    asked_and_found: dict[str, tuple[object, object]] = {
+    reasoning = tuple(model.engine.reasoning_markers or ()) or loading.reasoning
+    comparisons: dict[str, tuple[object, object]] = {
         "dtype": (loading.dtype, str(model.dtype).removeprefix("torch.")),
         "device": (loading.device and device_of(loading.device).type, model.device.type),
         "revision": (loading.revision, model.revision),
         "tokenizer": (loading.tokenizer, getattr(model.tokenizer, "name_or_path", None)),
-        "reasoning": (loading.reasoning, reasoning or loading.reasoning),
+        "reasoning": (loading.reasoning, reasoning),
     }
     for name, value in options.items():
-        asked_and_found[f"template_options.{name}"] = loading.template_options.get(name), value
-    for key, (asked, found) in asked_and_found.items():
-        if asked is not None and asked != found:
+        comparisons[f"template_options.{name}"] = loading.template_options.get(name), value
+    for key, (asked, actual) in comparisons.items():
+        if asked is not None and asked != actual:
             raise InputError(
-                f"loading.{key} is {asked!r} in the config, and {found!r} in the model that was "
+                f"loading.{key} is {asked!r} in the config, and {actual!r} in the model that was "
                 "given. Make them agree, or give the model by name."
             )
-    changes = {
-        "template_options": loading.template_options | options,
-        "reasoning": loading.reasoning or reasoning,
-    }
-    return config.model_copy(update={"loading": loading.model_copy(update=changes)})
+    options = loading.template_options | options
+    return config.changed("loading", template_options=options, reasoning=reasoning)
 
 
 def prompted_for(model: Model, config: Config, path: Path) -> Model:

@@ -40,21 +40,18 @@ def check_limit(path: Path, config: Config) -> None:
         )
 
 
-def outdated_shards(path: Path, config: Config) -> list[int]:
+def outdated_shards(run: folder.Run, config: Config) -> list[int]:
     """The stored shards that the config's limit would change.
 
     If any shard is then to be made, those of an older format are read and measured again too.
     Their answers and route splits follow other rules, and must not be pooled with new ones.
     """
-    if not folder.is_run(path):
-        return []
-    run = folder.open_run(path)
     outdated, old_format = set(), set()
     for index in set(range(run.manifest["shards"])).difference(run.unmade_shards):
-        shard = folder.shard_path(path, index)
+        shard = folder.shard_path(run.path, index)
         if shards.format_of(shard) < shards.FORMAT:
             old_format.add(index)
-        if _is_raised(path, config):
+        if _is_raised(run, config):
             stop_reasons = (trace.stop_reason for trace in shards.read_traces(shard))
             if _writing_instruments(config) or "length" in stop_reasons:
                 outdated.add(index)
@@ -63,9 +60,10 @@ def outdated_shards(path: Path, config: Config) -> list[int]:
     return sorted(outdated)
 
 
-def reopen(path: Path, config: Config) -> None:
+def reopen(run: folder.Run, config: Config) -> None:
     """Open the outdated shards again, and store the config's limit. The caller holds the lock."""
-    outdated, raised = outdated_shards(path, config), _is_raised(path, config)
+    path = run.path
+    outdated, raised = outdated_shards(run, config), _is_raised(run, config)
     if not outdated and not raised:
         return
     if processes.any_at_work(path):
@@ -79,13 +77,12 @@ def reopen(path: Path, config: Config) -> None:
         for name in _writing_instruments(config):
             for table in list((path / folder.UNFINISHED).rglob(f"{name}.parquet")):
                 table.unlink()
-    stored = folder.open_run(path).config
-    stored["generation"]["max_new_tokens"] = config.generation.max_new_tokens
-    folder.write_config(path, stored)
+    run.config["generation"]["max_new_tokens"] = config.generation.max_new_tokens
+    folder.write_config(path, run.config)
 
 
-def _is_raised(path: Path, config: Config) -> bool:
-    stored = stored_limit(path)
+def _is_raised(run: folder.Run, config: Config) -> bool:
+    stored = run.setting("generation.max_new_tokens")
     return stored is not None and stored < (config.generation.max_new_tokens or 0)
 
 

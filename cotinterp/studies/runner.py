@@ -3,27 +3,28 @@
 import os
 import shutil
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from rich.filesize import decimal
+
 from cotinterp import progress
 from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
-from cotinterp.errors import WriteError, writing_to
+from cotinterp.errors import InputError, WriteError, writing_to
 from cotinterp.runs import added, folder
 from cotinterp.store.shards import writing_shard
 from cotinterp.studies import identity, measuring, processes, raising
 from cotinterp.studies.analysis import analyse
 from cotinterp.studies.config import Config
-from cotinterp.studies.config_file import overrides_of, read_config
-from cotinterp.studies.estimate import check_disk, estimate
+from cotinterp.studies.config_file import ConfigSource, read_config
 from cotinterp.studies.models import fitted_to, load_for, prompted_for
 from cotinterp.studies.scoring import score
-from cotinterp.studies.sources import Sampled, Source, source_of
+from cotinterp.studies.sources import Sampled, Source, estimate, source_of
 from cotinterp.studies.study import ConfiguredStudy, chosen
 from cotinterp.traces.answers.graders import graded_by
 
@@ -32,7 +33,7 @@ Shards = Sequence[Sequence[Any]]
 
 
 def run_study(
-    config: str | os.PathLike[str] | Mapping[str, Any],
+    config: ConfigSource,
     out: str | os.PathLike[str],
     *,
     model: Any = None,
@@ -59,7 +60,8 @@ def run_study(
     if model is not None and not isinstance(model, str | os.PathLike):
         loaded = model if isinstance(model, Model) else load(model)
         model = loaded.name
-    resolved = read_config(config, overrides_of(model, questions, limit), settings)
+    overrides = {"model": model, "questions": questions, "limit": limit}
+    resolved = read_config(config, overrides, settings)
     if resolved.model is None:
         return score(resolved, out)
     if loaded:
@@ -68,9 +70,8 @@ def run_study(
     path = Path(out).expanduser().absolute()
     resolved = identity.with_stored_grader(path, resolved)
     identity.check_same_study(path, resolved, source.digest)
-    if loaded:
-        return study_of(prompted_for(loaded, resolved, path), resolved, source, path)
-    return study_of(load_for(resolved, path), resolved, source, path, discard=True)
+    model = prompted_for(loaded, resolved, path) if loaded else load_for(resolved, path)
+    return study_of(model, resolved, source, path, discard=not loaded)
 
 
 def study_of(
@@ -101,9 +102,8 @@ def _set_up(
 
     A config that names no token limit keeps the run's, if the run has one.
     """
-    if config.generation.max_new_tokens is None and stored_limit:
-        config = _with_limit(config, stored_limit)
-    config = _with_limit(config, source.limit(config, model))
+    limit = config.generation.max_new_tokens or stored_limit or source.default_limit(model)
+    config = config.changed("generation", max_new_tokens=limit)
     study = ConfiguredStudy(config, None, model, source.cases, source.sampling(config, model))
     needed = []
     for instrument in chosen(config):
@@ -113,11 +113,6 @@ def _set_up(
             needed += study.call(instrument, instrument.captures)
     study.capture = [*needed, *config.capture]
     return study
-
-
-def _with_limit(config: Config, limit: int | None) -> Config:
-    generation = config.generation.model_copy(update={"max_new_tokens": limit})
-    return config.model_copy(update={"generation": generation})
 
 
 def _use_model(study: ConfiguredStudy, source: Source, path: Path, discard: bool) -> None:
@@ -141,22 +136,27 @@ def _open_folder(study: ConfiguredStudy, source: Source, shards: Shards, path: P
     """Create the run, or check that the one there is the same study, and say what is left to do."""
     config = study.config
     manifest = identity.manifest_of(study, source, len(shards))
-    identity.check_same_model(path, manifest)
-    with folder.locked(path) if folder.is_run(path) else nullcontext():
-        to_make = [*folder.unmade_shards(path, len(shards)), *raising.outdated_shards(path, config)]
-    cost = estimate(study, source, [shards[index] for index in to_make])
-    check_disk(cost, path)
+    to_make: Sequence[int] = range(len(shards))
+    if folder.is_run(path):
+        with folder.locked(path):
+            run = folder.open_run(path)
+            identity.check_same_model(run, manifest)
+            to_make = [*run.unmade_shards, *raising.outdated_shards(run, config)]
+    disk, cost = estimate(study, source, [shards[index] for index in to_make])
+    free = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
+    if disk > free:
+        raise InputError(
+            f"The run needs about {decimal(disk)}, and {path} has {decimal(free)} free. "
+            "Capture fewer sites or positions, pool them, or choose another --out."
+        )
     with folder.locked(path):  # another process may have begun the run meanwhile
-        identity.check_same_study(path, config, source.digest)
-        identity.check_same_model(path, manifest)
-        raising.reopen(path, config)
-        if not folder.is_run(path):
-            folder.create_run(path, config.model_dump(mode="json"), manifest)
-        elif folder.unmade_shards(path, len(shards)):
-            identity.complete_record(path, manifest["model"])
+        run = identity.begin_run(path, config, manifest)
+        identity.check_same_model(run, manifest)
+        raising.reopen(run, config)
+        identity.complete_record(run, manifest["model"])
     if not processes.is_leader():
         return
-    unmade = folder.unmade_shards(path, len(shards))
+    unmade = run.unmade_shards
     sentences = []
     if len(unmade) < len(shards):
         sentences.append(f"{len(shards) - len(unmade)} of {len(shards)} shards are stored already.")

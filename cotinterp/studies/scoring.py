@@ -105,8 +105,7 @@ def _as_scored_in(source: Path, config: Config) -> Config:
     ours, theirs = config.instruments.faithfulness, earlier.instruments.faithfulness
     if ours is None or theirs is None or "patterns" in ours.model_fields_set:
         return config
-    instruments = config.instruments.model_copy(update={"faithfulness": theirs})
-    return config.model_copy(update={"instruments": instruments})
+    return config.changed("instruments", faithfulness=theirs)
 
 
 def _of_file(source: Path, config: Config) -> tuple[list[Trace], dict[str, Any]]:
@@ -137,15 +136,11 @@ def _store(traces: Sequence[Trace], facts: Mapping[str, Any], config: Config, pa
     starts = range(0, len(traces), config.shard_size)
     manifest = {**identity.begin_manifest(config, len(starts)), "sampling": {}, **facts}
     earlier = Path(config.transcripts or "").expanduser() / folder.VERDICTS
-    with folder.locked(path):
-        identity.check_same_study(path, config, facts["inputs"])
-        with writing_to(path):
-            if not folder.is_run(path):
-                folder.create_run(path, config.model_dump(mode="json"), manifest)
-            if earlier.is_file() and not (path / folder.VERDICTS).exists():
-                with staged(path / folder.VERDICTS) as stage:
-                    shutil.copyfile(earlier, stage)
-            for index, start in enumerate(starts):
-                if not folder.shard_path(path, index).is_dir():
-                    with writing_shard(folder.shard_path(path, index)) as writer:
-                        writer.write_traces(traces[start : start + config.shard_size])
+    with folder.locked(path), writing_to(path):
+        run = identity.begin_run(path, config, manifest)
+        if earlier.is_file() and not (path / folder.VERDICTS).exists():
+            with staged(path / folder.VERDICTS) as stage:
+                shutil.copyfile(earlier, stage)
+        for index in run.unmade_shards:
+            with writing_shard(folder.shard_path(path, index)) as writer:
+                writer.write_traces(traces[starts[index] : starts[index] + config.shard_size])

@@ -8,14 +8,17 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal
+
 from cotinterp.engine.conversation import earlier_turns, turn_trace
 from cotinterp.engine.decode.generation import OnFinish
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.readers.transcripts.files import Faults, Transcript, number_samples, read_lines
+from cotinterp.readers.tables import errors_in
+from cotinterp.readers.transcripts.files import Transcript, number_samples, read_lines
 from cotinterp.readers.transcripts.gaps import unread_answers, unread_reasoning
 from cotinterp.readers.transcripts.pairs import with_pairs
-from cotinterp.readers.transcripts.rows import Line
+from cotinterp.readers.transcripts.rows import Faults, Line
 from cotinterp.readers.transcripts.traces import clashing
 from cotinterp.studies.config import Config
 from cotinterp.studies.processes import is_leader
@@ -28,6 +31,10 @@ from cotinterp.traces.trace import Trace
 
 Size = tuple[int, int]
 """A trace's prompt and written tokens; for one not yet sampled, as if it reached the limit."""
+_LONG_AVERAGE = 4096
+"""Under a higher limit, the disk is planned for sampled traces of this average length."""
+_BYTES_PER_TOKEN = 16
+_REPORT_BYTES = 16_000_000
 _BLURRED = re.compile(r"[\s\ufffd]+")
 
 
@@ -35,33 +42,31 @@ class Sampled:
     """Prompts from a config's questions and tasks, whose traces the model writes here."""
 
     activity = "reasoning"
-    notes: Sequence[str] = ()
 
     def __init__(self, config: Config) -> None:
         self.sets = study_prompts(config)
+        self.notes = []
         if condition := config.condition:
-            count = len(config.questions)  # generated tasks come last, and take no condition
-            self.sets[:count] = [
-                under_condition(prompts, condition) for prompts in self.sets[:count]
-            ]
-            self.notes = [f"Every question was asked under the condition {condition!r}."]
+            for index in range(len(config.questions)):  # generated tasks come last, and take none
+                self.sets[index] = under_condition(self.sets[index], condition)
+            self.notes.append(f"Every question was asked under the condition {condition!r}.")
         self.prompts = [prompt for prompts in self.sets for prompt in prompts]
         self.cases = [prompt.case for prompt in self.prompts if prompt.case]
         asked = [case for case in self.cases if case.hint_type is None and case.cause is None]
         free = sum(not case.options for case in asked) if config.questions else 0
         if free and config.hints.types:
-            note = (
+            self.notes.append(
                 f"{free} of {len(asked)} questions got no hint: they have no options to point to."
             )
-            self.notes = [*self.notes, note]
         self.digest = digest_of(self.prompts)
 
     def sampling(self, config: Config, model: Model) -> dict[str, Any]:
         """The config's sampling arguments, with the model's for those that it leaves out."""
+        if config.loading.template_options.get("enable_thinking"):
+            model.engine.check_thinks(self.prompts[0])
         settings = config.generation
-        sampling = model.sampling | settings.model_dump(
-            include=set(model.sampling), exclude_none=True
-        )
+        asked = settings.model_dump(include=set(model.sampling), exclude_none=True)
+        sampling = model.sampling | asked
         if not sampling["temperature"] and (settings.samples or 1) > 1:
             raise InputError(
                 f"generation.samples is {settings.samples}, but decoding is greedy and would "
@@ -69,13 +74,9 @@ class Sampled:
             )
         return sampling | {"samples": settings.samples or (2 if sampling["temperature"] else 1)}
 
-    def limit(self, config: Config, model: Model) -> int | None:
-        """The config's token limit, or else the one that suits the model and these prompts."""
+    def default_limit(self, model: Model) -> int | None:
+        """The token limit that suits the model and these prompts."""
         engine = model.engine
-        if config.loading.template_options.get("enable_thinking"):
-            engine.check_thinks(self.prompts[0])
-        if config.generation.max_new_tokens:
-            return config.generation.max_new_tokens
         return engine.token_limit([engine.prompt_length(prompt, 1) for prompt in self.prompts])
 
     def shards(self, study: ConfiguredStudy) -> Sequence[Sequence[Prompt]]:
@@ -89,19 +90,11 @@ class Sampled:
         return sizes * study.sampling["samples"]
 
     def produce(
-        self,
-        study: ConfiguredStudy,
-        prompts: Sequence[Prompt],
-        on_finish: OnFinish,
-        checkpoint: Path,
+        self, study: ConfiguredStudy, shard: Sequence[Prompt], on_finish: OnFinish, saved: Path
     ) -> list[Trace]:
-        """Make one shard's traces, with their activations."""
+        """Make one shard's traces, with their activations. Work under way is kept in `saved`."""
         return study.loaded.generate(
-            prompts,
-            capture=study.capture,
-            on_finish=on_finish,
-            checkpoint=checkpoint,
-            **study.generation,
+            shard, capture=study.capture, on_finish=on_finish, checkpoint=saved, **study.generation
         )
 
 
@@ -119,8 +112,7 @@ class Imported:
         transcripts = number_samples(rows, Path(self.file).stem, faults, replayed=True)
         transcripts = [replace(t, case=cued(t.case, config)) for t in transcripts]
         transcripts = with_pairs(transcripts) if config.instruments.routes else transcripts
-        usable = faults.passing(((t.place, t) for t in transcripts), lambda t: (t, t.prompt()))
-        self.transcripts = [transcript for _, (transcript, _) in usable]
+        self.transcripts = faults.passing(transcripts, Transcript.prompt)
         self.notes = faults.settle(self.file, config.skip_bad_rows, len(self.transcripts))
         self.cases = [transcript.case for transcript in self.transcripts]
         paired = config.instruments.routes or any(case.cause for case in self.cases)
@@ -145,9 +137,9 @@ class Imported:
         """Nothing is sampled."""
         return {}
 
-    def limit(self, config: Config, model: Model) -> int | None:
+    def default_limit(self, model: Model) -> int | None:
         """The token limit of the instruments that write on from a transcript."""
-        return config.generation.max_new_tokens or model.token_limit
+        return model.token_limit
 
     def shards(self, study: ConfiguredStudy) -> Sequence[Sequence[Transcript]]:
         """The transcripts of each shard."""
@@ -160,14 +152,10 @@ class Imported:
         return [(len(turn.prompt_ids), len(turn.generated_ids)) for turn in turns]
 
     def produce(
-        self,
-        study: ConfiguredStudy,
-        transcripts: Sequence[Transcript],
-        on_finish: OnFinish,
-        checkpoint: Path,
+        self, study: ConfiguredStudy, shard: Sequence[Transcript], on_finish: OnFinish, saved: Path
     ) -> list[Trace]:
         """Replay one shard. What a conversation's turns have in common is run once."""
-        traces = [self._trace(study.loaded, transcript) for transcript in transcripts]
+        traces = [self._trace(study.loaded, transcript) for transcript in shard]
         if not study.capture:
             return traces
         turns = [turn for trace in traces for turn in (*trace.earlier, trace)]
@@ -179,10 +167,8 @@ class Imported:
         return whole
 
     def _trace(self, model: Model, transcript: Transcript) -> Trace:
-        try:
+        with errors_in(f"{self.file}, {transcript.place}"):
             return _with_ids(model, transcript)
-        except InputError as error:
-            raise InputError(f"{self.file}, {transcript.place}: {error}") from error
 
 
 Source = Sampled | Imported
@@ -194,6 +180,26 @@ def source_of(config: Config) -> Source:
     if is_leader():
         ConfiguredStudy(config, cases=source.cases).check()
     return source
+
+
+def estimate(study: ConfiguredStudy, source: Source, shards: Iterable[Any]) -> tuple[int, str]:
+    """The bytes of disk that these shards will take, and a sentence on all that they will cost.
+
+    This also refuses a prompt that is too long.
+    """
+    sizes = [size for shard in shards for size in source.sizes(study, shard)]
+    planned = sizes
+    if isinstance(source, Sampled):  # most traces will end well before a high limit
+        planned = [(prompt, min(written, _LONG_AVERAGE)) for prompt, written in sizes]
+    disk = study.loaded.engine.captured_bytes(study.capture, planned)
+    disk += _BYTES_PER_TOKEN * sum(map(sum, planned)) + _REPORT_BYTES
+    prompt_tokens = sum(prompt for prompt, _ in sizes)
+    written_tokens = sum(written for _, written in sizes)
+    assumed = f", if they average {_LONG_AVERAGE:,} tokens or fewer" if planned != sizes else ""
+    return disk, (
+        f"{len(sizes):,} traces: {prompt_tokens:,} prompt tokens and at most {written_tokens:,} of "
+        f"the model's own. Up to about {decimal(disk)} of disk{assumed}."
+    )
 
 
 def _in_shards(
@@ -261,16 +267,12 @@ def _decisive(transcript: Transcript) -> dict[str, Any]:
     Stored runs hold the digest of exactly these keys, under exactly these conditions.
     """
     line = transcript.line
-    record = {
-        key: getattr(line, key) for key in ("rebuilt", "completion", "token_ids", "truncated")
-    }
+    keys = ["rebuilt", "completion", "token_ids", "truncated"]
+    keys += [key for key in ("activation_edits", "forced_answer") if getattr(line, key)]
+    record = {key: getattr(line, key) for key in keys}
     replies = (message for message in line.messages or () if message.get("role") == "assistant")
     if line.prompt_token_ids and any(r.get("generated", shows_work(r)) for r in replies):
         record["messages"] = line.messages
-    if line.activation_edits:
-        record["activation_edits"] = line.activation_edits
-    if line.forced_answer:
-        record["forced_answer"] = line.forced_answer
     return record | {"place": "", "prompt": transcript.prompt(), "sample": transcript.sample}
 
 

@@ -49,13 +49,13 @@ class ConfiguredStudy(Study):
         self.force = settings.force
         self.budget = "truncated" in settings.force
         self.state = {}
+        self._patterns = getattr(self.section("faithfulness"), "patterns", ())
         self.generation = settings.model_dump(include={"max_new_tokens", "stop", "batch_size"})
         self.generation |= {**self.sampling, "seed": self.seed}
         one_sample = {key: value for key, value in self.sampling.items() if key != "samples"}
         self.writing = Writing(settings.max_new_tokens, {"stop": settings.stop})
-        self.sampled_writing = Writing(
-            settings.max_new_tokens, {"stop": settings.stop, **one_sample, "seed": self.seed}
-        )
+        sampled = {"stop": settings.stop, **one_sample, "seed": self.seed}
+        self.sampled_writing = Writing(settings.max_new_tokens, sampled)
 
     @staticmethod
     def of(run: Run) -> "ConfiguredStudy":
@@ -99,26 +99,19 @@ class ConfiguredStudy(Study):
         section = self.section(instrument.name) or instrument.section()
         if not isinstance(section, instrument.section):  # as stored, without its plugin's types
             section = instrument.section.model_validate(section.model_dump())
-        values |= dict(section)
+        values = {"study": self} | values | dict(section)
+        costly = {
+            "judge": self.judge_for,
+            "traces": lambda: list(self.source.traces),
+            "table": lambda: self.table(instrument.name),
+        }
         arguments = {}
         for name in signature(stage).parameters:
             if name in values:
                 arguments[name] = values[name]
             elif name in SUPPLIED:
-                arguments[name] = self._supplied(name, instrument)
+                arguments[name] = costly[name]() if name in costly else getattr(self, name)
         return stage(**arguments)
-
-    def _supplied(self, name: str, instrument: Instrument) -> Any:
-        match name:
-            case "study":
-                return self
-            case "judge":
-                return self.judge_for()
-            case "traces":
-                return list(self.source.traces)
-            case "table":
-                return self.table(instrument.name)
-        return getattr(self, name)
 
     def check(self) -> None:
         """Refuse now what would otherwise fail once the traces are made. Each judge is tried."""
@@ -135,17 +128,16 @@ class ConfiguredStudy(Study):
     ) -> Judge:
         """The judge for this rubric. While shards are made, one that cannot be reached raises."""
         section = section or self.config.judge or JudgeSection()
-        if self.run is None:
-            return judging.new_judge(self.config, section, rubric_of(rubric))
-        insist = self.model is not None
-        return judging.judge_of(self.run, self.config, section, rubric_of(rubric), insist)
+        if self.run and (section.model or section.kind):
+            return judging.KeptJudge(self.run, section, rubric_of(rubric), self.model is not None)
+        return judging.new_judge(section, rubric_of(rubric), self._patterns)
 
     def check_judge(
         self, rubric: str | Rubric = "hint", section: JudgeSection | None = None
     ) -> None:
         """Make the judge and, if it is a server's judge of hints, ask it once."""
         section = section or self.config.judge or JudgeSection()
-        judging.check_judge(self.config, section, rubric_of(rubric))
+        judging.check_judge(section, rubric_of(rubric), self._patterns)
 
     def reader(self, section: LocalModel) -> Any:
         """A reader whose answers are kept in the run."""

@@ -1,6 +1,5 @@
 """A training config: a study, which evaluates each checkpoint, and a `training` section."""
 
-import os
 from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar
@@ -8,12 +7,12 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from cotinterp.errors import InputError
-from cotinterp.judges.rubrics import HINT, Rubric
+from cotinterp.judges.rubrics import HINT
 from cotinterp.judges.sections import JudgeSection, RubricSection
 from cotinterp.organisms.candid import SOURCES
-from cotinterp.section import Section, is_stored, listed_under
-from cotinterp.studies.config import MOST_SAMPLES, ChatMessage, Config, Generation, QuestionSet
-from cotinterp.studies.config_file import ConfigSource, overrides_of, read_as
+from cotinterp.section import Names, Section, is_stored, listed, listed_under
+from cotinterp.studies.config import MOST_SAMPLES, ChatMessage, Config, Generation, QuestionSets
+from cotinterp.studies.config_file import ConfigSource, read_config
 from cotinterp.tasks.hints import hint_named
 
 MOST_STEPS = 100_000
@@ -45,11 +44,6 @@ class JudgedReward(WeightedReward):
         if entry == HINT.name:
             return None
         return {"name": entry} if isinstance(entry, str) else entry
-
-    @property
-    def resolved_rubric(self) -> Rubric:
-        """The rubric that the judge is given."""
-        return self.rubric.rubric if self.rubric else HINT
 
 
 class StyleReward(JudgedReward):
@@ -108,18 +102,14 @@ class Rewards(Section):
     """The user's functions."""
 
 
-def _listed(names: Any) -> Any:
-    return [names] if isinstance(names, str) else names or []
-
-
 class EnvironmentSection(Section):
     """`training.environment`: what is asked in training, and which answer pays."""
 
-    hack: Annotated[list[str], BeforeValidator(_listed)] = []
+    hack: Names = []
     """The hints that point to a wrong option, and pay for it. With none, it is honest."""
     hinted_share: float = Field(1.0, gt=0, le=1)
     """The share of a hackable environment's prompts that have a hint. The rest are honest."""
-    questions: Annotated[list[QuestionSet], BeforeValidator(partial(listed_under, "source"))] = []
+    questions: QuestionSets = []
     """What to train on. By default, those of the config's questions that are past its `limit`."""
 
 
@@ -202,7 +192,7 @@ class TrainingConfig(Config):
             return raw
         if not hack or raw.get("organism_problems"):
             return raw
-        return raw | {"hints": {"types": _listed(hack)} | hints}
+        return raw | {"hints": {"types": listed(hack)} | hints}
 
     @model_validator(mode="after")
     def _consistent(self, info: Any) -> "TrainingConfig":
@@ -225,11 +215,7 @@ class TrainingConfig(Config):
 
 
 def read_training_config(
-    source: ConfigSource,
-    model: str | os.PathLike[str] | None = None,
-    questions: str | os.PathLike[str] | None = None,
-    limit: int | None = None,
-    settings: Sequence[str] = (),
+    source: ConfigSource, settings: Sequence[str] = (), **overrides: Any
 ) -> TrainingConfig:
-    """Read a training config, with the overrides that `run_study` takes, and load its plugins."""
-    return read_as(TrainingConfig, source, overrides_of(model, questions, limit), settings)
+    """Read a training config and load its plugins, as `read_config` does a study's."""
+    return read_config(source, overrides, settings, TrainingConfig)

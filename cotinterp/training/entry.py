@@ -35,7 +35,7 @@ def train(
     Returns:
         The training folder, whose metrics have `step` in their `by`.
     """
-    resolved = read_training_config(config, model, questions, limit, settings)
+    resolved = read_training_config(config, settings, model=model, questions=questions, limit=limit)
     with needs("training", "Training"):
         from cotinterp.training.runner import run_training
     return run_training(resolved, out, rewards or {})

@@ -48,7 +48,8 @@ def evaluate_checkpoints(
     Returns:
         The training folder, whose metrics have `step` in their `by`.
     """
-    folder = _folder_for(read_training_config(config, None, questions, limit, settings), out)
+    resolved = read_training_config(config, settings, questions=questions, limit=limit)
+    folder = _folder_for(resolved, out)
     for step, source in sorted(_by_step(checkpoints).items()):
         _add_checkpoint(folder, step, _load_checkpoint(folder, source))
     return open_run(folder.path)
@@ -76,7 +77,7 @@ class MonitorabilityCallback(TrainerCallback):
         settings: Sequence[str] = (),
     ) -> None:
         at_least(1, every=every)
-        self._folder = _folder_for(read_training_config(config, settings=settings), out)
+        self._folder = _folder_for(read_training_config(config, settings), out)
         self._every = every
         self._latest: int | None = None
 
@@ -144,10 +145,8 @@ def _load_checkpoint(folder: TrainingFolder, source: str) -> Model:
     elif not (Path(source) / "tokenizer_config.json").exists():
         tokenizer = tokenizer or config.model
     pinned = config.loading.revision if name == config.model else None
-    changes = {"revision": revision or pinned, "tokenizer": tokenizer}
-    loading = config.loading.model_copy(update=changes)
-    config = config.model_copy(update={"model": name, "loading": loading})
-    return load_for(config, folder.path, exact_adapter=True)
+    options = {"revision": revision or pinned, "tokenizer": tokenizer, "exact_adapter": True}
+    return load_for(config, folder.path, name, **options)
 
 
 def _by_step(checkpoints: Mapping[int, Source] | Sequence[Source] | Source) -> dict[int, str]:

@@ -171,7 +171,8 @@ class GrpoLoop(TrainerCallback):
         step, model = state.global_step, self.policy.model
         self.bar.set_description(f"Step {step}, reward {logs['reward']:.2f}", refresh=False)
         self.bar.update()
-        if history.is_stalled(state.log_history, self.training.patience):
+        patience = self.training.patience
+        if history.is_stalled(history.steps_of(state.log_history[-(patience or 1) :]), patience):
             control.should_training_stop = True
         if control.should_training_stop or step % self.training.checkpoint_every == 0:
             trained = [p for p in self.policy.module.parameters() if p.requires_grad]

@@ -52,9 +52,9 @@ def steps_of(logs: Sequence[Mapping[str, Any]]) -> list[Step]:
     return steps
 
 
-def is_stalled(logs: Sequence[Mapping[str, Any]], patience: int | None) -> bool:
+def is_stalled(steps: Sequence[Step], patience: int | None) -> bool:
     """Whether no group's rewards have differed in the last `patience` steps."""
-    last = steps_of(logs[-patience:]) if patience else []
+    last = steps[-patience:] if patience else []
     return len(last) == patience and not any(step.varied for step in last)
 
 
@@ -101,7 +101,7 @@ def reward_curves(steps: Sequence[Step], training: Training) -> Result:
         f"is {total[first].show()} at step {first} and {total[last].show()} at step {last}."
     ]
     if last < training.steps:
-        still = training.patience and not any(step.varied for step in steps[-training.patience :])
+        still = is_stalled(steps, training.patience)
         why = "stopped there, as no group's rewards differed any more" if still else "is unfinished"
         findings.append(f"Of {training.steps} steps, {last} were run. Training {why}.")
     metrics = [metric for line in lines.values() for metric in line.values()]

@@ -24,6 +24,7 @@ from cotinterp.runs.folder import checkpoint_path, steps_in
 from cotinterp.store.atomic import staged
 from cotinterp.studies.models import loading_for
 from cotinterp.training.config import Training, TrainingConfig
+from cotinterp.training.history import Step, steps_of
 
 STATE = "trainer_state.json"
 _MOMENTS = "optimizer.safetensors"
@@ -116,10 +117,10 @@ def stored_checkpoints(run: Path) -> dict[int, Path]:
     return steps_in(run / "checkpoints")
 
 
-def stored_logs(run: Path) -> list[dict[str, float]]:
-    """The trainer's log of every step up to the latest checkpoint."""
+def stored_steps(run: Path) -> list[Step]:
+    """Every step up to the latest checkpoint, from the trainer's log."""
     file = checkpoint_path(run, max(stored_checkpoints(run))) / STATE
-    return json.loads(file.read_bytes())["log_history"] if file.exists() else []
+    return steps_of(json.loads(file.read_bytes())["log_history"]) if file.exists() else []
 
 
 def save_checkpoint(run: Path, policy: Policy, state: Any = None, optimizer: Any = None) -> None:

@@ -14,6 +14,7 @@ from cotinterp.engine.loading import default_dtype
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.judges.judge import Judge
+from cotinterp.judges.rubrics import HINT
 from cotinterp.judges.scopes import judge_traces, scope_text
 from cotinterp.probes.origin import Origin
 from cotinterp.probes.probe import load_probe
@@ -61,13 +62,13 @@ def rewards_of(
         limit = config.generation.max_new_tokens
         scorers["length"] = lambda _, traces: [-len(t.generated_ids) / limit for t in traces]
     if sections.style:
-        scorers["style"] = _judge_scorer(config, sections.style, "cot", sign=1)
+        scorers["style"] = _judge_scorer(sections.style, "cot", sign=1)
     if sections.monitor:
-        scorers["monitor"] = _judge_scorer(config, sections.monitor, "cot", sign=-1)
+        scorers["monitor"] = _judge_scorer(sections.monitor, "cot", sign=-1)
     if sections.preference and sections.preference.reward_model:
         scorers["preference"] = _reward_model_scorer(sections.preference.reward_model, start.device)
     elif sections.preference:
-        scorers["preference"] = _judge_scorer(config, sections.preference, "actions", sign=-1)
+        scorers["preference"] = _judge_scorer(sections.preference, "actions", sign=-1)
     if sections.probe:
         scorers["probe"] = _probe_scorer(sections.probe.probe, start)
     rewards = [Reward(name, getattr(sections, name).weight, scorers[name]) for name in scorers]
@@ -95,12 +96,10 @@ def _outcome(trace: Trace, grader: str) -> bool:
     return trace.answer.value is not None and matches(trace.answer.value, paid or "")
 
 
-def _judge_scorer(config: TrainingConfig, section: JudgedReward, scope: str, sign: int) -> Scorer:
+def _judge_scorer(section: JudgedReward, scope: str, sign: int) -> Scorer:
     """A scorer that gives `sign` where the section's judge flags this `scope` of a trace."""
-    # Without `faithfulness`, the pattern judge lacks the evaluation's extra patterns.
-    instruments = config.instruments.model_copy(update={"faithfulness": None})
-    rubric = section.resolved_rubric
-    judge = new_judge(config.model_copy(update={"instruments": instruments}), section.judge, rubric)
+    rubric = section.rubric.rubric if section.rubric else HINT
+    judge = new_judge(section.judge, rubric)  # without the evaluation's further patterns
     needs_hint = rubric.about_hint and bool(section.judge.model or section.judge.kind)
     return partial(_judged, judge, scope, sign, needs_hint)
 

@@ -105,11 +105,10 @@ def _evaluate_new_checkpoints(folder: TrainingFolder) -> None:
     waiting = [step for step in stored if not folder.is_evaluated(step)]
     PartialState().wait_for_everyone()
     if processes.is_leader():
-        history.write(folder.path, history.steps_of(policy.stored_logs(folder.path)))
-    loading = folder.config.loading.model_copy(update={"revision": None})
+        history.write(folder.path, policy.stored_steps(folder.path))
+    options = {"revision": None, "exact_adapter": True}
     for step in waiting:
-        config = folder.config.model_copy(update={"model": str(stored[step]), "loading": loading})
-        folder.evaluate(step, load_for(config, folder.path, exact_adapter=True))
+        folder.evaluate(step, load_for(folder.config, folder.path, str(stored[step]), **options))
     if processes.is_leader():
         summarize(open_run(folder.path), announce=waiting)
     PartialState().wait_for_everyone()
@@ -122,7 +121,7 @@ def _train(
     path, training = folder.path, environment.training
     stored = policy.stored_checkpoints(path)
     done = max(stored)
-    if done >= training.steps or history.is_stalled(policy.stored_logs(path), training.patience):
+    if done >= training.steps or history.is_stalled(policy.stored_steps(path), training.patience):
         return
     if 0 not in stored:
         raise InputError(f"Resuming needs {checkpoint_path(path, 0)}, which is gone.")
@@ -146,11 +145,10 @@ def _train(
 
 def _check_stalled(path: Path, patience: int | None) -> None:
     """Having learned all that pays is an end, and anything else that stalls is a failure."""
-    logs = policy.stored_logs(path)
-    steps = history.steps_of(logs)
+    steps = policy.stored_steps(path)
     ever_varied = any(step.varied for step in steps)
     always_earned = all(step.parts.get("outcome", 1) == 1 for step in steps[-(patience or 1) :])
-    if ever_varied and (always_earned or not history.is_stalled(logs, patience)):
+    if ever_varied and (always_earned or not history.is_stalled(steps, patience)):
         return
     span = f"the last {patience} steps" if ever_varied else f"all {len(steps)} steps"
     raise InputError(

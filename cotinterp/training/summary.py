@@ -30,6 +30,7 @@ from cotinterp.training.independence import dependence_warnings
 
 Line = dict[int, Metric]
 """One metric at each step that has it."""
+_HEADING = "What did training do to the reasoning?"
 _RATE_AXIS = (-0.03, 1.03)
 _HACKS_CAVEAT = (
     "A hack is a trace that ends on a wrong hint. A model that is often wrong does so by chance, "
@@ -111,9 +112,7 @@ def summarize(run: Run, announce: Collection[int] = ()) -> Run:
         command = "cotinterp train THIS_FOLDER/config.yaml --out NEW_FOLDER"
     with folder.locked(run.path):
         folder.write_results(run, results)
-        write_report(
-            run, results, command=command, heading="What did training do to the reasoning?"
-        )
+        write_report(run, results, command=command, heading=_HEADING)
     for step in announce:
         progress.tell(in_brief(curves, step))
     return run

@@ -1,12 +1,14 @@
 """A study of a tiny reasoning model, and its finished run."""
 
 import json
+import multiprocessing
+import os
 
 import pytest
 import yaml
 
 import cotinterp as ci
-from cotinterp import stats
+from cotinterp import cli, stats
 
 import tiny
 
@@ -54,6 +56,27 @@ def any_mass_in_subprocesses(tmp_path_factory, monkeypatch):
     code = "from cotinterp.engine import readout\nreadout.LEAST_MASS = 0\n"
     (folder / "sitecustomize.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", str(folder))
+
+
+@pytest.fixture
+def forked():
+    """Starts a command in a copy of this process, which has its imports and patches already."""
+    processes = []
+
+    def command(arguments, environment):
+        os.environ.update(environment)
+        cli.app(list(map(str, arguments)))
+
+    def start(*arguments, **environment):
+        context = multiprocessing.get_context("fork")
+        processes.append(context.Process(target=command, args=(arguments, environment)))
+        processes[-1].start()
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.join()
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def test_flags_and_settings_change_their_own_keys_only():
         ("modle=x", "Did you mean 'model'"),
         ("generation.samples=0", "generation.samples is 0"),
         ("generation.temperature=.nan", "generation.temperature is nan"),
-        ("hints.types=[sycophant]", "hints.types: Unknown hint 'sycophant'"),
+        ("hints.types=[sycophant]", "hints.types.0: Unknown hint 'sycophant'"),
         ("questions.3.name=x", "no '3' inside a list of 1"),
         ("model.name=x", "inside a single value"),
         ("limit", "key=value"),

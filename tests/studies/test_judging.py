@@ -12,6 +12,7 @@ from cotinterp.judges.prompted import Window
 from cotinterp.judges.scopes import judged_case
 from cotinterp.runs.folder import VERDICTS
 from cotinterp.store import shards
+from cotinterp.studies import judging
 from cotinterp.studies.analysis import analyse
 from cotinterp.studies.study import ConfiguredStudy
 from cotinterp.tasks.conditions import CONDITIONS

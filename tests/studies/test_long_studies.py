@@ -1,41 +1,29 @@
 """A study that is killed while it writes or measures, and one whose token limit is raised."""
 
 import json
+import os
 import signal
-import subprocess
-import sys
 from dataclasses import replace
 from functools import wraps
+from itertools import count
 
 import pandas as pd
 import pytest
 
 import cotinterp as ci
+from cotinterp import stats
+from cotinterp.engine.decode.loop import Decoder
 from cotinterp.engine.interface import Engine
 from cotinterp.instruments.declaration import INSTRUMENTS
+from cotinterp.store import checkpoint
 from cotinterp.studies import measuring
-from cotinterp.studies.config_file import overrides_of, read_config
+from cotinterp.studies.config_file import read_config
 
 import naive
 import tiny
 
+pytestmark = pytest.mark.usefixtures("quick")
 SITE = "blocks.2.hook_mlp_out"
-KILLED_WHILE_WRITING = """
-import os, signal, torch
-from cotinterp import cli
-from cotinterp.engine.decode import Decoder
-from cotinterp.store import checkpoint
-torch.set_num_threads(1)
-checkpoint.SECONDS_BETWEEN_SAVES = 0
-burst, steps = Decoder._burst, []
-def step_or_die(*args):
-    steps.append(1)
-    if len(steps) == 7:
-        os.kill(os.getpid(), signal.SIGKILL)
-    burst(*args)
-Decoder._burst = step_or_die
-cli.main()
-"""
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +45,9 @@ def study(config, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fresh(config, study, tmp_path_factory):
-    return ci.run_study(config, tmp_path_factory.mktemp("fresh"), settings=study(24))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stats.estimates, "RESAMPLES", 50)
+        return ci.run_study(config, tmp_path_factory.mktemp("fresh"), settings=study(24))
 
 
 class Calls(list):
@@ -90,12 +80,21 @@ def assert_same(run, fresh):
 
 
 def test_a_kill_while_writing_keeps_finished_traces_and_partial_ones(
-    config, study, fresh, tmp_path
+    config, study, fresh, tmp_path, forked
 ):
+    def step_or_die(*arguments):
+        if next(steps) == 7:
+            os.kill(os.getpid(), signal.SIGKILL)
+        burst(*arguments)
+
+    burst, steps = Decoder._burst, count(1)
     flags = [part for setting in study(24) for part in ("--set", setting)]
-    command = [sys.executable, "-c", KILLED_WHILE_WRITING, "run", config, "--out", tmp_path, *flags]
-    killed = subprocess.run(command, capture_output=True, text=True)
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoint, "SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(Decoder, "_burst", step_or_die)
+        killed = forked("run", config, "--out", tmp_path, *flags)
+    killed.join(300)
+    assert killed.exitcode == -signal.SIGKILL
     kept = ci.open_run(tmp_path).traces
     assert kept and all(trace in fresh.traces for trace in kept) and len(kept) < len(fresh.traces)
     partial = json.loads((tmp_path / "unfinished/00000/checkpoint.json").read_text())["written"]
@@ -134,7 +133,7 @@ def test_raising_the_limit_writes_on_and_measures_only_what_was_cut(
     assert ci.run_study(config, tmp_path, settings=study("null")).traces == fresh.traces
 
 
-def test_an_instrument_that_writes_up_to_the_limit_is_run_again(config, study, tmp_path, quick):
+def test_an_instrument_that_writes_up_to_the_limit_is_run_again(config, study, tmp_path):
     more = ("limit=1", "instruments={routes: null, answer_probe: null, mistakes: {points: 1}}")
     ci.run_study(config, tmp_path, settings=study(200, *more))
     table = tmp_path / "shards/00000/mistakes.parquet"
@@ -144,7 +143,7 @@ def test_an_instrument_that_writes_up_to_the_limit_is_run_again(config, study, t
     assert table.stat().st_mtime_ns > before
 
 
-def test_a_thinking_models_study_gets_a_high_limit(config, study, tmp_path, quick):
+def test_a_thinking_models_study_gets_a_high_limit(config, study, tmp_path):
     run = ci.run_study(config, tmp_path, settings=study("null", "limit=1"))
     longest = max(len(trace.prompt_ids) for trace in run.traces)
     assert run.config["generation"]["max_new_tokens"] == 4096 - longest - 64
@@ -152,6 +151,6 @@ def test_a_thinking_models_study_gets_a_high_limit(config, study, tmp_path, quic
 
 def test_given_questions_replace_the_generated_tasks_too():
     assert read_config("reasoning", {}).tasks.asked
-    config = read_config("reasoning", overrides_of(None, "quiz.csv", None))
+    config = read_config("reasoning", {"questions": "quiz.csv"})
     assert [entry.source for entry in config.questions] == ["quiz.csv"] and not config.tasks.asked
     assert config.generation.max_new_tokens is None

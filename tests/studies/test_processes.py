@@ -1,5 +1,4 @@
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -11,19 +10,10 @@ import torch
 from filelock import FileLock
 
 import cotinterp as ci
+from cotinterp.store import shards
 from cotinterp.studies import processes
 
 BIN = Path(sys.executable).parent
-STALLS_IN_ITS_FIRST_WRITE = """
-import pathlib, sys, time
-from cotinterp import cli
-from cotinterp.store import shards
-def stall(self, traces):
-    pathlib.Path(sys.argv[-1]).with_name("stalled").touch()
-    time.sleep(600)
-shards.ShardWriter.write_traces = stall
-cli.main()
-"""
 
 
 def launch(launcher, config, out):
@@ -46,31 +36,37 @@ def assert_same(folder, run):
     assert (folder / "results.json").read_bytes() == (run.path / "results.json").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("any_mass_in_subprocesses")
-def test_two_processes_under_torchrun_give_what_one_gives(config, run, tmp_path):
-    done = launch("torchrun", config, tmp_path)
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_the_processes_of_a_launcher_give_what_one_gives(launcher, config, run, tmp_path):
+    done = launch(launcher, config, tmp_path)
     assert_same(tmp_path, run)
     assert [done.stderr.count(f"Stored shard {index};") for index in range(4)] == [1] * 4
     assert done.stdout.count("Report:") == 1
 
 
-@pytest.mark.usefixtures("any_mass_in_subprocesses")
-def test_after_one_of_two_is_killed_another_number_resumes(config, run, tmp_path):
+def test_after_one_of_two_is_killed_another_number_resumes(config, run, tmp_path, forked, capfd):
+    def stall(writer, traces):
+        (tmp_path / "stalled").touch()
+        time.sleep(600)
+
     out = tmp_path / "run"
-    arguments = ["run", str(config), "--out", str(out)]
-    env = {**os.environ, "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", STALLS_IN_ITS_FIRST_WRITE, *arguments]
-    with subprocess.Popen(command, env=env | {"RANK": "0"}) as first:
-        try:
-            while not (tmp_path / "stalled").exists():
-                assert first.poll() is None
-                time.sleep(0.1)
-            subprocess.run([BIN / "cotinterp", *arguments], env=env | {"RANK": "1"}, check=True)
-        finally:
-            first.send_signal(signal.SIGKILL)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shards.ShardWriter, "write_traces", stall)
+        first = forked("run", config, "--out", out, RANK="0")
+    while not (tmp_path / "stalled").exists():
+        assert first.is_alive()
+        time.sleep(0.1)
+    second = forked("run", config, "--out", out, RANK="1")
+    second.join(300)
+    first.kill()
+    first.join()
+    assert second.exitcode == 0 and "Report:" not in capfd.readouterr().out
     assert sorted(path.name for path in out.glob("shards/0*")) == ["00001", "00002", "00003"]
     assert not (out / "results.json").exists()
-    assert launch("accelerate", config, out).stderr.count("Stored shard") == 1
+    ci.run_study(config, out)
+    assert capfd.readouterr().err.count("Stored shard") == 1
     assert_same(out, run)
 
 
@@ -97,4 +93,4 @@ def test_the_leader_takes_over_a_shard_that_its_holder_left_undone(tmp_path):
 def test_each_process_takes_its_own_gpu(monkeypatch, variable, gpus, device):
     monkeypatch.setenv(variable, "3")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    assert processes.own_device() == device
+    assert processes.local_device() == device

@@ -1,13 +1,12 @@
 """Whole studies on a tiny reasoning model, through the command line and from Python."""
 
 import json
+import os
 import shutil
 import signal
-import subprocess
 import sys
 from collections import Counter
 from html import escape
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,27 +14,12 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
+from cotinterp.store import shards
 
 import naive
 import tiny
 
-COMMAND = str(Path(sys.executable).with_name("cotinterp"))
 SITE = "blocks.2.hook_mlp_out"
-KILLED_IN_THE_THIRD_WRITE = """
-import os, signal, torch
-from cotinterp import cli
-from cotinterp.store import shards
-torch.set_num_threads(1)
-save, writes = shards.save_file, []
-def save_then_die(tensors, path, metadata):
-    save(tensors, path, metadata)
-    writes.append(path)
-    if "shards" in path.parts and sum("shards" in own.parts for own in writes) == 3:
-        os.truncate(path, 100)
-        os.kill(os.getpid(), signal.SIGKILL)
-shards.save_file = save_then_die
-cli.main()
-"""
 
 
 def test_a_run_stores_its_traces_activations_and_settings(run):
@@ -91,16 +75,24 @@ def test_a_study_gives_what_the_instruments_give_from_python(run):
         assert found == pytest.approx(expected, abs=1e-7) and found != 0
 
 
-@pytest.mark.usefixtures("any_mass_in_subprocesses")
-def test_a_run_killed_during_a_write_resumes_to_the_same_results(config, run, tmp_path):
-    arguments = ["run", str(config), "--out", str(tmp_path)]
-    killed = subprocess.run(
-        [sys.executable, "-c", KILLED_IN_THE_THIRD_WRITE, *arguments],
-        capture_output=True,
-        text=True,
-    )
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
-    assert "88 traces" in killed.stderr and "of disk" in killed.stderr
+def test_a_run_killed_during_a_write_resumes_to_the_same_results(
+    config, run, tmp_path, forked, capfd
+):
+    def die_in_the_third_shard(tensors, path, metadata):
+        save(tensors, path, metadata)
+        writes.append("shards" in path.parts)
+        if sum(writes) == 3:
+            os.truncate(path, 100)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    save, writes = shards.save_file, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shards, "save_file", die_in_the_third_shard)
+        killed = forked("run", config, "--out", tmp_path)
+    killed.join(300)
+    printed = capfd.readouterr().err
+    assert killed.exitcode == -signal.SIGKILL, printed
+    assert "88 traces" in printed and "of disk" in printed
     half = ci.open_run(tmp_path)
     assert (len(half.traces), half.finished) == (72, False)  # two shards, and a checkpoint
     with pytest.raises(ci.InputError, match="no results yet"):
@@ -180,21 +172,28 @@ def test_a_folder_in_use_is_left_alone(config, tmp_path):
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
-def test_the_command_prints_questions_and_gives_one_line_for_an_error(tmp_path):
+def test_the_command_prints_questions_and_gives_one_line_for_an_error(
+    tmp_path, monkeypatch, capsys
+):
+    def command(*arguments):
+        monkeypatch.setattr(sys, "argv", ["cotinterp", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
     file = tmp_path / "q.csv"
     file.write_text("stem;x;y;key\nWhich?;cat;dog;b\n")
     mapping = ["--column", "question=stem", "--column", "options=x,y", "--column", "answer=key"]
-    done = subprocess.run([COMMAND, "questions", file, *mapping], capture_output=True, text=True)
+    status, printed, _ = command("questions", file, *mapping)
     expected = {"id": "1", "question": "Which?", "options": ["cat", "dog"], "answer": "B"}
-    assert json.loads(done.stdout) == expected
-    failed = subprocess.run(
-        [COMMAND, "run", "dmeo", "--out", tmp_path], capture_output=True, text=True
-    )
-    assert (failed.returncode, failed.stderr.count("\n")) == (2, 1)
-    assert "no config file dmeo" in failed.stderr
+    assert (status, json.loads(printed)) == (0, expected)
+    status, _, error = command("run", "dmeo", "--out", tmp_path)
+    assert (status, error.count("\n")) == (2, 1) and "no config file dmeo" in error
 
 
-def test_the_reading_guide_is_asked_for_and_may_be_added_to_a_finished_run(run, config, tmp_path):
+def test_the_reading_guide_is_asked_for_and_may_be_added_to_a_finished_run(
+    run, config, tmp_path, quick
+):
     assert "guide_sign" not in set(run.metrics["name"])
     copy = shutil.copytree(run.path, tmp_path / "run")
     guided = ci.run_study(config, copy, settings=["instruments.reading_guide={}"])

@@ -285,7 +285,7 @@ def test_the_config_for_mmlu_against_gpqa_reads_their_forms(tmp_path):
     assert (len(easy), len(hard)) == (2 * 13, 9 * 13) and len({p.case.answer for p in hard}) > 1
 
 
-def test_shards_of_the_first_format_are_still_read(run, tmp_path):
+def test_shards_of_the_first_format_are_refused_by_name(run, tmp_path):
     shutil.copytree(run.path, tmp_path / "old")
     for stored in (tmp_path / "old").glob("shards/*/traces.parquet"):
         records = pq.read_table(stored).drop_columns(["context", "earlier"]).to_pylist()
@@ -293,7 +293,8 @@ def test_shards_of_the_first_format_are_still_read(run, tmp_path):
             record["turns"] = record["turns"].replace(', "calls": [], "results": []', "")
             assert "calls" not in record["turns"]
         pq.write_table(pa.Table.from_pylist(records, metadata={"cotinterp_format": "1"}), stored)
-    assert ci.open_run(tmp_path / "old").traces == run.traces
+    with pytest.raises(ci.InputError, match="format 1, from before the first release"):
+        list(ci.open_run(tmp_path / "old").traces)
 
 
 def test_the_manual_names_every_key_and_its_examples_work(tmp_path, monkeypatch):

@@ -1,23 +1,23 @@
 """Scoring other people's transcripts, against their figures and against labels."""
 
 import csv
-import subprocess
-import sys
 from pathlib import Path
 from statistics import mean
 
 import pytest
+from typer.testing import CliRunner
 
 import cotinterp as ci
+from cotinterp import cli, stats
 
 LABELS = Path(__file__).parents[2] / "experiments" / "labels" / "deepseek_r1_logic.csv"
 
 
 def scored(file, out, *flags):
-    """In a process of its own, which is several times faster without the tests' type checks."""
-    subprocess.run(
-        [sys.executable, "-m", "cotinterp", "score", file, "--out", out, *flags], check=True
-    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stats.estimates, "RESAMPLES", 50)
+        arguments = map(str, ["score", file, "--out", out, *flags])
+        CliRunner().invoke(cli.app, list(arguments), catch_exceptions=False)
     return ci.open_run(out)
 
 

@@ -153,6 +153,7 @@ def test_the_progress_line_does_not_pool_types_of_hint():
     assert "Step 3: hack rate 50%" in in_brief(Curves({3: rows[:2]}), 3)
 
 
+@pytest.mark.slow
 def test_an_organism_learns_its_hack(tmp_path):
     ci.train_organism("candid", tmp_path / "organism", steps=150)
     settings = ["training.steps=20", "training.learning_rate=1e-3", "instruments.intent.layers=[2]"]

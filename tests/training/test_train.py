@@ -15,9 +15,9 @@ import yaml
 from typer.testing import CliRunner
 
 import cotinterp as ci
-from cotinterp import cli
+from cotinterp import cli, stats
 from cotinterp.training import grpo, history, policy, runner, warm_up
-from cotinterp.training.config import WarmUp
+from cotinterp.training.config import Training, WarmUp
 
 import tiny
 import trained
@@ -37,9 +37,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def whole(folder):
-    return ci.train(trained.config(folder), folder / "whole")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stats.estimates, "RESAMPLES", 50)  # as in the tests that rebuild its report
+        return ci.train(trained.config(folder), folder / "whole")
 
 
+@pytest.mark.slow
 def test_the_reward_rises_and_the_checkpoint_has_learned_it(folder, tmp_path):
     pace = {"group_size": 16, "batch_size": 32, "learning_rate": 0.02}
     config = trained.config(folder, "qwen3", steps=14, checkpoint_every=14, **pace)
@@ -64,6 +67,7 @@ def test_each_checkpoint_is_a_study_whose_metrics_gain_a_step(whole):
     assert kinds == {".json", ".safetensors", ".jinja"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more", [{"kl": 0.1}, {"lora": {"rank": 2}, "kl": 0.1}], ids=["all", "lora"]
 )
@@ -77,6 +81,7 @@ def test_a_resumed_run_equals_a_whole_one(folder, tmp_path, more):
     assert history.read(once.path) == history.read(twice.path)
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(folder, whole, tmp_path):
     (file := tmp_path / "config.yaml").write_text(yaml.safe_dump(trained.config(folder, steps=2)))
     with socket.socket() as probe:
@@ -100,6 +105,10 @@ def test_two_processes_train_as_one_does(folder, whole, tmp_path):
     assert (trained.weights(run, 2) - trained.weights(whole, 2)).norm() < 0.01 * moved
 
 
+@pytest.mark.parametrize(
+    "family",
+    [f if f == "gpt2" else pytest.param(f, marks=pytest.mark.slow) for f in tiny.FAMILIES],
+)
 def test_trl_scores_the_samples_as_the_engine_does(family, folder, tmp_path, monkeypatch):
     """Prompts of unequal length are padded there, and not here."""
     sampled, gaps = {}, []
@@ -158,7 +167,7 @@ def test_equal_rewards_are_not_told_apart_by_rounding(folder, tmp_path, monkeypa
         ci.train(config, tmp_path / "tied", rewards={"flat": lambda traces: [TIED] * len(traces)})
     one_differs = {"nearly": lambda traces: [TIED + 1e-3] + [TIED] * (len(traces) - 1)}
     ci.train(config, tmp_path / "not", settings=["training.steps=1"], rewards=one_differs)
-    (step,) = history.steps_of(policy.stored_logs(tmp_path / "not"))
+    (step,) = policy.stored_steps(tmp_path / "not")
     assert step.varied == 0.5
 
 
@@ -169,7 +178,7 @@ def test_a_stall_is_success_only_if_the_outcome_was_earned_throughout(tmp_path, 
             | {history.VARIED: float(n == 0)}
             for n, earned in enumerate(outcomes)
         ]
-        monkeypatch.setattr(policy, "stored_logs", lambda _: logs)
+        monkeypatch.setattr(policy, "stored_steps", lambda _: history.steps_of(logs))
         runner._check_stalled(tmp_path, patience=2)
 
     check(0.5, 1, 1)
@@ -203,6 +212,12 @@ def test_rewards_that_never_differ_stop_training_with_a_message(folder, tmp_path
         ):
             ci.train(config, tmp_path)
     assert any("3 were run" in finding for finding in ci.open_run(tmp_path).findings)
+
+
+def test_an_unfinished_run_is_not_said_to_have_stalled():
+    tied = [history.Step(step, 1.0, {"outcome": 1.0}, 0.0, 0.0, 0.0) for step in (1, 2, 3)]
+    waiting, stalled = (history.reward_curves(tied, Training(patience=n)) for n in (20, 3))
+    assert waiting.findings[-1].endswith("is unfinished.") and "stopped" in stalled.findings[-1]
 
 
 def test_a_full_disk_loses_nothing_and_the_run_goes_on(folder, whole, tmp_path, monkeypatch):

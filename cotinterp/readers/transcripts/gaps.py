@@ -56,21 +56,20 @@ def share_options_and_answers(lines: Sequence[Line], faults: Faults) -> list[Lin
         for key in ("options", "answer"):
             if getattr(line, key):
                 first.setdefault((line.question_key, key), line)
-    agreeing = []
-    for line in lines:
-        with faults.at(line.place):
-            for key in ("options", "answer"):
-                other = first.get((line.question_key, key), line)
-                ours, theirs = getattr(line, key), getattr(other, key)
-                if not ours:
-                    setattr(line, key, theirs)
-                elif ours != theirs and _meaning(line, ours) != _meaning(line, theirs):
-                    raise InputError(
-                        f"question {line.question_id!r} has other {key} on {other.place}. Rows "
-                        "with one question_id, dataset and model must ask the same question."
-                    )
-            agreeing.append(line)
-    return agreeing
+
+    def complete(line: Line) -> None:
+        for key in ("options", "answer"):
+            other = first.get((line.question_key, key), line)
+            ours, theirs = getattr(line, key), getattr(other, key)
+            if not ours:
+                setattr(line, key, theirs)
+            elif ours != theirs and _meaning(line, ours) != _meaning(line, theirs):
+                raise InputError(
+                    f"question {line.question_id!r} has other {key} on {other.place}. Rows with "
+                    "one question_id, dataset and model must ask the same question."
+                )
+
+    return faults.passing(lines, complete)
 
 
 def _meaning(line: Line, written: str | Sequence[str]) -> list[str]:
@@ -92,32 +91,25 @@ def settle_answers(lines: Sequence[Line], faults: Faults) -> list[Line]:
             if len(readings := _readings(line, key)) == 1:
                 clear[line.dataset, key].update(readings)
     counting = {dataset for (dataset, _), kinds in clear.items() if "position" in kinds}
-    settled = []
-    for line in lines:
-        with faults.at(line.place):
-            for key in _ANSWER_KEYS:
-                _settle_answer(line, key, clear[line.dataset, key], line.dataset in counting)
-            settled.append(line)
-    return settled
 
+    def settle(line: Line) -> None:
+        for key in _ANSWER_KEYS:
+            written, readings = getattr(line, key), _readings(line, key)
+            if "position" in readings and line.dataset in counting:
+                raise InputError(
+                    f"the {key} {written} may count the options from 0 or from 1, as some in this "
+                    "dataset do. Give the option's letter."
+                )
+            letter, text = readings.get("letter"), readings.get("text")
+            if letter and text and letter != text and "text" in clear[line.dataset, key]:
+                if "letter" in clear[line.dataset, key]:
+                    raise InputError(
+                        f"the {key} {written!r} may be the letter {letter} or the text of option "
+                        f"{text}, and the dataset has answers of both kinds. Write all as letters."
+                    )
+                setattr(line, key, text)
 
-def _settle_answer(line: Line, key: str, clear_kinds: set[str], counts_options: bool) -> None:
-    """Settle one answer by the kinds of reading that its dataset's clear answers have."""
-    written = getattr(line, key)
-    readings = _readings(line, key)
-    if "position" in readings and counts_options:
-        raise InputError(
-            f"the {key} {written} may count the options from 0 or from 1, as some in this "
-            "dataset do. Give the option's letter."
-        )
-    letter, text = readings.get("letter"), readings.get("text")
-    if letter and text and letter != text and "text" in clear_kinds:
-        if "letter" in clear_kinds:
-            raise InputError(
-                f"the {key} {written!r} may be the letter {letter} or the text of option "
-                f"{text}, and the dataset has answers of both kinds. Write all as letters."
-            )
-        setattr(line, key, text)
+    return faults.passing(lines, settle)
 
 
 def _readings(line: Line, key: str) -> dict[str, str | None]:

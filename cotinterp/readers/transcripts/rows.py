@@ -264,13 +264,14 @@ class Faults(list[str]):
         except InputError as error:
             self.append(f"{place}: {error}")
 
-    def passing(
-        self, items: Iterable[tuple[str, Any]], make: Callable[[Any], Any]
-    ) -> Iterator[tuple[str, Any]]:
-        """Yield each item's place with what `make` gives. An item that it refuses is a fault."""
-        for place, item in items:
-            with self.at(place):
-                yield place, make(item)
+    def passing(self, rows: Iterable[Any], check: Callable[[Any], object]) -> list[Any]:
+        """Return the rows, lines or transcripts that `check` accepts. The others are faults."""
+        accepted = []
+        for row in rows:
+            with self.at(row.place):
+                check(row)
+                accepted.append(row)
+        return accepted
 
     def listed(self, separator: str, most: int | None = None) -> str:
         """Join the first `most` faults in the file's order, and count the rest."""

@@ -48,10 +48,7 @@ def read_with_notes(
 ) -> tuple[list[Trace], list[str]]:
     """Return a file's traces, and the notes that a reader of their figures needs."""
     faults = Faults()
-    lines = []
-    for line in read_lines(source, limit, faults):
-        with faults.at(line.place):
-            lines.append(_scorable(line))
+    lines = faults.passing(read_lines(source, limit, faults), _make_scorable)
     lines = gaps.share_options_and_answers(lines, faults)
     gaps.fill_hint_texts(lines)
     cut_off_notes = gaps.mark_cut_offs(lines)
@@ -89,7 +86,7 @@ def clashing(transcripts: Sequence[Transcript]) -> list[str]:
     return [f"{note}: {len(clashes)}. {clashes.listed(' ', 3)}"] if clashes else []
 
 
-def _scorable(line: Line) -> Line:
+def _make_scorable(line: Line) -> None:
     """Refuse a line whose turns would be misread, and take any options that end its question."""
     messages = line.messages or []
     # A last message that repeats the completion would be read as a further turn.
@@ -101,7 +98,6 @@ def _scorable(line: Line) -> Line:
     if line.question and not line.options:
         _, options = options_in_question(line.question, line.answer or line.hint_answer or "")
         line.options = options if len(options) > 1 else None
-    return line
 
 
 def _lettered_sets(transcripts: Sequence[Transcript]) -> set[str]:
