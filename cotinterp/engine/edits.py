@@ -17,7 +17,9 @@ from cotinterp.errors import InputError, unknown
 from cotinterp.traces.edits import Edit, Where, as_span, is_an_edit, listed_edits
 from cotinterp.traces.spans import SPAN_NAMES, Turn, named_span
 
-GROWING_SPANS = ("all", "generated", "cot", "answer")
+PARTS = ("cot", "answer")
+"""The spans that a token is only expected to be in when it is written."""
+GROWING_SPANS = ("all", "generated", *PARTS)
 LIVE_SPANS = (*GROWING_SPANS, "prompt", "prompt_end", "tool_result")
 """Those whose positions are known as each token is written."""
 Edits = Edit | Sequence[Any] | None
@@ -81,6 +83,22 @@ class Placement:
         """Return how many positions come before `start`, and those from there up to `stop`."""
         first = bisect_left(self.positions, start)
         return first, self.positions[first : bisect_left(self.positions, stop)]
+
+    def ahead(self, position: int, steps: int) -> list[tuple[int, int]]:
+        """Return the steps from `position` at which it acts, each with the row of its values.
+
+        A span that grows is expected to go on as it does at `position`, the last that is known.
+        """
+        first, positions = self.within(position, position + steps)
+        if self.edit.span in GROWING_SPANS:
+            return [(step, 0) for step in range(steps if positions else 0)]
+        rows = range(first, first + steps) if self.edit.rows else [0] * steps
+        return [(at - position, row) for at, row in zip(positions, rows, strict=False)]
+
+    @property
+    def follows_text(self) -> bool:
+        """Whether the text that is written decides where it acts."""
+        return self.edit.span in PARTS
 
     @property
     def covers_cue(self) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from cotinterp.engine import memory, readout
 from cotinterp.engine.bridge import build_bridge
 from cotinterp.engine.codec import Codec, TokenTexts
-from cotinterp.engine.decode.generation import Generation, Request, encode_prompt, prompt_ids
+from cotinterp.engine.decode.generation import Generation, Job, Request, encode_prompt, prompt_ids
 from cotinterp.engine.decode.rows import Stops
 from cotinterp.engine.decode.sampling import Sampling
 from cotinterp.engine.edits import Edits, Patch, Placement
@@ -236,8 +236,8 @@ class Engine:
             encoded = encode_prompt(network, codec, prompt, f"Prompt {index}", tokens)
             requests.append(Request(encoded, sample=0))
             signs.append(prompt.begins_with)
-        job = Generation(network, codec, Sampling(), 0, Stops(tokens, self.stop_ids), ())
-        replies = zip(job.run(requests), signs, strict=True)
+        generation = Generation(network, codec, Sampling(), 0, Stops(tokens, self.stop_ids), ())
+        replies = zip(generation.run(Job(requests)), signs, strict=True)
         return [Reply(t.completion.removeprefix(sign), t.truncated) for t, sign in replies]
 
     # Activations and patches

@@ -1,16 +1,19 @@
 """How much fits at once, on the device and on the host."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 FREE_PER_CACHE = 3
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CPU_CACHE_BYTES = 1 << 30
+_CPU_SPARE_BYTES = 64 << 20
 _MOST_CAPTURE_BYTES = 8 << 30
 _MOST_ROWS = {"cpu": 64, "cuda": 256}
 
@@ -35,8 +38,8 @@ def free_bytes(device: torch.device) -> int | None:
 def cache_budget(module: Any, device: torch.device) -> int:
     """Return how many positions to keep keys and values for, over all rows.
 
-    On a GPU it is a third of what is free: rebuilding a batch can hold its cache twice. On a CPU
-    it follows the model's size and not the machine's state, so that a run always batches alike.
+    On a GPU it is a third of what is free: a pool has room to grow, and passes need memory too.
+    On a CPU it follows the model's size and not the machine's state, so a run always batches alike.
     """
     if device.type == "cuda":
         room = (free_bytes(device) or 0) // FREE_PER_CACHE
@@ -45,14 +48,32 @@ def cache_budget(module: Any, device: torch.device) -> int:
     return max(room // position_bytes(module), 1)
 
 
+def spare_bytes(device: torch.device) -> int:
+    """Return the size of the largest cache that is kept from one call to the next."""
+    return torch.cuda.mem_get_info(device)[1] // 8 if device.type == "cuda" else _CPU_SPARE_BYTES
+
+
 def position_bytes(module: Any) -> int:
     """Return the size of one position's keys and values, as if every layer kept all its past."""
-    total = 0
+    return sum(_layer_bytes(module))
+
+
+def bytes_by_window(module: Any) -> Counter[float]:
+    """Return the size of one position's keys and values, by how many positions a layer keeps."""
+    sizes: Counter[float] = Counter()
+    layers = DynamicCache(config=module.config).layers
+    for layer, size in zip(layers, _layer_bytes(module), strict=False):
+        if isinstance(layer, DynamicLayer):
+            sizes[getattr(layer, "sliding_window", math.inf)] += size
+    return sizes
+
+
+def _layer_bytes(module: Any) -> Iterator[int]:
     for config in layer_configs(module.config.get_text_config(decoder=True)):
         heads = config.num_attention_heads
         size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        total += size * (getattr(config, "num_key_value_heads", None) or heads)
-    return 2 * total * module.dtype.itemsize
+        shared = getattr(config, "num_key_value_heads", None) or heads
+        yield 2 * size * shared * module.dtype.itemsize
 
 
 def layer_configs(config: Any) -> list[Any]:
@@ -81,8 +102,6 @@ def within_budget(sizes: Sequence[int], budget: int) -> Iterator[range]:
         yield range(start, len(sizes))
 
 
-def batch_rows(rows: int, positions: int, captured: int, budget: int, device: torch.device) -> int:
-    """Return the size of equal batches, for rows of up to `positions` tokens, `captured` bytes."""
-    fitting = min(budget // positions, capture_budget() // (captured + 1))
-    batches = math.ceil(rows / max(min(fitting, _MOST_ROWS.get(device.type, 64)), 1))
-    return math.ceil(rows / batches)
+def batch_rows(rows: int, captured: int, device: torch.device) -> int:
+    """Return the most of so many rows to decode together, if each keeps `captured` bytes."""
+    return max(min(rows, capture_budget() // (captured + 1), _MOST_ROWS.get(device.type, 64)), 1)

@@ -2,10 +2,12 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from copy import copy
 from dataclasses import asdict, replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from cotinterp.engine import bridge, readout
 from cotinterp.engine.codec import ANY_TURN, Codec
 from cotinterp.engine.decode.generation import (
     Generation,
+    Job,
     OnFinish,
     Request,
     encode_prompt,
@@ -165,22 +168,70 @@ class Model:
             The traces in prompt order, a prompt's samples together.
         """
         at_least(1, max_new_tokens=max_new_tokens, samples=samples, batch_size=batch_size)
+        sampling = self._sampling(temperature, top_p=top_p, top_k=top_k, min_p=min_p)
+        requests = self._requests(prompts, samples, edits, max_new_tokens or LEAST_DEFAULT_LIMIT)
+        limit = max_new_tokens or self.engine.token_limit([len(r.prompt.ids) for r in requests])
+        generation = self._generation(limit, sampling, seed, stop, capture, watcher)
+        return generation.run(Job(requests, on_finish, checkpoint), batch_size)
+
+    def generate_shards(
+        self,
+        shards: Iterable[tuple[Any, OnFinish | None, Path]],
+        max_new_tokens: int,
+        temperature: float | None = None,
+        seed: int = 0,
+        samples: int = 1,
+        batch_size: int | None = None,
+        capture: str | Sequence[str] = (),
+        stop: str | Sequence[str] = (),
+        **sampling: Any,
+    ) -> Generator[tuple[Path, list[Trace]], None, None]:
+        """Sample several sets of prompts in one batch, which does not drain between them.
+
+        Each shard is its prompts, its `on_finish` and its `checkpoint`, and is taken only when the
+        batch has room for it. The other arguments are those of `generate`. Yields each checkpoint
+        with its traces once they are complete, which may be before those of an earlier shard.
+        """
+        drawn = self._sampling(temperature, **sampling)
+        generation = self._generation(max_new_tokens, drawn, seed, stop, capture)
+        jobs = (
+            Job(self._requests(prompts, samples, None, max_new_tokens), on_finish, checkpoint)
+            for prompts, on_finish, checkpoint in shards
+        )
+        with closing(generation.stream(jobs, batch_size)) as finished:
+            for job, traces in finished:
+                yield Path(job.checkpoint or ""), traces
+
+    def _sampling(self, temperature: float | None, **filters: Any) -> Sampling:
+        """Return the sampling that these arguments of `generate` ask for."""
         default = Sampling(**self.sampling) if temperature is None and self.thinks else Sampling()
-        sampling = default.changed(temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p)
-        if temperature is None and not sampling.temperature and (top_p or top_k or min_p):
+        sampling = default.changed(temperature=temperature, **filters)
+        if temperature is None and not sampling.temperature and any(filters.values()):
             raise InputError("Greedy decoding ignores top_p, top_k and min_p. Give a temperature.")
+        return sampling
+
+    def _requests(self, prompts: Any, samples: int, edits: Edits, room: int) -> list[Request]:
+        """Return each sample of each prompt. A prompt must leave `room` for so many tokens."""
         prompts = _listed(prompts)
         if any(isinstance(p, Prompt) and p.tools and is_ids(p.content) for p in prompts):
             raise InputError("Token ids are used exactly as given, so no tools can be added.")
-        room = max_new_tokens or LEAST_DEFAULT_LIMIT
         requests = []
         for index, prompt_edits in enumerate(edits_by_row(edits, len(prompts))):
             prompt = self._encode(prompts[index], f"Prompt {index}", room)
             requests += [Request(prompt, sample, prompt_edits) for sample in range(samples)]
-        limit = max_new_tokens or self.engine.token_limit([len(r.prompt.ids) for r in requests])
+        return requests
+
+    def _generation(
+        self,
+        limit: int,
+        sampling: Sampling,
+        seed: int,
+        stop: str | Sequence[str],
+        capture: str | Sequence[str],
+        watcher: Watcher | None = None,
+    ) -> Generation:
         stops = Stops(limit, self.engine.stop_ids, [stop] if isinstance(stop, str) else stop)
-        job = Generation(self._network, self._codec, sampling, seed, stops, capture, watcher)
-        return job.run(requests, batch_size, on_finish, checkpoint)
+        return Generation(self._network, self._codec, sampling, seed, stops, capture, watcher)
 
     def write_on(
         self,
@@ -225,10 +276,9 @@ class Model:
             settled = 1 + max((p for edit in trace.edits for p in edit.exceptions), default=0)
             draft = Draft(trace, len(trace.ids), settled)
             groups[settings][index] = Request(prompt, trace.sample, edits_by_trace[index], draft)
-        for (sampling, seed, stop, names), requests in groups.items():
-            stops = Stops(limit, self.engine.stop_ids, stop)
-            job = Generation(self._network, self._codec, sampling, seed, stops, names)
-            written = job.run(list(requests.values()), batch_size)
+        for settings, requests in groups.items():
+            job = Job(list(requests.values()))
+            written = self._generation(limit, *settings).run(job, batch_size)
             for index, trace in zip(requests, written, strict=True):
                 old = traces[index]
                 context = {key: old.context[key] for key in old.context if key != "completion"}

@@ -16,7 +16,6 @@ from numbers import Number
 from types import SimpleNamespace
 from typing import Any, Literal, SupportsIndex
 
-import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -129,11 +128,7 @@ class Edit:
         if self.values is None:
             return torch.zeros_like(old)
         values = self.values if self.rows is None else self.values[first : first + len(old)]
-        values = values.to(old.device).expand_as(old)
-        if self.kind == "ablate":  # x - (x . d) d, for a direction d of unit length
-            along = einops.einsum(old.float(), values, "count width, count width -> count")
-            return (old - along[:, None] * values).to(old.dtype)
-        return (old + values if self.kind == "add" else values).to(old.dtype)
+        return edited(self.kind, old, values.to(old.device).expand_as(old))
 
     def _checked(self, new: object, old: Rows) -> Rows:
         """What its function returned, with the dtype and device of what that was given."""
@@ -144,6 +139,15 @@ class Edit:
                 f"is given, {tuple(old.shape)}. It returned {actual:.80}."
             )
         return new.to(old)
+
+
+def edited(
+    kind: str, old: Float[Tensor, "*rows width"], values: Float[Tensor, "*rows width"]
+) -> Float[Tensor, "*rows width"]:
+    """The activations after an edit that adds, ablates or replaces, with a vector for each row."""
+    if kind == "ablate":  # x - (x . d) d, for a direction d of unit length
+        return (old - (old * values).sum(dim=-1, keepdim=True) * values).to(old.dtype)
+    return (old + values if kind == "add" else values).to(old.dtype)
 
 
 def listed_edits(edits: Any) -> list[Edit]:

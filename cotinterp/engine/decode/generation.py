@@ -2,14 +2,15 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from cotinterp import progress
+from cotinterp.engine import memory
 from cotinterp.engine.codec import Codec, TokenTexts
 from cotinterp.engine.decode.loop import HORIZON, Decoder
 from cotinterp.engine.decode.rows import Begun, Draft, EncodedPrompt, Row, Stops
@@ -81,6 +82,41 @@ class Request:
     draft: Draft | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Requests whose traces are returned together."""
+
+    requests: Sequence[Request]
+    on_finish: OnFinish | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+    """A folder in which the work is saved, and from which it is resumed."""
+
+
+@dataclass
+class _Work:
+    """A job that is under way."""
+
+    job: Job
+    rows: list[Row]
+    traces: dict[Row, Trace] = field(default_factory=dict)
+    checkpoint: Checkpoint | None = None
+    lock: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def is_done(self) -> bool:
+        return len(self.traces) == len(self.rows)
+
+    def save(self) -> None:
+        if self.checkpoint:
+            live = [row for row in self.rows if row not in self.traces and row.written]
+            self.checkpoint.save({_name(row): row.written for row in live})
+
+    def result(self) -> list[Trace]:
+        edited = compress(self.rows, (request.edits is not None for request in self.job.requests))
+        check_fired([(row.placements, len(row.ids)) for row in edited])
+        return [self.traces[row] for row in self.rows]
+
+
 class Generation:
     """Writes traces with one sampling, seed, limit and set of captures."""
 
@@ -100,29 +136,123 @@ class Generation:
         self.watched = parse_sites(watcher.site, network.n_layers)[0] if watcher else None
         self.captures = captures.including(self.watched) if self.watched else captures
         self.settings = {"seed": int(seed), **asdict(sampling), "stop": list(stops.strings)}
+        self._open: list[_Work] = []
+        self._live: dict[Row, _Work] = {}
+        self._ended: list[int] = []
+        """The length of each trace that is finished."""
 
-    def run(
-        self,
-        requests: Sequence[Request],
-        batch_size: int | None = None,
-        on_finish: OnFinish | None = None,
-        folder: str | os.PathLike[str] | None = None,
-    ) -> list[Trace]:
-        """Return a trace for each request. With a `folder`, work is saved there and resumed."""
-        rows = [self._row(request) for request in requests]
-        finished: dict[Row, Trace] = {}
-        with ExitStack() as stack:
-            checkpoint = None
-            if folder is not None:
-                checkpoint = stack.enter_context(self._open_checkpoint(folder, rows))
-                for row in rows:
-                    if (saved := self._resume(row, checkpoint)) is not None:
-                        finished[row] = handled(saved, on_finish)
-            while drafts := self._decode(rows, finished, batch_size, on_finish, checkpoint):
-                rows = [self._rewound(row, drafts[row]) if row in drafts else row for row in rows]
-        edited = compress(rows, (request.edits is not None for request in requests))
-        check_fired([(row.placements, len(row.ids)) for row in edited])
-        return [finished[row] for row in rows]
+    def run(self, job: Job, batch_size: int | None = None) -> list[Trace]:
+        """Return a trace for each of the job's requests."""
+        ((_, traces),) = self.stream([job], batch_size)
+        return traces
+
+    def stream(
+        self, jobs: Iterable[Job], batch_size: int | None = None
+    ) -> Generator[tuple[Job, list[Trace]], None, None]:
+        """Yield each job with its traces, as soon as the last of them is written.
+
+        The next job is taken when the batch has slots to spare, so none waits for the longest
+        trace of another. The model may be used for other work between two yields.
+        """
+        self._jobs, self._batch_size = iter(jobs), batch_size
+        sites = self.captures.sites
+        self._decoder = Decoder(
+            self.network, sites, self.sampling, self.stops, self._finish, self.watched
+        )
+        try:
+            self._take_jobs()
+            while self._open:
+                if not any(work.is_done for work in self._open):
+                    self._write()
+                for work in [work for work in self._open if work.is_done]:
+                    self._close(work)
+                    yield work.job, work.result()
+                self._take_jobs()
+            self._decoder.close()
+        finally:
+            with ExitStack() as closing:
+                for work in self._open:
+                    closing.callback(self._close, work)
+
+    def _take_jobs(self) -> None:
+        """Begin jobs until the batch has rows enough, or one of them needs no writing."""
+        while self._decoder.has_room and not any(work.is_done for work in self._open):
+            if (job := next(self._jobs, None)) is None:
+                return
+            rows = [self._row(request) for request in job.requests]
+            work = _Work(job, rows)
+            if job.checkpoint is not None:
+                work.checkpoint = work.lock.enter_context(self._checkpoint(job.checkpoint, rows))
+            self._open.append(work)
+            for row in rows:
+                if work.checkpoint and (saved := self._resume(row, work.checkpoint)) is not None:
+                    self._keep(work, row, saved)
+            self._make_room(rows)
+            self._queue(work, [row for row in rows if row not in work.traces])
+
+    def _make_room(self, rows: Sequence[Row]) -> None:
+        """Let a batch be as large as this job, as far as memory allows or the caller says."""
+        network, decoder = self.network, self._decoder
+        prompt = max((len(row.prompt.ids) for row in rows), default=0)
+        kept = self.captures.expected_bytes(prompt, self.stops.max_new_tokens, network.vector_bytes)
+        decoder.allow(self._batch_size or memory.batch_rows(len(rows), kept, network.device))
+        if not self._batch_size and not decoder.active:
+            decoder.budget = network.cache_budget() * memory.position_bytes(network.module)
+
+    def _queue(self, work: "_Work", rows: Sequence[Row]) -> None:
+        """Send rows to be written, or finish those that have stopped and need no captures."""
+        self._live |= dict.fromkeys(rows, work)
+        self._decoder.add([row for row in rows if not row.stop_reason or self.captures.sites])
+        for row in [row for row in rows if row.stop_reason and not self.captures.sites]:
+            self._finish(row)
+
+    def _write(self) -> None:
+        """Write until some job is done, with a line of progress and a save twice a minute."""
+        prefilling = True
+
+        def report(tokens: float | None = None, slowest: float = 0) -> None:
+            total = len(self._ended) + len(self._live)
+            meter.expect(tokens, slowest, f"{len(self._ended):,} of {total:,} traces done")
+
+        def pause() -> bool:
+            nonlocal prefilling
+            for work in self._open:
+                if work.checkpoint and work.checkpoint.is_due():
+                    work.save()
+            if prefilling:  # prompts and resumed tokens go many times faster than new ones
+                meter.change_pace()
+                prefilling = False
+            lengths = [len(row.ids) - row.turn_start for row in self._live]
+            tokens, last = work_left(self._ended, lengths, self.stops.max_new_tokens) or (None, 0)
+            # As a batch empties its steps get faster, but by how much depends on the device.
+            report(tokens, slowest=max(last * len(self._decoder.active), tokens or 0))
+            self._take_jobs()
+            return any(work.is_done for work in self._open)
+
+        with progress.metering("Generating") as meter:
+            report()
+            self._decoder.run(pause)
+
+    def _finish(self, row: Row) -> None:
+        """Keep a row's trace, or queue the row again if the end of it has to be rewritten."""
+        work, trace = self._live.pop(row), row.trace(self.settings)
+        if (wrong := self._misplaced(row, trace)) is not None:
+            again = self._rewound(row, Draft(replace(trace, activations={}), wrong + 1, wrong + 1))
+            work.rows[work.rows.index(row)] = again
+            self._queue(work, [again])
+            return
+        if work.checkpoint:
+            work.checkpoint.add(trace)
+        self._keep(work, row, trace)
+
+    def _keep(self, work: "_Work", row: Row, trace: Trace) -> None:
+        self._ended.append(len(trace.generated_ids))
+        work.traces[row] = handled(trace, work.job.on_finish)
+
+    def _close(self, work: "_Work") -> None:
+        self._open = [other for other in self._open if other is not work]
+        with work.lock:
+            work.save()
 
     def _row(self, request: Request) -> Row:
         """Return a request's row, with its edits checked and placed, and any draft taken up."""
@@ -170,8 +300,8 @@ class Generation:
         edits = tuple(with_exceptions(old.edit, new.exceptions) for old, new in settled)
         return self._row(Request(replace(row.prompt, edits=edits), row.sample, None, draft))
 
-    def _open_checkpoint(self, folder: str | os.PathLike[str], rows: Sequence[Row]) -> Checkpoint:
-        """Open the folder, which refuses work that was saved with another model or settings."""
+    def _checkpoint(self, folder: str | os.PathLike[str], rows: Sequence[Row]) -> Checkpoint:
+        """Return the folder's checkpoint, which refuses work of another model or settings."""
         if self.watcher or any(row.placements for row in rows):
             raise InputError(
                 "A checkpoint cannot tell one edit or monitor from another, so it takes only "
@@ -203,70 +333,6 @@ class Generation:
             return replace(trace, case=row.prompt.case, answer=answer)
         row.resume(written)
         return None
-
-    def _decode(
-        self,
-        rows: Sequence[Row],
-        finished: dict[Row, Trace],
-        batch_size: int | None,
-        on_finish: OnFinish | None,
-        checkpoint: Checkpoint | None,
-    ) -> dict[Row, Draft]:
-        """Write the rows that are not yet `finished`, and put them there.
-
-        Return those of which the end has to be written again.
-        """
-        drafts: dict[Row, Draft] = {}
-        live = dict.fromkeys(row for row in rows if row not in finished)
-        ended = [len(trace.generated_ids) for trace in finished.values()]
-        prefilling = True
-
-        def finish(row: Row) -> None:
-            trace = row.trace(self.settings)
-            del live[row]
-            if (wrong := self._misplaced(row, trace)) is not None:
-                drafts[row] = Draft(replace(trace, activations={}), wrong + 1, wrong + 1)
-                return
-            if checkpoint:
-                checkpoint.add(trace)
-            ended.append(len(trace.generated_ids))
-            finished[row] = handled(trace, on_finish)
-
-        def save() -> None:
-            if checkpoint:
-                checkpoint.save({_name(row): row.written for row in live if row.written})
-
-        def report() -> None:
-            nonlocal prefilling
-            if checkpoint and checkpoint.is_due():
-                save()
-            if prefilling:  # prompts and resumed tokens go many times faster than new ones
-                meter.change_pace()
-                prefilling = False
-            lengths = [len(row.ids) - row.turn_start for row in live]
-            tokens, last = work_left(ended, lengths, self.stops.max_new_tokens) or (None, 0)
-            # As a batch empties its steps get faster, but by how much depends on the device.
-            expect(tokens, slowest=max(last * len(decoder.active), tokens or 0))
-
-        def expect(tokens: float | None, slowest: float = 0) -> None:
-            meter.expect(tokens, slowest, f"{len(ended):,} of {len(rows):,} traces done")
-
-        for row in [row for row in live if row.stop_reason and not self.captures.sites]:
-            finish(row)
-        if not live:
-            save()
-            return drafts
-        sites = self.captures.sites
-        decoder = Decoder(
-            self.network, sites, self.sampling, self.stops, finish, self.watched, report
-        )
-        with progress.metering("Generating") as meter:
-            try:
-                expect(None)
-                decoder.run(list(live), batch_size or decoder.batch_size(list(live), self.captures))
-            finally:
-                save()
-        return drafts
 
 
 def work_left(ended: Sequence[int], live: Sequence[int], limit: int) -> tuple[float, float] | None:

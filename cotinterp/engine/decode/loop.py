@@ -1,40 +1,41 @@
 """The decode loop. It needs nothing heavier than torch and transformers.
 
-Waiting rows are prefilled through one prefix tree and join the batch. A round then steps that
-batch in bursts, within which tokens stay on the device. The round ends when enough rows have
-finished to let others in. If memory runs out, the rows go back to waiting with all that they
-have written, and the batch is halved.
+Waiting rows are prefilled through one prefix tree, and take the slots that others have left. The
+batch is stepped in bursts, within which tokens stay on the device. If memory runs out, the rows go
+back to waiting with all that they have written, and the batch is halved.
 
 Most traces end long before their limit, so a batch is sized for what its rows hold now and not
-for that limit. If they outgrow the cache's budget, some of them wait until the others are done.
+for that limit. If they outgrow the cache's budget, the shortest wait until others are done.
 """
 
+import math
+import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from cotinterp.engine import memory
 from cotinterp.engine.decode import stepping
 from cotinterp.engine.decode.rows import Row, Stops
-from cotinterp.engine.decode.sampling import Sampling, draw_seed
-from cotinterp.engine.decode.stepping import DynamicStepper, StaticStepper
-from cotinterp.engine.forward.cache import Past
-from cotinterp.engine.forward.capture import Captures
+from cotinterp.engine.decode.sampling import Sampling
+from cotinterp.engine.decode.stepping import Stepper
+from cotinterp.engine.edits import keys_of
 from cotinterp.engine.forward.network import Network
 from cotinterp.engine.forward.tree import Node, Tree
 from cotinterp.engine.ids import shared_length
 from cotinterp.engine.sites import Site
 from cotinterp.errors import InputError
 
-_NOT_FINITE = -1
 HORIZON = 384
 """A row joins a batch only if all then have room for so many more tokens."""
-Stepper = DynamicStepper | StaticStepper
+_PASSES_AT_ONCE = 8
+"""Prefilled rows are held twice until they have their slots, so they join in groups."""
 
 
 class _Transfer:
@@ -69,11 +70,10 @@ class _Burst:
 
 
 class Decoder:
-    """Writes rows to their ends, in batches.
+    """Writes the rows that are added to it, as many at a time as there is room for.
 
     `finish` is called with each row as soon as it and its activations are complete. `watched` is
-    the site that rows are shown token by token, which makes the host wait for it. `report` is
-    called after every burst of steps, when each row's ids are up to date.
+    the site that rows are shown token by token, which makes the host wait for it.
     """
 
     def __init__(
@@ -84,185 +84,232 @@ class Decoder:
         stops: Stops,
         finish: Callable[[Row], None],
         watched: Site | None,
-        report: Callable[[], None],
     ) -> None:
-        self.report = report
-        self.budget: int | None = None
-        """The most positions that a batch's cache may hold, unless its size was given."""
-        self.stem = 0
-        """The length of the prefix that all rows share, and that the cache holds once."""
-        self.watched = None if watched is None else sites.index(watched)
         self.network, self.sites, self.sampling = network, sites, sampling
         self.stops, self.finish = stops, finish
-        self.tree = Tree(network, sites)
+        self.watched = None if watched is None else sites.index(watched)
+        self.capacity = 1
+        """The most rows in a batch."""
+        self.budget = math.inf
+        """The most bytes of keys and values that a batch may hold."""
         self.waiting: deque[Row] = deque()
-        self.active: list[Row] = []
-        self.pasts: dict[Row, Past] = {}
-        self.ends: dict[Row, Node] = {}
+        self._most_rows = sys.maxsize if network.paths.batches else 1
+        self._windows = memory.bytes_by_window(network.module)
+        self._stepper = Stepper.borrowed(network)
+        self._tree = Tree(network, sites)
+        self._ends: dict[Row, Node] = {}
         """For a row that is not yet prefilled, the node of the tree at which its ids end."""
-        self.in_flight: deque[_Burst] = deque()
+        self._joining: list[Row] = []
+        self._first_logits: dict[Row, Float[Tensor, " vocab"]] = {}
+        self._stem: list[Hashable] = []
+        self._idle_steps = 0
+        self._in_flight: deque[_Burst] = deque()
 
-    def batch_size(self, rows: Sequence[Row], captures: Captures) -> int:
-        """Return as many rows as there is memory for, and give the cache a budget from now on."""
-        network, new = self.network, self.stops.max_new_tokens
-        ids = [row.prompt.ids for row in rows]
-        prompt = max(map(len, ids))
-        captured = captures.expected_bytes(prompt, new, network.vector_bytes)
-        self.stem = shared_length(min(ids), max(ids)) if network.shares_stems else 0
-        self.budget = network.cache_budget()
-        positions = prompt - self.stem + min(new, HORIZON)
-        return memory.batch_rows(len(rows), positions, captured, self.budget, network.device)
+    @property
+    def active(self) -> list[Row]:
+        """The rows that are being written."""
+        return self._stepper.slots.rows
 
-    def run(self, rows: Sequence[Row], capacity: int) -> None:
-        """Write these rows, `capacity` at a time. Sorting them puts shared prefixes together."""
-        capacity = capacity if self.network.paths.batches else 1
-        self.waiting.extend(sorted(rows, key=lambda row: row.prompt.ids))
-        for row in self.waiting:
-            self.ends[row] = self.tree.add(
+    @property
+    def has_room(self) -> bool:
+        """Whether it has slots that no row is waiting for."""
+        return not self.waiting and len(self.active) < self.capacity
+
+    def allow(self, rows: int) -> None:
+        """Let a batch have so many rows, unless memory has already run out with fewer."""
+        self.capacity = min(max(self.capacity, rows), self._most_rows)
+
+    def add(self, rows: Sequence[Row]) -> None:
+        """Queue these rows. Sorting them puts shared prefixes together."""
+        if not self._ends:  # nothing more can branch from what has run
+            self._tree = Tree(self.network, self.sites)
+        for row in sorted(rows, key=lambda row: row.prompt.ids):
+            self.waiting.append(row)
+            self._ends[row] = self._tree.add(
                 row.ids[:],
                 placements=row.placements,
                 recording=row.recording if self.sites else None,
-                readers={} if row.stop_reason else {row.fed - 1: partial(self._begin, row)},
+                readers={} if row.stop_reason else {row.fed - 1: partial(self._read, row)},
                 keep=True,
             )
+
+    def run(self, pause: Callable[[], bool]) -> None:
+        """Write until no row is left, or until `pause` says so. It is asked after every burst."""
+        rows = [*self.active, *self.waiting]
         with self.network.running(max(map(self._left, rows)) + 1, len(rows)):
+            self._stepper.examine(self.network, stepping.suits_fixed_shapes(self.network))
             while self.waiting or self.active:
-                self._deliver()
                 try:
-                    self._admit(capacity)
-                    self._round()
+                    self._admit()
+                    self._burst()
                 except torch.OutOfMemoryError as error:
-                    capacity = self._retreat(str(error).splitlines()[0])
+                    self._retreat(str(error).splitlines()[0])
+                if pause():
+                    break
         self._deliver()  # the last traces take the memory that packed weights have just given up
 
-    def _begin(self, row: Row, logits: Float[Tensor, " vocab"]) -> None:
-        """Choose a row's first token, from the logits that end its prefill."""
-        if len(row.ids) == row.fed:  # a pass that ran out of memory is read again
-            if (allowed := row.prompt.first_ids) and len(row.ids) == row.start:
-                others = torch.ones_like(logits, dtype=torch.bool)
-                others[list(allowed)] = False
-                logits = logits.masked_fill(others, -torch.inf)
-            row.append(int(self._choose(logits[None], [row], ahead=0)))
+    def close(self) -> None:
+        """Leave the cache for the next call."""
+        self._stepper.give_back(self.network)
 
-    def _admit(self, capacity: int) -> None:
-        """Set rows aside if the batch has outgrown its budget, and prefill those that can join."""
-        while len(self.active) > 1 and not self._fit(self.active, HORIZON // 8):
-            self._set_aside([self.active.pop()])
-        while self.waiting and len(self.active) < capacity and self._next_fits():
-            self.active.append(self.waiting.popleft())
-        joining = [row for row in self.active if row in self.ends]
-        self.tree.run(self.ends[row] for row in joining)
-        self.pasts |= {row: self.tree.take(self.ends.pop(row)) for row in joining}
-        for row in [row for row in joining if self._done(row)]:
-            self.active.remove(row)
-            del self.pasts[row]
-            self.finish(row)
+    # Which rows are in the batch
 
-    def _room(self, rows: Sequence[Row]) -> int:
-        """Return how many steps these rows can take together. Each is padded to the longest."""
-        most = max(map(self._left, rows))
-        if self.budget is None or len(rows) == 1:
-            return most
-        return min(most, self.budget // len(rows) - max(row.fed for row in rows) + self.stem)
+    def _admit(self) -> None:
+        """Set rows aside if the batch has outgrown its budget, and let in those that can join.
 
-    def _fit(self, rows: Sequence[Row], steps: int) -> bool:
-        """Whether these rows have room for so many steps, or for all that they still need."""
-        return self._room(rows) >= min(steps, max(map(self._left, rows)))
+        Prefilling holds up the whole batch, so it waits until idle slots have lost about as much.
+        """
+        slots = self._stepper.slots
+        while len(self.active) > 1 and self._held(HORIZON // 8) > self.budget:
+            self._set_aside([min(self.active, key=lambda row: row.fed)])
+        if not self.waiting or (self.active and self._idle_steps < self.capacity):
+            return
+        self._idle_steps = 0
+        if not slots.stem_length:
+            self._stem = self._common_prefix()
+        room = self.budget - self._held(HORIZON)
+        while self.waiting and len(self.active) + len(self._joining) < self.capacity:
+            row = self.waiting[0]
+            room -= self._bytes(row, HORIZON, self._begins_with_stem(row))
+            if room < 0 and (self.active or self._joining):
+                break
+            self._joining.append(self.waiting.popleft())
+        sizes = [row.fed - len(self._stem) for row in self._joining]
+        for group in memory.within_budget(sizes, self._tree.pass_tokens * _PASSES_AT_ONCE):
+            self._prefill(self._joining[: len(group)])
 
-    def _next_fits(self) -> bool:
-        return self._fit([*self.active, self.waiting[0]], HORIZON)
+    def _prefill(self, rows: Sequence[Row]) -> None:
+        """Run these rows' ids, choose their first tokens, and give them slots."""
+        slots = self._stepper.slots
+        self._tree.run(self._ends[row] for row in rows)
+        self._choose_first_tokens()
+        for row in rows:
+            past = self._tree.take(self._ends.pop(row))
+            if not self._done(row):
+                on_stem = self._begins_with_stem(row)
+                if on_stem and not slots.stem_length:
+                    slots.share(past, len(self._stem))
+                slots.join(row, past, on_stem)
+            self._joining.remove(row)
+            if self._done(row):
+                self.finish(row)
+
+    def _common_prefix(self) -> list[Hashable]:
+        """Return the ids, with their edits, that would save the next rows the most as a stem."""
+        prefix = keys_of(self.waiting[0].prompt.ids, 0, self.waiting[0].placements)
+        best: list[Hashable] = []
+        saved = 0
+        for rows, row in enumerate(islice(self.waiting, 4 * self.capacity), start=1):
+            keys = keys_of(row.prompt.ids[: len(prefix)], 0, row.placements)
+            prefix = prefix[: shared_length(prefix, keys)]
+            repays = self.network.shares_stem(min(rows, self.capacity), len(prefix))
+            if repays and self._stepper.paged and rows * len(prefix) > saved:
+                best, saved = prefix, rows * len(prefix)
+        return best
+
+    def _begins_with_stem(self, row: Row) -> bool:
+        ids = row.prompt.ids[: len(self._stem)]
+        return bool(ids) and keys_of(ids, 0, row.placements) == self._stem
+
+    def _bytes(self, row: Row, steps: int, on_stem: bool) -> float:
+        """Return the size of a row's keys and values after so many more steps."""
+        length = row.fed + min(steps, self._left(row)) - (len(self._stem) if on_stem else 0)
+        return sum(size * min(length, window) for window, size in self._windows.items())
+
+    def _held(self, steps: int) -> float:
+        on_stem = self._stepper.slots.on_stem
+        return sum(self._bytes(row, steps, row in on_stem) for row in self.active)
 
     def _set_aside(self, rows: Sequence[Row]) -> None:
         """Drop these rows' cache. They are prefilled again when their turn comes."""
         for row in rows:
-            self.pasts.pop(row, None)
-            if row in self.ends and self.ends[row].finished:
-                self.tree.take(self.ends.pop(row))
-            if row not in self.ends:
+            if row in self.active:
+                self._stepper.slots.leave(row)
+            if row in self._ends and self._ends[row].finished:
+                self._tree.take(self._ends.pop(row))
+            if row not in self._ends:
                 ids = row.ids[: row.fed]
-                self.ends[row] = self.tree.add(ids, placements=row.placements, keep=True)
+                self._ends[row] = self._tree.add(ids, placements=row.placements, keep=True)
         self.waiting.extendleft(reversed(rows))
 
-    def _retreat(self, cause: str) -> int:
-        """Set the whole batch aside, after memory has run out. Return the new capacity."""
-        if len(self.active) <= 1:
+    def _retreat(self, cause: str) -> None:
+        """Set the whole batch aside after memory has run out, and halve it."""
+        rows, self._joining = [*self.active, *self._joining], []
+        if len(rows) <= 1:
             raise InputError(f"The device's memory does not hold even one trace: {cause}")
-        self._set_aside(self.active)
-        capacity = len(self.active) // 2
-        self.active = []
-        return capacity
+        self._stepper = Stepper.borrowed(self.network)
+        self._stepper.examine(self.network, stepping.suits_fixed_shapes(self.network))
+        self._deliver()
+        self._set_aside(list(dict.fromkeys(rows)))
+        self.capacity = self._most_rows = len(rows) // 2
 
-    def _round(self) -> None:
-        """Step the batch until half of its rows are done, or a quarter if others can join."""
-        if not self.active:
+    # Their tokens
+
+    def _read(self, row: Row, logits: Float[Tensor, " vocab"]) -> None:
+        """Keep the logits that end a row's prefill."""
+        if len(row.ids) > row.fed:  # a pass that ran out of memory is read again
             return
-        unedited = not any(row.edited_while_writing for row in self.active)
-        allowed = self.network.paths.fixed_shapes and stepping.suits_static(self.network)
-        kind = StaticStepper if unedited and allowed else DynamicStepper
-        stepper = kind(self.network, self.pasts, self.sites, self._room(self.active))
-        self.pasts = {}
-        began = len(self.active)
-        while self.active and stepper.room:
-            self._burst(stepper)
-            self.report()
-            refill = 4 * len(self.active) <= 3 * began and self.waiting and self._next_fits()
-            if refill or 2 * len(self.active) <= began:
-                break
-        places = {row: index for index, row in enumerate(stepper.rows)}
-        self.pasts = {row: stepper.batch.snapshot(places[row]) for row in self.active}
+        if (allowed := row.prompt.first_ids) and len(row.ids) == row.start:
+            others = torch.ones_like(logits, dtype=torch.bool)
+            others[list(allowed)] = False
+            logits = logits.masked_fill(others, -torch.inf)
+        self._first_logits[row] = logits
 
-    def _burst(self, stepper: Stepper) -> None:
+    def _choose_first_tokens(self) -> None:
+        while rows := list(islice(self._first_logits, self.capacity)):
+            logits = torch.stack([self._first_logits[row] for row in rows])
+            places = torch.tensor([(row.key, row.fed) for row in rows], device=logits.device)
+            for row, token in zip(
+                rows, self.sampling.choose(logits, *places.T).tolist(), strict=True
+            ):
+                del self._first_logits[row]
+                row.append(token)
+
+    def _burst(self) -> None:
         """Take some steps with the tokens on the device, and then hand them to their rows."""
-        rows, chosen, captures = stepper.rows, [], []
-        tokens = torch.tensor([row.ids[-1] for row in rows], device=self.network.device)
-        read = not all(row.stop_reason for row in rows)
-        for ahead in range(min(stepper.burst, stepper.room, max(map(self._left, self.active)))):
-            logits, captured = stepper.step(tokens, read)
-            if read:
-                tokens = self._choose(logits, rows, ahead)
-            broken = ~logits.amax(dim=-1).isfinite()
-            chosen.append(tokens.masked_fill(broken, _NOT_FINITE) if read else tokens)
-            captures.append(captured)
-        transfer = _Transfer(torch.cat(captures, dim=2) if len(captures) > 1 else captures[0])
+        rows = list(self.active)
+        if not rows:
+            return
+        fed, left = [row.next for row in rows], max(map(self._left, rows))
+        steps = min(self._stepper.most_steps(fed), left)
+        choose = None if all(row.stop_reason for row in rows) else self.sampling.choose
+        chosen, captured = self._stepper.burst(self.network, fed, steps, self.sites, choose, left)
+        transfer = _Transfer(captured)
         self._deliver()  # the last burst's captures, while the device works on this one
-        written = torch.stack(chosen, dim=1).tolist()
         seen = None if self.watched is None else transfer.result()[self.watched]
-        counts = {
-            row: self._accept(row, written[index], None if seen is None else seen[index])
-            for index, row in enumerate(rows)
-        }
-        finished = [row for row in self.active if self._done(row)]
-        self.in_flight.append(_Burst(transfer, counts, finished))
-        if finished:
-            self.active = [row for row in self.active if not self._done(row)]
-            stepper.release([self._done(row) for row in rows])
-
-    def _choose(
-        self, logits: Float[Tensor, "batch vocab"], rows: Sequence[Row], ahead: int
-    ) -> Int[Tensor, " batch"]:
-        """Draw each row's token, for the position `ahead` of those that it has taken."""
-        return self.sampling.choose(logits, (draw_seed(r.key, len(r.ids) + ahead) for r in rows))
+        counts = {}
+        for slot, tokens in enumerate(chosen.tolist()):
+            counts[rows[slot]] = self._accept(
+                rows[slot], tokens, None if seen is None else seen[slot]
+            )
+        finished = [row for row in rows if self._done(row)]
+        self._in_flight.append(_Burst(transfer, counts, finished))
+        for row in finished:
+            self._stepper.slots.leave(row)
+        self._idle_steps += steps * (self.capacity - len(self.active))
 
     def _accept(
         self, row: Row, tokens: Sequence[int], seen: Float[Tensor, "step width"] | None
     ) -> int:
-        """Append tokens until the row stops. Return how many of the steps it took."""
+        """Append tokens until the row stops, or its edits were misplaced. Return its steps."""
+        start, expected = row.fed, row.parts_edited
         for step, token in enumerate(tokens):
+            if row.parts_edited != expected:  # the next burst runs this token again
+                break
+            row.fed += 1
             if seen is not None:
                 row.watch(seen[step])
             if row.stop_reason:
                 break
-            if token == _NOT_FINITE:
+            if token == stepping.NOT_FINITE:
                 raise self.network.not_finite()
             row.append(token)
-        count = min(len(tokens), len(row.ids) - row.fed)
-        row.fed += count
-        return count
+        return row.fed - start
 
     def _deliver(self) -> None:
         """Hand earlier bursts' captures to their rows, and finish the rows that are done."""
-        while self.in_flight:
-            burst = self.in_flight.popleft()
+        while self._in_flight:
+            burst = self._in_flight.popleft()
             block = burst.transfer.result()
             for index, (row, count) in enumerate(burst.counts.items()):
                 if self.sites and count:

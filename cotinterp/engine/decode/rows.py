@@ -11,8 +11,9 @@ from torch import Tensor
 from cotinterp.engine.codec import Codec, TokenTexts
 from cotinterp.engine.decode.parts import Completion
 from cotinterp.engine.decode.sampling import sample_key
+from cotinterp.engine.decode.stepping import Next
 from cotinterp.engine.decode.watching import Watcher
-from cotinterp.engine.edits import GROWING_SPANS, Placement, as_stored, with_exceptions
+from cotinterp.engine.edits import GROWING_SPANS, PARTS, Placement, as_stored, with_exceptions
 from cotinterp.engine.forward.capture import Block, Captures, Recording
 from cotinterp.errors import InputError
 from cotinterp.traces.case import Case, Prompt
@@ -24,8 +25,6 @@ from cotinterp.traces.trace import CUT_OFF, StopReason, Trace, read_answer
 from cotinterp.traces.unknown_markers import sampled_marker
 
 STEPS_BETWEEN_SETTLING = 256
-PARTS = ("cot", "answer")
-"""The spans that a token is only expected to be in when it is written."""
 _LONGEST_MARKER = 24
 
 
@@ -139,7 +138,7 @@ class Row:
         self._draft = draft
         self._answering = False
         self._growing = [p for p in placements if p.edit.span in GROWING_SPANS]
-        self._by_part = [p for p in self._growing if p.edit.span in PARTS]
+        self._by_part = [p for p in self._growing if p.follows_text]
         self._watched_span = watcher.span if watcher else None
         self._watch = watcher.begin() if watcher else None
         self._unwatched: int | None = None
@@ -156,9 +155,15 @@ class Row:
         return self.ids[self.turn_start :]
 
     @property
-    def edited_while_writing(self) -> bool:
-        """Whether any edit acts on the tokens that it writes."""
-        return bool(self._growing) or any(p.positions[-1:] >= [self.start] for p in self.placements)
+    def next(self) -> Next:
+        """What it brings to a burst of steps, with the edits that may still act."""
+        edits = [p for p in self.placements if p in self._growing or p.positions[-1:] >= [self.fed]]
+        return Next(self.ids[self.fed], self.fed, self.key, edits)
+
+    @property
+    def parts_edited(self) -> list[bool]:
+        """For each edit of the CoT or of the answer, whether it acts on the last token."""
+        return [p.positions[-1:] == [len(self.ids) - 1] for p in self._by_part]
 
     def append(self, token: int) -> None:
         """Take the next token: note the edits that act on it, and whether it ends the row."""

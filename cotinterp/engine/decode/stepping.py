@@ -1,169 +1,243 @@
-"""Two ways to take one decoding step for a batch of rows.
+"""The decoding step, which is the same on every device: run the model, edit, capture and choose.
 
-`DynamicStepper` lets rows leave at any step and applies edits, so the host takes part in each step.
-`StaticStepper` keeps every shape and address fixed and all its counters on the device, so that
-steps need no synchronisation and can be replayed as a CUDA graph. A replay runs no Python. So a
-step may be recorded only if no hook of the user's expects to be called, and if it never reads a
-value back to the host or sends one to the device.
+The host prepares a burst of steps at once, and puts what they need on the device. On a GPU, sizes
+are rounded up to a few fixed shapes, and the steps of a burst follow one another with no word from
+the host, as replays of one graph. On a CPU that would only add work, so there shapes are exact and
+a burst is one step.
 """
 
-import warnings
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from cotinterp.engine.decode.rows import Row
-from cotinterp.engine.forward.cache import Past
-from cotinterp.engine.forward.network import Feed, Network
-from cotinterp.engine.sites import Site, have_foreign_hooks
+from cotinterp.engine import memory
+from cotinterp.engine.decode.graphs import Graphs
+from cotinterp.engine.decode.pages import PageMap
+from cotinterp.engine.decode.slots import Slots
+from cotinterp.engine.decode.steering import Steering, needs_python
+from cotinterp.engine.edits import Placement
+from cotinterp.engine.fast import experts
+from cotinterp.engine.fast.attention import attention_layers
+from cotinterp.engine.fast.fused_block import is_fused
+from cotinterp.engine.forward.network import Network
+from cotinterp.engine.sites import Site, have_foreign_hooks, swap_forward
 from cotinterp.progress import count_tokens
 
-Step = tuple[Float[Tensor, "_ vocab"], Float[Tensor, "site batch 1 width"]]
-STATIC_BURST = 16
-STATIC_ROOM = 512
-_STEPS_THAT_REPAY_A_GRAPH = 8
-_TALKS_TO_THE_HOST = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+BURST = 16
+NOT_FINITE = -1
+"""The token of a row whose logits have overflowed."""
+PAGE_SIZES = {"cpu": 64, "cuda": 256}
+_STEPS_THAT_REPAY_A_GRAPH = 16
+Choose = Callable[
+    [Float[Tensor, "slot vocab"], Int[Tensor, " slot"], Int[Tensor, " slot"]], Int[Tensor, " slot"]
+]
+"""From logits, and each row's random key and next position, to its next token."""
 
 
-class DynamicStepper:
-    """Steps a batch from which rows leave as soon as they are done."""
+@dataclass(frozen=True)
+class Next:
+    """What a row brings to a burst: the token that it runs first, at this position."""
 
-    burst = 1
-
-    def __init__(
-        self, network: Network, pasts: dict[Row, Past], sites: Sequence[Site], room: int
-    ) -> None:
-        self.network, self.rows, self.sites, self.room = network, list(pasts), sites, room
-        self.batch = network.batch(list(pasts.values()), room)
-
-    def step(self, tokens: Int[Tensor, " batch"], read: bool) -> Step:
-        """Run each row's next id, which is read on the host. Return any logits, and the sites."""
-        columns = [0] if read else []
-        feeds = [Feed([row.ids[row.fed]], row.placements, columns) for row in self.rows]
-        self.room -= 1
-        return self.network.forward(self.batch, feeds, self.sites)
-
-    def release(self, done: Sequence[bool]) -> None:
-        """Remove the rows that are done."""
-        self.rows = [self.rows[index] for index in self.batch.drop(done)]
+    token: int
+    position: int
+    key: int = 0
+    placements: Sequence[Placement] = ()
 
 
-class StaticStepper:
-    """Steps a batch of fixed shape. Rows that are done stay, idle, until a smaller one is built."""
-
-    def __init__(
-        self, network: Network, pasts: dict[Any, Past], sites: Sequence[Site], room: int
-    ) -> None:
-        self.network, self.rows, self.sites = network, list(pasts), sites
-        self.burst, self.room = STATIC_BURST, min(room, STATIC_ROOM)
-        self.batch = network.batch(list(pasts.values()), self.room, static=True)
-        self.positions, self.mask = (t.to(network.device) for t in self.batch.layout(self.room))
-        self.tokens = torch.zeros_like(self.positions)
-        self.graphed = network.cuda_graphs and not runs_foreign_code(network.module)
-        self.graphed &= self.room >= _STEPS_THAT_REPAY_A_GRAPH
-        self._steps = 0
-        self._replay: Callable[[], Step] | None = None
-
-    def step(self, tokens: Int[Tensor, " batch"], read: bool) -> Step:
-        """Run these tokens. Return the logits, and the sites."""
-        self.tokens.copy_(tokens[:, None])
-        logits, captured = self._replay() if self._replay else self._unrecorded()
-        self._steps += 1
-        count_tokens(len(self.rows))
-        self.batch.count_step()
-        self.room -= 1
-        return logits, captured.clone()
-
-    def release(self, done: Sequence[bool]) -> None:
-        """Do nothing, since the batch keeps its shape."""
-        pass
-
-    def _run(self) -> Step:
-        """Take a step, and advance the counters on the device. This is what a graph records."""
-        inputs = self.tokens, self.positions, self.mask
-        output = self.network.run(self.batch, *inputs, self.sites, writes={})
-        self.batch.column.add_(1)
-        self.positions.add_(1)
-        if self.network.context:  # an idle row must not run off a table of positions
-            self.positions.clamp_(max=self.network.context - 1)
-        return output
-
-    def _unrecorded(self) -> Step:
-        """Take a step with no graph. The first warms up, and the second shows if one is safe."""
-        if self._steps != 1 or not self.graphed:
-            return self._run()
-        with HostWatch() as watch:
-            output = self._run()
-        try:
-            self._replay = (
-                None if watch.operations else record_graph(self._run, self.network.device)
-            )
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            self.network.cuda_graphs = False
-            warnings.warn(f"Decoding goes on without CUDA graphs: {error}", stacklevel=1)
-        return output
+def suits_fixed_shapes(network: Network) -> bool:
+    """Whether fixed shapes pay. They are for graphs, which need the whole model on one GPU."""
+    devices = {parameter.device for parameter in network.module.parameters()}
+    return network.device.type == "cuda" and len(devices) == 1
 
 
-def suits_static(network: Network) -> bool:
-    """Whether fixed shapes pay. On a CPU they do not: attending over unused room costs time."""
-    single = len({parameter.device for parameter in network.module.parameters()}) == 1
-    masked = network.config._attn_implementation in ("sdpa", "eager")
-    return network.device.type == "cuda" and single and masked and network.thoughts.token is None
+class Stepper:
+    """Steps the rows in its `slots`. It keeps them, and its graphs, from one call to the next."""
+
+    def __init__(self, network: Network, page_size: int) -> None:
+        self.slots = Slots(network.module.config, page_size)
+        self.graphs = Graphs(network.device)
+        self.device, self.weights = network.device, _kinds_of_weight(network)
+        self.paged = self.fixed = False
+        """Whether attention reads the pages where they lie, and whether shapes are rounded up."""
+        self._experts: list[nn.Module] = []
+        self._buffers: dict[Hashable, Tensor] = {}
+
+    @staticmethod
+    def borrowed(network: Network) -> "Stepper":
+        """Take the stepper that an earlier call left, if it still suits the model, or make one."""
+        stepper, network.spare_stepper = network.spare_stepper, None
+        if stepper is None or stepper.weights != _kinds_of_weight(network):
+            return Stepper(network, PAGE_SIZES.get(network.device.type, 64))
+        for table in stepper.slots.tables.values():
+            table.compact()
+            table.clean = 0
+        return stepper
+
+    def give_back(self, network: Network) -> None:
+        """Leave it, once empty, for the next call, unless it holds memory that others may need."""
+        if not self.slots.rows and self.slots.nbytes <= memory.spare_bytes(self.device):
+            network.spare_stepper = self
+
+    def examine(self, network: Network, fixed: bool) -> None:
+        """Decide how to step the model as it now is, with the hooks that it now has."""
+        parts = list(network.module.modules())
+        eager = network.config._attn_implementation == "eager"
+        wants_patterns = eager and have_foreign_hooks(attention_layers(network.blocks))
+        self.paged = network.paths.pages and not wants_patterns
+        foreign = have_foreign_hooks(parts) or any(map(_has_foreign_forward, parts))
+        self.fixed = fixed and self.paged and network.paths.fixed_shapes and not foreign
+        self._experts = experts.expert_layers(network.module) if self.fixed else []
+        self.graphs.checked.clear()
+
+    def most_steps(self, rows: Sequence[Next]) -> int:
+        """Return how long a burst of these rows may be.
+
+        Whether a token is in the CoT or the answer is guessed within a burst. A wrong guess is
+        taken back, which a recurrent state does not allow.
+        """
+        for row in rows:
+            for placement in row.placements:
+                if needs_python(placement.edit) or (placement.follows_text and self.slots.states):
+                    return 1
+        return BURST if self.fixed else 1
+
+    def burst(
+        self,
+        network: Network,
+        rows: Sequence[Next],
+        steps: int,
+        sites: Sequence[Site],
+        choose: Choose | None,
+        steps_left: int = 0,
+    ) -> tuple[Int[Tensor, "row step"], Float[Tensor, "site row step width"]]:
+        """Take some steps for the rows, which are in the order of their slots.
+
+        Return the tokens that were chosen, and the sites, both still on the device. With no
+        `choose`, no logits are made. `steps_left` says whether a graph would repay its recording.
+        """
+        calls = any(needs_python(p.edit) for row in rows for p in row.placements)
+        slots = _power_of_two(len(rows)) if self.fixed else len(rows)
+        idle = [[0] * 4] * (slots - len(rows))
+        inputs = self._upload("rows", [[r.token, r.position, r.key, 1] for r in rows] + idle)
+        maps = list(self._page_maps(rows, slots, steps))
+        steering = Steering([(r.position, r.placements) for r in rows], slots, steps, network.width)
+        network.layout.check([*sites, *(site for stage in steering.stages for site in stage.sites)])
+        table, numbers, numbers_now = self._upload_edits(steering, slots)
+        width = 0 if self.paged else 1 + max(row.position for row in rows)
+        thoughts = self.slots.show_states(slots)
+
+        def step() -> tuple[Tensor, ...]:
+            tokens, positions, keys, live = inputs.T
+            mask = self._prepare_layers(maps, positions, width, network.module.dtype)
+            with ExitStack() as hooks:
+                for layer in self._experts:
+                    swap_forward(layer, partial(experts.in_fixed_shapes, layer), hooks)
+                if thoughts is not None:
+                    network.thoughts.feed_back_in_step(tokens, thoughts, hooks)
+                if choose is None:
+                    network.read_only([], hooks)
+                # A row that ended within the burst must not run off a table of positions.
+                seen = positions.clamp(max=network.context - 1) if network.context else positions
+                edits = steering.taps(table, numbers_now)
+                logits, captured = network.run(
+                    self.slots.cache, tokens[:, None].clone(), seen[:, None], mask, sites, edits
+                )
+            if any(layer.unread for layer in self.slots.paged.values()):
+                raise RuntimeError("A layer did not attend to its pages.")
+            positions.add_(live)
+            if choose is None:
+                return tokens.clone(), captured
+            tokens.copy_(choose(logits, keys, positions))
+            return tokens.masked_fill(~logits.amax(dim=-1).isfinite(), NOT_FINITE), captured
+
+        graphed = self.fixed and network.cuda_graphs and not calls
+        shape = steering.structure, choose, tuple(sites), self._places(maps, inputs, table)
+        chosen, captures = [], []
+        for index in range(steps):
+            numbers_now.copy_(numbers[:, index])
+            if graphed:
+                outputs = self.graphs.run(shape, step, steps_left >= _STEPS_THAT_REPAY_A_GRAPH)
+                outputs = tuple(output.clone() for output in outputs)
+            else:
+                outputs = step()
+            chosen.append(outputs[0][: len(rows), None])
+            captures.append(outputs[1][:, : len(rows)])
+        count_tokens(steps * len(rows))
+        return torch.cat(chosen, dim=1), torch.cat(captures, dim=2) if steps > 1 else captures[0]
+
+    def _page_maps(self, rows: Sequence[Next], slots: int, steps: int) -> Iterator[PageMap]:
+        """Give each row pages for its steps, and yield each page table as the device sees it."""
+        on_stem = [row in self.slots.on_stem for row in self.slots.rows]
+        for table in self.slots.tables.values():
+            for name, row in zip(self.slots.rows, rows, strict=True):
+                table.cover(name, row.position, steps)
+            round_up = _in_few_sizes if self.fixed else int
+            yield table.map(self.slots.rows, slots, on_stem, round_up, self._upload)
+
+    def _prepare_layers(
+        self, maps: Sequence[PageMap], positions: Int[Tensor, " slot"], width: int, dtype: Any
+    ) -> Tensor | None:
+        """Tell each layer where this step writes and reads. Return the mask of lined-up rows."""
+        for table, page_map in zip(self.slots.tables.values(), maps, strict=True):
+            view = page_map.at(positions, dtype, width)
+            for layer in table.layers.values():
+                layer.view = view
+        if not width:
+            return None
+        return torch.arange(1 - width, 1, device=self.device) + positions[:, None] >= 0
+
+    def _upload_edits(self, steering: Steering, slots: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the table of vectors, their numbers at each step, and a place for one step's."""
+        stages, vectors = len(steering.stages), steering.vectors
+        by_step = [stage.numbers for stage in steering.stages] or torch.empty(0, BURST, slots)
+        numbers = torch.as_tensor(by_step, dtype=torch.long).to(self.device)
+        table = self._buffer("vectors", (_power_of_two(len(vectors)), len(vectors[0])), torch.float)
+        torch.stack([vector.to(table) for vector in vectors], out=table[: len(vectors)])
+        return table, numbers, self._buffer("numbers", (stages, slots), torch.long)
+
+    def _upload(self, name: Hashable, values: Any) -> Tensor:
+        """Return integers on the device."""
+        on_host = torch.tensor(values, dtype=torch.long)
+        return self._buffer(name, on_host.shape, torch.long).copy_(on_host)
+
+    def _buffer(self, name: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return a tensor on the device. In fixed shapes, a name and a shape keep their address."""
+        key = name, *shape
+        buffer = self._buffers.get(key)
+        if buffer is None:
+            buffer = torch.zeros(shape, dtype=dtype, device=self.device)
+            if self.fixed:
+                self._buffers[key] = buffer
+        return buffer
+
+    def _places(self, maps: Sequence[PageMap], *inputs: Tensor) -> Hashable:
+        """Return the address and the shape of all that a step reads, other than the model."""
+        tensors = [*inputs, *self.slots.states.values()]
+        for page_map in maps:
+            tensors += [page_map.owners, page_map.pages]
+        for layer in self.slots.paged.values() if self.fixed else ():
+            tensors += [*layer.pools, *(layer.stem or ())]
+        return tuple((tensor.data_ptr(), tensor.shape) for tensor in tensors)
 
 
-def runs_foreign_code(module: nn.Module) -> bool:
-    """Whether a pass would call a hook of the user's, or a `forward` set on an instance."""
-    parts = list(module.modules())
-    return have_foreign_hooks(parts) or any("forward" in vars(part) for part in parts)
+def _has_foreign_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module) and not is_fused(module)
 
 
-class HostWatch(TorchDispatchMode):
-    """Lists the operations that would need the host's part in a step."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.operations: list[str] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **kwargs or {})
-        if _needs_the_host(func, args, output):
-            self.operations.append(str(func))
-        return output
+def _kinds_of_weight(network: Network) -> list[tuple[torch.device, torch.dtype]]:
+    return [(parameter.device, parameter.dtype) for parameter in network.module.parameters()]
 
 
-def _needs_the_host(func: Any, args: Sequence[Any], output: Any) -> bool:
-    """Whether an operation reads a value back from the device, or sends one there."""
-    if func is torch.ops.aten.index.Tensor:  # tagged for masks, but harmless with integers
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
-    if func is torch.ops.aten._grouped_mm.default:  # reads its offsets back on many GPUs
-        return True
-    if func is torch.ops.aten.lift_fresh.default:  # a tensor made from Python values
-        return output.ndim > 0 or output.device.type != "cpu"
-    devices = {t.device for t in (*args, output) if isinstance(t, Tensor) and t.ndim}
-    return len(devices) > 1 or any(tag in func.tags for tag in _TALKS_TO_THE_HOST)
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
-@cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
-    """Return the one stream for all recordings: cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)
-
-
-def record_graph(step: Callable[[], Step], device: torch.device) -> Callable[[], Step]:
-    """Record `step` without running it. Every replay overwrites the same output tensors."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=_stream(device)):
-        outputs = step()
-
-    def replay() -> Step:
-        graph.replay()
-        return outputs
-
-    return replay
+def _in_few_sizes(count: int) -> int:
+    """Round up to a multiple of 8, and to one of four sizes in each doubling."""
+    return count + -count % (1 << max(count.bit_length() - 3, 3))

@@ -15,11 +15,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from cotinterp.engine.decode import stepping
+from cotinterp.engine.decode.stepping import Next, Stepper
 from cotinterp.engine.edits import Knockout, Patch, Placement
-from cotinterp.engine.forward.cache import FEWEST_ON_A_STEM, SHORTEST_STEM, Past, RecurrentState
+from cotinterp.engine.forward.cache import Past, RecurrentState
 from cotinterp.engine.forward.layout import NO_SKIP, Skip
-from cotinterp.engine.forward.network import FastPaths, Feed, Network
+from cotinterp.engine.forward.network import (
+    FEWEST_ON_A_STEM,
+    SHORTEST_STEM,
+    FastPaths,
+    Feed,
+    Network,
+)
 from cotinterp.engine.sites import Site, without_users_hooks
 from cotinterp.errors import InputError
 
@@ -31,6 +37,7 @@ _PASTS = (6, 3, 9)
 """How many tokens of each row are run before the rest continue from the cache."""
 _FEW = 3
 _WINDOW = 5
+_PAGE = 4
 
 
 def checked_network(module: Any, cuda_graphs: bool) -> Network:
@@ -81,7 +88,8 @@ def _trying(network: Network) -> Iterator["_Trial"]:
                 undo.callback(setattr, holder, "sliding_window", window)
                 holder.sliding_window = _WINDOW
         undo.callback(setattr, network, "paths", network.paths)
-        network.paths = FastPaths()
+        undo.callback(setattr, network, "least_stem_saving", network.least_stem_saving)
+        network.paths, network.least_stem_saving = FastPaths(), 0
         yield _Trial(network)
 
 
@@ -113,7 +121,8 @@ class _Trial:
         for test, cause in required.items():
             if failed := self.failure(test, paths):
                 return f"{cause} ({failed})"
-        for test in (self.chunks, self.batches, self.skipped_mlps, self.stems, self.fixed_shapes):
+        further = self.skipped_mlps, self.pages, self.stems, self.fixed_shapes
+        for test in (self.chunks, self.batches, *further):
             more = replace(paths, **{test.__name__: True})  # each is named after its path
             if not self.failure(test, more):
                 paths = more
@@ -182,22 +191,29 @@ class _Trial:
 
     def stems(self) -> float:
         """Rows that attend together to the one prefix that they share."""
-        if not (self.network.shares_stems and self.network.paths.batches):
+        paths = self.network.paths
+        if not (self.network.shares_stem(FEWEST_ON_A_STEM, SHORTEST_STEM) and paths.batches):
             return torch.inf
         ids = self._random(1, SHORTEST_STEM + _FEW)[0]
         _, _, pasts = self._run([Past()], [ids[:SHORTEST_STEM]], read=False)
         tails = [ids[SHORTEST_STEM:]] * FEWEST_ON_A_STEM
         logits, _, _ = self._run(pasts * FEWEST_ON_A_STEM, tails)
-        return _error(logits[-1], self._plain([ids])[0, SHORTEST_STEM:])
+        expected = self._plain([ids])[0, SHORTEST_STEM:]
+        (stepped,) = self._stepped(pasts, tails[:1], stem=SHORTEST_STEM * paths.pages)
+        return max(_error(logits[-1], expected), _error(stepped, expected))
+
+    def pages(self) -> float:
+        """Steps that attend to the cache's pages where they lie. They know only of windows."""
+        chunked = getattr(self.network.config, "attention_chunk_size", None)
+        if chunked or not self.network.paths.batches:
+            return torch.inf
+        return self._decoded(range(len(_PASTS)), self._begun(range(len(_PASTS))))
 
     def fixed_shapes(self) -> float:
         """The steps that a GPU records as a graph."""
-        rows = range(len(_PASTS) if self.network.paths.batches else 1)
-        pasts = self._begun(rows)
-        steps = stepping.StaticStepper(self.network, dict(enumerate(pasts)), (), _FEW)
-        ids = torch.tensor([self.rows[row][_PASTS[row] :][:_FEW] for row in rows])
-        logits = [steps.step(tokens.to(self.network.device), True)[0] for tokens in ids.T]
-        return self._worst(rows, pasts, torch.stack(logits, dim=1).cpu())
+        if not self.network.paths.pages:
+            return torch.inf
+        return self._decoded(range(len(_PASTS)), self._begun(range(len(_PASTS))))
 
     def masking(self) -> float:
         """Once the first positions are hidden from the rest, their tokens must not matter."""
@@ -237,7 +253,7 @@ class _Trial:
         reads = counts if read and not skip.mlps else [0] * len(rows)
         feeds = [Feed(ids, placements, range(n)) for ids, n in zip(rows, reads, strict=True)]
         logits, captured = self.network.forward(batch, feeds, sites, skip)
-        after = [batch.past(row, past.length, counts[row]) for row, past in enumerate(pasts)]
+        after = [batch.past(row, count) for row, count in enumerate(counts)]
         return logits.cpu().split(reads), captured, after
 
     def _alike(self, first: Past, second: Past, ids: Sequence[int]) -> bool:
@@ -259,12 +275,27 @@ class _Trial:
 
     def _decoded(self, rows: Sequence[int], pasts: Sequence[Past]) -> float:
         """Return the error of rows that take a few more tokens, one at a time."""
-        batch = self.network.batch(pasts, room=_FEW)
-        steps = []
-        for step in range(_FEW):
-            feeds = [Feed([self.rows[row][_PASTS[row] + step]], (), [0]) for row in rows]
-            steps.append(self.network.forward(batch, feeds)[0].cpu())
-        return self._worst(rows, pasts, torch.stack(steps, dim=1))
+        ids = [self.rows[row][_PASTS[row] :][:_FEW] for row in rows]
+        return self._worst(rows, pasts, self._stepped(pasts, ids))
+
+    def _stepped(
+        self, pasts: Sequence[Past], rows: Sequence[Sequence[int]], stem: int = 0
+    ) -> Float[Tensor, "row step vocab"]:
+        """Return the logits of decoding steps that run these ids after these pasts."""
+        stepper, seen = Stepper(self.network, _PAGE), []
+        stepper.examine(self.network, fixed=self.network.paths.fixed_shapes)
+        stepper.slots.share(pasts[0], stem)
+        for row, past in enumerate(pasts):
+            stepper.slots.join(row, past, on_stem=bool(stem))
+
+        def keep(logits: Logits, keys: Tensor, positions: Tensor) -> Tensor:
+            seen.append(logits[: len(rows)].cpu())
+            return keys
+
+        for step, tokens in enumerate(zip(*rows, strict=True)):
+            fed = [Next(token, pasts[row].length + step) for row, token in enumerate(tokens)]
+            stepper.burst(self.network, fed, 1, (), keep)
+        return torch.stack(seen, dim=1)
 
     def _worst(
         self, rows: Sequence[int], pasts: Sequence[Past], logits: Sequence[Logits] | Tensor

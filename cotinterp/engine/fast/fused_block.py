@@ -1,4 +1,4 @@
-"""A fused Llama-style block, in half the operations: on a CPU their overhead slows each step.
+"""A fused Llama-style block, in half the operations, whose overhead slows each decoding step.
 
 It uses the block's weights and linear layers, and gives way to the block's `forward` whenever
 something could tell the two apart: gradients, or a hook inside the block. Its MLP can also pass
@@ -40,6 +40,10 @@ def needing(positions: Needed) -> Iterator[None]:
 
 def _rms_norm(norm: Any, rows: Float[Tensor, "*batch dim"]) -> Float[Tensor, "*batch dim"]:
     """Return weight * x / sqrt(mean(x^2) + epsilon)."""
+    if not rows.is_cpu or rows.dtype != torch.float32:  # on a GPU this is one kernel
+        return norm.weight * nn.functional.rms_norm(
+            rows, rows.shape[-1:], eps=norm.variance_epsilon
+        )
     length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
     scale = length.square_().div_(rows.shape[-1]).add_(norm.variance_epsilon).rsqrt_()
     return (rows * scale).mul_(norm.weight)
@@ -161,7 +165,7 @@ def _suits(block: Any) -> bool:
         and config._attn_implementation in ("sdpa", GROUPED)
         and all(type(part).__module__.startswith("transformers.") for part in parts)
         and not any("forward" in vars(part) for part in parts)
-        and all((p.device.type, p.dtype) == ("cpu", torch.float32) for p in block.parameters())
+        and len({(p.device, p.dtype) for p in block.parameters()}) == 1
     )
 
 
@@ -169,11 +173,13 @@ def _suits(block: Any) -> bool:
 def _is_exact(fused: _FusedBlock) -> bool:
     """Whether it matches the original, in case a version of transformers does something more."""
     stream = torch.Generator().manual_seed(0)
-    hidden = torch.randn(1, 5, fused.block.hidden_size, generator=stream)
-    angles = tuple(torch.randn(2, 1, 5, fused.attention.head_dim, generator=stream))
+    like = fused.norms[0].weight
+    hidden = torch.randn(1, 5, fused.block.hidden_size, generator=stream).to(like)
+    angles = tuple(torch.randn(2, 1, 5, fused.attention.head_dim, generator=stream).to(like))
     expected = fused.original(hidden, position_embeddings=angles)
     error = fused(hidden, position_embeddings=angles) - expected
-    return bool(error.norm() <= 1e-5 * expected.norm())
+    rounding = max(4 * torch.finfo(like.dtype).eps, 1e-5)
+    return bool(error.float().norm() <= rounding * expected.float().norm())
 
 
 @contextmanager

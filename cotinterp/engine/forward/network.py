@@ -22,15 +22,17 @@ from cotinterp.engine.forward.cache import Batch, Past, common_stem, layer_kinds
 from cotinterp.engine.forward.layout import NO_SKIP, Layout, Skip
 from cotinterp.engine.forward.masking import Hiding, knock_out
 from cotinterp.engine.forward.thoughts import Thoughts
-from cotinterp.engine.sites import STREAMS, Hidden, Site, have_foreign_hooks, tap_output
+from cotinterp.engine.sites import STREAMS, Hidden, Site, Tap, have_foreign_hooks, tap_output
 from cotinterp.errors import InputError, NotFiniteError, TooLongError
 from cotinterp.progress import count_tokens
 from cotinterp.traces.edits import Edit
 from cotinterp.traces.spans import Turn
 from cotinterp.traces.trace import Trace
 
-Writes = Mapping[Site, Sequence[tuple[int, list[int], Edit, int]]]
-"""By site: a row, its columns in this pass, an edit, and how many positions that has acted at."""
+SHORTEST_STEM = 48
+FEWEST_ON_A_STEM = 4
+_LEAST_STEM_SAVING_ON_A_GPU = 32_768
+"""Reading so many positions' keys takes about as long as the kernels that a stem adds."""
 _PASSES_THAT_REPAY_PACKING = 12
 _ROWS_THAT_REPAY_PACKING = 4
 WORK_WITHOUT_MLP = 0.1
@@ -62,6 +64,8 @@ class FastPaths:
     """Passes that make only keys and values, when every block's input is put in."""
     stems: bool = False
     """One copy of the keys of a prefix that a whole batch shares."""
+    pages: bool = False
+    """Decoding steps that attend to the cache's pages where they lie, and not to a copy."""
     fixed_shapes: bool = False
     """Decoding steps that a GPU can record as a graph."""
 
@@ -98,6 +102,9 @@ class Network:
         self._frozen_weights: dict[str, str] | None = None
         self.bridges: list[Any] = []
         """TransformerBridges on its weights, whose hooks its passes would not fire."""
+        self.least_stem_saving = 0 if self.device.type == "cpu" else _LEAST_STEM_SAVING_ON_A_GPU
+        self.spare_stepper: Any = None
+        """The cache and the graphs of the last call that decoded, for the next one."""
 
     @property
     def device(self) -> torch.device:
@@ -111,11 +118,12 @@ class Network:
         tables = (name for name, m in self.decoder.named_children() if isinstance(m, nn.Embedding))
         return any(name == "wpe" or "pos" in name for name in tables)
 
-    @property
-    def shares_stems(self) -> bool:
-        """Whether a batch may hold the prefix that its rows share only once."""
-        allowed = self.paths.stems and self.paths.grouped_attention
-        return allowed and self._attends_to_everything and takes_a_stem(self.config, self.device)
+    def shares_stem(self, rows: int, length: int) -> bool:
+        """Whether so many rows should hold a prefix of this length, which they share, only once."""
+        if rows < FEWEST_ON_A_STEM or length < SHORTEST_STEM:
+            return False
+        allowed = self.paths.stems and self._attends_to_everything and takes_a_stem(self.config)
+        return allowed and self.paths.grouped_attention and rows * length >= self.least_stem_saving
 
     @property
     def block_inputs(self) -> list[Site]:
@@ -193,14 +201,16 @@ class Network:
             long = passes >= _PASSES_THAT_REPAY_HALVING
             if long or (passes >= _PASSES_THAT_REPAY_PACKING and rows >= _ROWS_THAT_REPAY_PACKING):
                 stack.enter_context(packed(self.module, long))
+            if passes >= _PASSES_THAT_REPAY_PACKING and self.device.type == "cuda":
+                stack.enter_context(fused_block.fused_blocks(self.module))
             yield
 
-    def batch(
-        self, pasts: Sequence[Past], room: int = 0, static: bool = False, stem: bool = True
-    ) -> Batch:
-        """Return a batch of rows that go on from these pasts, with `room` for decoding."""
-        shared = common_stem(pasts) if stem and self.shares_stems and not static else Past()
-        return Batch(self.module.config, pasts, shared, room, self.device if static else None)
+    def batch(self, pasts: Sequence[Past], stem: bool = True) -> Batch:
+        """Return a batch of rows that go on from these pasts."""
+        possible = stem and self.shares_stem(len(pasts), min(past.length for past in pasts))
+        shared = common_stem(pasts) if possible else Past()
+        worthwhile = self.shares_stem(len(pasts), shared.length)
+        return Batch(self.module.config, pasts, shared if worthwhile else Past())
 
     def not_finite(self) -> NotFiniteError:
         """Return the error for logits that have overflowed."""
@@ -215,23 +225,24 @@ class Network:
         """Make a pass. Return the logits that the feeds ask for, and the sites after edits."""
         counts = [len(feed.ids) for feed in feeds]
         width = max(counts)
-        writes, hidings = _edits_in_pass(batch.lengths, feeds)
+        edits, hidings = _edits_in_pass(batch.lengths, feeds)
         ids = torch.tensor([[*feed.ids, *[0] * (width - len(feed.ids))] for feed in feeds])
-        positions, mask = batch.advance(counts)
+        positions, mask = batch.layout(counts)
         read = [row * width + index for row, feed in enumerate(feeds) for index in feed.read]
-        tapped = [*writes, *sites]
+        tapped = [*edits, *sites]
         self.layout.check(tapped)  # it may make a pass, which must come before the hooks below
         with ExitStack() as hooks:
             if width > 1 and self.device.type == "cpu":
                 hooks.enter_context(fused_block.needing(self._needed(counts, read, tapped)))
             self.layout.skip(skip, hooks)
             if hidings:
-                knock_out(self.blocks, hidings, batch.width, hooks)
+                knock_out(self.blocks, hidings, batch.width + width, hooks)
             self.thoughts.feed_back(batch, [feed.ids for feed in feeds], hooks)
-            hooks.enter_context(self.decoder.register_forward_hook(partial(_keep_only, read)))
+            self.read_only(read, hooks)
             ids, positions, mask = (tensor.to(self.device) for tensor in (ids, positions, mask))
-            logits, captured = self.run(batch, ids, positions, mask, sites, writes)
-        if batch.stem and batch.stem.uses % (self.n_layers - skip.below):
+            stem = {"stem": batch.stem} if batch.stem else {}
+            logits, captured = self.run(batch.cache, ids, positions, mask, sites, edits, **stem)
+        if batch.stem and batch.stem.uses != self.n_layers - skip.below:
             raise RuntimeError("A layer did not attend to the batch's shared prefix.")
         work = WORK_WITHOUT_MLP if skip.mlps else 1 - skip.below / self.n_layers
         count_tokens(sum(counts) * work)
@@ -241,36 +252,43 @@ class Network:
 
     def run(
         self,
-        batch: Batch,
+        cache: Any,
         ids: Int[Tensor, "batch position"],
         positions: Int[Tensor, "batch position"],
-        mask: Bool[Tensor, "batch _"],
+        mask: Bool[Tensor, "batch _"] | None,
         sites: Sequence[Site],
-        writes: Writes,
+        edits: Mapping[Site, Sequence[Tap]],
+        **options: Any,
     ) -> tuple[Float[Tensor, "_ vocab"], Float[Tensor, "site batch position width"]]:
-        """Call the module. With no `writes`, this neither reads from the host nor waits for it."""
+        """Call the module, with each site's edits. This itself needs nothing of the host."""
         shape = (len(sites), *ids.shape, self.layout.width(sites) or self.width)
         captured = torch.empty(shape, dtype=self.module.dtype, device=ids.device)
         slots = dict(zip(sites, captured, strict=True))
         fired: Counter[Site] = Counter()
-        visit = partial(_edit_and_capture, writes, slots, fired)
-        taps = {site: partial(visit, site) for site in (*writes, *slots)}
+        visit = partial(_edit_and_capture, edits, slots, fired)
+        taps = {site: partial(visit, site) for site in (*edits, *slots)}
         with ExitStack() as hooks:
             self.layout.tap(taps, hooks)
             logits = self.module(
                 input_ids=ids,
                 position_ids=positions,
                 attention_mask=mask,
-                past_key_values=batch.cache,
+                past_key_values=cache,
                 use_cache=True,
-                **({"stem": batch.stem} if batch.stem else {}),
+                **options,
             ).logits
-        if batch.stem and not batch.stem.uses:
-            raise RuntimeError("No layer attended to the batch's shared prefix.")
         for site in taps:
             if fired[site] != 1:
                 raise RuntimeError(f"The hook at {site} fired {fired[site]} times in one pass.")
         return logits.flatten(0, 1).float(), captured
+
+    def read_only(self, read: list[int], hooks: ExitStack) -> None:
+        """Hook a pass to make logits only at these places, counted through the whole batch."""
+
+        def keep(_: nn.Module, args: tuple, output: Any) -> None:  # the head still does any capping
+            output.last_hidden_state = output.last_hidden_state.flatten(0, 1)[read][None]
+
+        hooks.enter_context(self.decoder.register_forward_hook(keep))
 
     def _needed(self, counts: list[int], read: list[int], sites: list[Site]) -> fused_block.Needed:
         """Return where each block's output matters: not at padding, nor the last one's unread."""
@@ -330,9 +348,11 @@ def _context(config: Any) -> int | None:
     return getattr(config, "max_position_embeddings", None)
 
 
-def _edits_in_pass(starts: Sequence[int], feeds: Sequence[Feed]) -> tuple[Writes, list[Hiding]]:
+def _edits_in_pass(
+    starts: Sequence[int], feeds: Sequence[Feed]
+) -> tuple[dict[Site, list[Tap]], list[Hiding]]:
     """Return the edits that act in a pass whose rows begin at `starts`, in that pass's columns."""
-    writes: dict[Site, list[tuple[int, list[int], Edit, int]]] = {}
+    edits: dict[Site, list[Tap]] = {}
     hidings = []
     for row, (start, feed) in enumerate(zip(starts, feeds, strict=True)):
         for placement in feed.placements:
@@ -344,25 +364,32 @@ def _edits_in_pass(starts: Sequence[int], feeds: Sequence[Feed]) -> tuple[Writes
             if isinstance(edit, Knockout) and edit.keys:
                 keys = range(edit.keys.start - start, edit.keys.stop - start)
                 hidings.append((row, columns, keys))
+            unbroken = columns[-1] - columns[0] < len(columns)  # a slice sends nothing to a GPU
+            where = row, slice(columns[0], columns[-1] + 1) if unbroken else columns
             for site in placement.sites:
-                writes.setdefault(site, []).append((row, columns, edit, first))
-    return writes, hidings
+                taps = edits.setdefault(site, [torch.clone])
+                taps.append(partial(_edit_in_place, edit, where, first))
+    return edits, hidings
 
 
-def _edit_and_capture(
-    writes: Writes, slots: Mapping[Site, Hidden], fired: Counter[Site], site: Site, hidden: Hidden
-) -> Hidden:
-    """Count a site's firing, make its edits, and then capture it."""
-    fired[site] += 1
-    if site in writes:
-        hidden = hidden.clone()
-        for row, columns, edit, first in writes[site]:
-            hidden[row, columns] = edit.apply(hidden[row, columns], first)
-    if site in slots:
-        slots[site].copy_(hidden)
+def _edit_in_place(edit: Edit, where: tuple[Any, ...], first: int, hidden: Hidden) -> Hidden:
+    """Apply an edit to some columns of one row, when it has acted at `first` positions before."""
+    old = hidden[where]
+    hidden[where] = edit.apply(old.clone() if edit.function else old, first)
     return hidden
 
 
-def _keep_only(read: list[int], _: nn.Module, args: tuple, output: Any) -> None:
-    """Hand the head only the states whose logits are read. It still applies any capping."""
-    output.last_hidden_state = output.last_hidden_state.flatten(0, 1)[read][None]
+def _edit_and_capture(
+    edits: Mapping[Site, Sequence[Tap]],
+    slots: Mapping[Site, Hidden],
+    fired: Counter[Site],
+    site: Site,
+    hidden: Hidden,
+) -> Hidden:
+    """Count a site's firing, make its edits, and then capture it."""
+    fired[site] += 1
+    for edit in edits.get(site, ()):
+        hidden = edit(hidden)
+    if site in slots:
+        slots[site].copy_(hidden)
+    return hidden

@@ -11,7 +11,8 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
+from jaxtyping import Float, Int
+from torch import Tensor, nn
 
 from cotinterp.engine.forward.cache import Batch
 from cotinterp.engine.ids import THOUGHT_TOKEN_KEY
@@ -66,8 +67,22 @@ class Thoughts:
 
         def keep(_: nn.Module, args: tuple, output: Any) -> None:
             batch.states = output.last_hidden_state
-            batch.last = [batch.states[row, len(ids) - 1] for row, ids in enumerate(rows)]
 
         if thoughts:
             tap_output(self.module.get_input_embeddings(), put_in, hooks)
+        hooks.enter_context(self.decoder.register_forward_hook(keep))
+
+    def feed_back_in_step(
+        self, tokens: Int[Tensor, " slot"], states: Float[Tensor, "slot width"], hooks: ExitStack
+    ) -> None:
+        """Hook a decoding step to put in `states` for thoughts, and then to renew them in place."""
+
+        def put_in(embedded: Hidden) -> Hidden:
+            thinks = (tokens == self.token)[:, None, None]
+            return torch.where(thinks, states[:, None].to(embedded), embedded)
+
+        def keep(_: nn.Module, args: tuple, output: Any) -> None:
+            states.copy_(output.last_hidden_state[:, 0])
+
+        tap_output(self.module.get_input_embeddings(), put_in, hooks)
         hooks.enter_context(self.decoder.register_forward_hook(keep))

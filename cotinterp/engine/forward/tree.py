@@ -121,10 +121,19 @@ CHUNK = 512
 
 
 class Tree:
-    """Sequences that share their prefixes. `sites` are captured for the recordings they bring."""
+    """Sequences that share their prefixes. `sites` are captured for the recordings they bring.
 
-    def __init__(self, network: Network, sites: Sequence[Site] = (), chunk: int = CHUNK) -> None:
-        self.network, self.sites = network, sites
+    Those go to the host, unless they are to stay `on_device` and be put into another pass.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        sites: Sequence[Site] = (),
+        chunk: int = CHUNK,
+        on_device: bool = False,
+    ) -> None:
+        self.network, self.sites, self.on_device = network, sites, on_device
         self.root = Node(past=Past(), keep=1)
         on_cpu = network.device.type == "cpu"
         self.full_sizes = (chunk, max(chunk, 1024 if on_cpu else 2048))
@@ -132,6 +141,8 @@ class Tree:
         self.pass_past = network.cache_budget() * (1 if on_cpu else 4)
         # Padding is worth it up to the fixed cost of another pass, counted in tokens.
         self.pass_padding = 0 if network.recurrent else 40 if on_cpu else 512
+        self.stem_pass = chunk if on_cpu else 64
+        """The longest pass with a stem. On a GPU its attention holds every score at once."""
 
     def add(
         self,
@@ -219,6 +230,9 @@ class Tree:
         try:
             self._advance(group, skip)
         except torch.OutOfMemoryError:
+            if self.network.spare_stepper:
+                self.network.spare_stepper = None
+                return
             tokens = len(group) * group[0].count
             if tokens == 1:
                 raise
@@ -252,7 +266,7 @@ class Tree:
         placements = chain.from_iterable(feed.placements for feed in feeds)
         masked = any(isinstance(placement.edit, Knockout) for placement in placements)
         pasts: list[Any] = [stretch.nodes[0].past for stretch in group]
-        batch = self.network.batch(pasts, stem=not masked)
+        batch = self.network.batch(pasts, stem=not masked and group[0].count <= self.stem_pass)
         sites = self.sites if any(node.recordings for _, node, _ in parts) else ()
         logits, captured = self.network.forward(batch, feeds, sites, skip)
         if not logits.amax(dim=-1).isfinite().all():
@@ -261,11 +275,11 @@ class Tree:
         after = {}
         for row, node, columns in parts:
             if node.keep or node.children or len(columns) < node.left:
-                after[node] = batch.past(row, pasts[row].length, columns.stop)
+                after[node] = batch.past(row, columns.stop)
         for position_logits, position_readers in zip(logits, chain(*readers), strict=True):
             for reader in position_readers:
                 reader(position_logits)
-        captured = captured.cpu()
+        captured = captured if self.on_device else captured.cpu()
         for row, node, columns in parts:
             if node.recordings:
                 shared = len(node.recordings) > 1

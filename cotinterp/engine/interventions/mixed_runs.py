@@ -122,7 +122,7 @@ def score(
     which takes a quarter of the memory.
     """
     for group in _groups(network, pairs):
-        tree = Tree(network, network.block_inputs)
+        tree = Tree(network, network.block_inputs, on_device=True)
         reader = _Likelihoods() if likelihoods else None
         runs = {index: _add_prompts(tree, pairs[index], reader) for index in group}
         readouts: dict[_Run, list[tuple[int, EncodedPair]]] = {}  # the CoT and stage of each cue
@@ -158,7 +158,7 @@ def score_by_layer(
     From there up the cue reads corner (0, 0, 0). A last row has the corners read by every layer.
     """
     for group in _groups(network, [[pair] for pair in pairs]):
-        tree = Tree(network, network.block_inputs)
+        tree = Tree(network, network.block_inputs, on_device=True)
         runs = [_add_prompts(tree, [pairs[index]], None) for index in group]
         with network.running():
             nodes = _run_cots(tree, chain.from_iterable(sides.values() for sides in runs), None)
