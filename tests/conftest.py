@@ -11,8 +11,11 @@ from threadpoolctl import threadpool_limits
 
 import cotinterp as ci
 from cotinterp.engine import readout
+from cotinterp.engine.decode import stepping
+from cotinterp.engine.fast import attention
 
 import pages
+import taped
 import tiny
 
 torch.set_num_threads(1)  # the tests run in two processes
@@ -21,6 +24,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # A random model gives every option next to no probability, and would never get a forced answer.
 _LEAST_MASS, readout.LEAST_MASS = readout.LEAST_MASS, 0
+stepping.PAGE_SIZES["cpu"] = 8  # so that short traces span several pages
 
 
 @cache
@@ -53,6 +57,22 @@ def qwen():
 def least_mass(monkeypatch):
     """Puts back the probability that a forced answer needs."""
     monkeypatch.setattr(readout, "LEAST_MASS", _LEAST_MASS)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Gives a switch to fixed shapes, bursts, plain products and a stand-in for CUDA graphs."""
+
+    def switch(graphs=True):
+        recorder = taped.Recorder()
+        monkeypatch.setattr(stepping, "suits_fixed_shapes", lambda network: True)
+        monkeypatch.setattr(stepping, "BURST", 4)
+        monkeypatch.setattr(stepping, "_STEPS_THAT_REPAY_A_GRAPH", 3 if graphs else 10**9)
+        monkeypatch.setattr(attention, "_FLASH", "only_on_a_cpu")
+        monkeypatch.setattr("cotinterp.engine.decode.graphs.record_graph", recorder)
+        return recorder
+
+    return switch
 
 
 @pytest.fixture

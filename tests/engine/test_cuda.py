@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine.decode import stepping
+from cotinterp.engine.decode import graphs
 from cotinterp.engine.doctor import examine
 
 import naive
@@ -10,6 +10,7 @@ import solver
 import tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+SITE = "blocks.1.hook_resid_post"
 
 
 def test_capture_and_routes_on_a_gpu_equal_those_on_the_cpu(family, monkeypatch):
@@ -24,16 +25,36 @@ def test_capture_and_routes_on_a_gpu_equal_those_on_the_cpu(family, monkeypatch)
     assert found.corners == pytest.approx(expected.corners, abs=1e-4)
 
 
-def test_replayed_graphs_give_what_single_launches_give(monkeypatch):
-    recorded, record = [], stepping.record_graph
-    monkeypatch.setattr(stepping, "record_graph", lambda *args: recorded.append(1) or record(*args))
-    module, prompts = tiny.module("qwen3"), [tiny.random_ids(n, n) for n in range(1, 9)]
+def test_replayed_graphs_give_what_single_launches_give(family, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    recorded, record = [], graphs.record_graph
+    monkeypatch.setattr(graphs, "record_graph", lambda *args: recorded.append(1) or record(*args))
+    module, prompts = tiny.module(family), [tiny.random_ids(n, n) for n in range(1, 9)]
     options = {"temperature": 1.0, "capture": "blocks.*.hook_resid_post", "batch_size": 5}
+    options |= {"top_p": 0.9, "edits": [ci.Edit.add(SITE, torch.ones(tiny.WIDTH), "generated")]}
     plain = ci.load(module, device="cuda", cuda_graphs=False).generate(prompts, 600, **options)
     assert not recorded
-    replayed = ci.load(module).generate(prompts, 600, **options)
+    model = ci.load(module)
+    replayed = model.generate(prompts, 600, **options)
     assert recorded and replayed == plain
-    naive.assert_clean(tiny.module("qwen3"), replayed[0])
+    naive.assert_clean(tiny.module(family), replayed[0])
+    model.generate(prompts, 600, **options)  # the pools have their full size from here on
+    recorded.clear()
+    assert model.generate(prompts, 600, **options) == plain and not recorded
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_gpu_keeps_every_fast_path(family, dtype):
+    cpu, gpu = (ci.load(tiny.module(family), device, dtype) for device in ("cpu", "cuda"))
+    assert gpu._network.paths == cpu._network.paths
+
+
+def test_a_stem_gives_on_a_gpu_what_a_plain_pass_gives():
+    model = ci.load(tiny.module("qwen3"), "cuda")
+    model._network.least_stem_saving = 0
+    prompts = [tiny.random_ids(300, 0) + tiny.random_ids(n, n) for n in range(1, 7)]
+    for trace in model.generate(prompts, 40, temperature=1.0, capture=SITE):
+        naive.assert_clean(tiny.module("qwen3"), trace)
 
 
 def test_the_doctor_finds_the_cache_sound_in_bfloat16(family):

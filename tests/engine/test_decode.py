@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -9,7 +10,6 @@ import torch
 
 import cotinterp as ci
 from cotinterp.engine.fast import attention, packing
-from cotinterp.engine.forward import cache
 
 import naive
 import tiny
@@ -37,8 +37,10 @@ def test_a_branch_equals_a_fresh_run_around_the_window(model, shared):
         naive.assert_clean(model.module, trace)
 
 
-def test_a_cache_that_outgrows_its_buffers_stays_exact(model, monkeypatch):
-    monkeypatch.setattr(cache, "_GROWTH", 2)
+@pytest.mark.parametrize("pages", [True, False], ids=["in place", "lined up"])
+def test_a_cache_that_outgrows_its_pools_stays_exact(family, pages):
+    model = ci.load(tiny.module(family))
+    model._network.paths = replace(model._network.paths, pages=pages)
     prompts = [tiny.random_ids(n, n) for n in (2, 12)]
     for trace in model.generate(prompts, 24, capture=["blocks.3.hook_resid_post"]):
         naive.assert_clean(model.module, trace)
@@ -54,9 +56,9 @@ def test_a_shared_prefix_runs_once_even_across_batches(model):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_a_stem_that_is_held_once_gives_the_same(model, monkeypatch):
-    stems, original = [], attention._after_stem
+    stems, original = [], attention.attend_to_stem
     monkeypatch.setattr(
-        attention, "_after_stem", lambda *a: stems.append(a[4][0].shape[2]) or original(*a)
+        attention, "attend_to_stem", lambda *a: stems.append(a[1][0].shape[2]) or original(*a)
     )
     stem = tiny.random_ids(60, 0)
     ragged = [stem + tiny.random_ids(n, n) for n in (0, 1, 2, 3, 4, 9)]
@@ -158,7 +160,8 @@ def test_generate_ignores_the_models_sampling_and_offers_it_separately():
 
 
 def test_sampled_ids_are_never_encoded_again(model):
-    (trace,) = model.generate([[1, 2]], 40, temperature=5.0)
+    traces = model.generate([[1, 2]], 12, temperature=5.0, samples=3)
+    trace = next(trace for trace in traces if trace.stop_reason == "length")
     assert model.tokenizer.encode(trace.completion, add_special_tokens=False) != trace.generated_ids
     (readout,) = model.read_answers(trace, ["A"], cue="?")
     cue = model.tokenizer.encode("\n?", add_special_tokens=False)
@@ -167,11 +170,12 @@ def test_sampled_ids_are_never_encoded_again(model):
     assert float(readout.probabilities.log()) == pytest.approx(expected, abs=1e-4)
 
 
-def test_custom_positions_always_come_with_a_mask(model):
+def test_custom_positions_in_lined_up_rows_always_come_with_a_mask(model, monkeypatch):
+    monkeypatch.setattr(model._network, "paths", replace(model._network.paths, pages=False))
     seen = []
 
     def watch(module, args, kwargs):
-        seen.append((kwargs["position_ids"], kwargs["attention_mask"]))
+        seen.append((kwargs["position_ids"].clone(), kwargs["attention_mask"]))
 
     with model.module.register_forward_pre_hook(watch, with_kwargs=True):
         model.generate([[1, 2, 3, 4, 5], [6, 7]], 2)

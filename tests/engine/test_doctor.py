@@ -5,8 +5,8 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli
+from cotinterp.engine.decode.pages import PageMap
 from cotinterp.engine.doctor import examine
-from cotinterp.engine.forward.cache import Batch
 
 import tiny
 
@@ -62,13 +62,14 @@ def test_a_faulty_template_fails(template, fault):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_batch_that_attends_to_its_padding_fails(monkeypatch, dtype):
-    model, layout = sound(dtype=dtype), Batch.layout
+    model, view_at = sound(dtype=dtype), PageMap.at
 
-    def unmasked(batch, new):
-        positions, mask = layout(batch, new)
-        return positions, mask | True
+    def unmasked(*args):
+        view = view_at(*args)
+        view.read[-1].zero_()
+        return view
 
-    monkeypatch.setattr(Batch, "layout", unmasked)
+    monkeypatch.setattr(PageMap, "at", unmasked)
     assert list(failures(model)) == ["cache"]
 
 

@@ -39,15 +39,15 @@ def test_an_architecture_that_cannot_be_run_right_is_refused_by_name(name, chang
 def test_a_sound_model_keeps_its_fast_paths_and_its_window(family, dtype):
     model = ci.load(tiny.module(family), dtype=dtype)
     paths = model._network.paths
-    assert paths.chunks and paths.batches and paths.fixed_shapes
+    assert paths.chunks and paths.batches and paths.pages and paths.fixed_shapes
     assert getattr(model.module.config, "sliding_window", None) in (None, tiny.WINDOW)
 
 
 def test_a_model_whose_batches_go_wrong_runs_a_row_at_a_time(monkeypatch):
     layout = Batch.layout
 
-    def unmasked(batch, new):
-        positions, mask = layout(batch, new)
+    def unmasked(batch, counts):
+        positions, mask = layout(batch, counts)
         return positions, mask | True
 
     monkeypatch.setattr(Batch, "layout", unmasked)

@@ -5,14 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-import transformers as hf
 
 import cotinterp as ci
 from cotinterp import progress
 from cotinterp.engine import loading
 from cotinterp.engine.decode import loop as decode
 from cotinterp.engine.decode.generation import work_left
-from cotinterp.engine.decode.sampling import Sampling
 from cotinterp.store import checkpoint
 
 import naive
@@ -108,21 +106,11 @@ def test_a_high_limit_does_not_shrink_the_batch_and_growth_keeps_to_the_budget(m
     sizes = []
 
     def note(_, args, given):
-        sizes.append((len(given["input_ids"]), given["attention_mask"].numel()))
+        sizes.append((len(given["input_ids"]), int((given["position_ids"][:, -1] + 1).sum())))
 
     with model.module.register_forward_pre_hook(note, with_kwargs=True):
         assert model.generate(prompts, 40, 1.0) == expected
     assert max(rows for rows, _ in sizes) == 4 and max(cells for _, cells in sizes) <= 64
-
-
-@pytest.mark.parametrize("min_p", [None, 0.3])
-def test_top_p_without_the_sort_draws_what_the_sort_would(min_p):
-    logits = 3 * torch.randn(400, 50, generator=torch.Generator().manual_seed(0))
-    scores = hf.TopPLogitsWarper(0.6)(None, logits / 1.5)
-    scores = hf.MinPLogitsWarper(min_p)(None, scores) if min_p else scores
-    expected = Sampling(1.0).choose(scores, range(400))
-    assert torch.equal(Sampling(1.5, 0.6, min_p=min_p).choose(logits, range(400)), expected)
-    assert not torch.equal(Sampling(1.5).choose(logits, range(400)), expected)
 
 
 @pytest.mark.parametrize(

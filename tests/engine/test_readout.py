@@ -96,9 +96,9 @@ def test_an_unclosed_cot_has_no_answer_and_a_readout_on_it_is_forced(model):
 def test_a_free_form_answer_is_forced_from_a_short_reply(llama, monkeypatch):
     trace, asked = llama.make_trace([1], "<think>Three and four"), []
 
-    def reply(job, requests):
-        assert job.sampling.temperature == 0
-        asked.extend(request.prompt.ids for request in requests)
+    def reply(generation, job):
+        assert generation.sampling.temperature == 0
+        asked.extend(request.prompt.ids for request in job.requests)
         return [llama.make_trace(ids, " 7.\nThe answer is 9.") for ids in asked]
 
     monkeypatch.setattr(Generation, "run", reply)

@@ -1,17 +1,10 @@
-"""Refilling, running out of memory, and the GPU's way of stepping, here run on the CPU."""
-
-import gc
-import weakref
+"""Refilling the batch, within a call and across shards, and running out of memory."""
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import cotinterp as ci
 from cotinterp.engine import memory
-from cotinterp.engine.decode import stepping
-from cotinterp.engine.forward.cache import Batch
 
 import naive
 import tiny
@@ -19,50 +12,6 @@ import tiny
 PROMPTS = [[9, 9, *tiny.random_ids(n, n)] for n in (1, 14, 6, 3, 9, 2, 11)]
 SITES = ["blocks.3.hook_resid_post", "blocks.1.hook_attn_out"]
 SAMPLED = {"max_new_tokens": 24, "temperature": 2.0, "top_p": 0.95, "top_k": 200, "samples": 2}
-
-
-class Tape(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.operations = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        output = func(*args, **kwargs or {})
-        self.operations.append((func, args, kwargs or {}, output))
-        return output
-
-
-def replayed_without_python(step, device):
-    """What a CUDA graph does: the same operations on the same memory, and nothing else."""
-    tape, outputs = Tape(), []
-
-    def replay():
-        replayed_without_python.replays += 1
-        for func, args, kwargs, output in tape.operations:
-            for old, new in zip(
-                tree_leaves(output), tree_leaves(func(*args, **kwargs)), strict=True
-            ):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-        if not outputs:
-            with tape:
-                outputs.append(step())
-        return outputs[0]
-
-    return replay
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    def switch():
-        replayed_without_python.replays = 0
-        monkeypatch.setattr(stepping, "suits_static", lambda network: True)
-        monkeypatch.setattr("cotinterp.engine.decode.sampling.HOST_DEVICES", ())
-        monkeypatch.setattr(stepping, "STATIC_ROOM", 11)
-        monkeypatch.setattr(stepping, "STATIC_BURST", 4)
-        monkeypatch.setattr(stepping, "record_graph", replayed_without_python)
-
-    return switch
 
 
 def stopping_often(family, **options):
@@ -95,75 +44,6 @@ def test_rows_join_as_others_finish(family):
     assert sum(tokens == 1 for _, tokens in shapes) < without_refilling
 
 
-@pytest.mark.parametrize("capture", [SITES, []], ids=["capturing", "not capturing"])
-def test_static_replayed_steps_give_the_same_traces(family, capture, as_on_a_gpu):
-    model = stopping_often(family, context=16 + 24)
-    expected = model.generate(PROMPTS, **SAMPLED, capture=capture)
-    as_on_a_gpu()
-    for batch_size in (None, 5):
-        assert_same(
-            model.generate(PROMPTS, **SAMPLED, capture=capture, batch_size=batch_size), expected
-        )
-    assert (replayed_without_python.replays > 10) == (family != "gpt_oss")  # experts need the host
-
-
-def test_a_burst_of_static_steps_never_needs_the_host(qwen, as_on_a_gpu, monkeypatch):
-    def host_operations(new):
-        with stepping.HostWatch() as watch:
-            qwen.generate([[1, 2], [3]], new, temperature=1.0, top_p=0.9, min_p=0.01, capture=SITES)
-        return len(watch.operations)
-
-    host_operations(1)
-    assert host_operations(11) > host_operations(3) + 8
-    as_on_a_gpu()
-    monkeypatch.setattr(stepping, "STATIC_BURST", 16)
-    monkeypatch.setattr(qwen._network, "cuda_graphs", False)
-    assert host_operations(11) == host_operations(3)
-
-
-def test_no_graph_is_recorded_past_a_hook_an_edit_or_a_value_read_on_the_host(as_on_a_gpu):
-    model, calls = ci.load(tiny.module("llama")), []
-    model.module(torch.tensor([[1]]), output_hidden_states=True)
-    edit = ci.Edit.add(SITES[0], torch.ones(tiny.WIDTH), "generated")
-    as_on_a_gpu()
-    model.generate([[1]], 10, edits=[edit])
-    with model.module.lm_head.register_forward_hook(lambda *args: calls.append(1)):
-        model.generate([[1]], 10)
-    norm = model.module.model.norm
-    norm.__class__ = type("Peeking", (type(norm),), {"forward": lambda self, x: x / float(x.std())})
-    model.generate([[1]], 10)
-    assert (replayed_without_python.replays, len(calls)) == (0, 10)
-    norm.__class__ = type(norm).__base__
-    model.generate([[1]], 10)
-    assert replayed_without_python.replays == 7
-
-
-def test_a_failed_recording_falls_back_and_no_cache_waits_for_the_collector(
-    as_on_a_gpu, monkeypatch
-):
-    model, batches, build = ci.load(tiny.module("llama")), [], Batch.__init__
-    expected = model.generate(PROMPTS, 24)
-    as_on_a_gpu()
-
-    def refuse(step, device):
-        raise RuntimeError("operation not permitted when stream is capturing")
-
-    def watched(batch, *args):
-        batches.append(weakref.ref(batch))
-        build(batch, *args)
-
-    monkeypatch.setattr(stepping, "record_graph", refuse)
-    with pytest.warns(UserWarning, match="without CUDA graphs"):
-        assert model.generate(PROMPTS, 24) == expected
-    monkeypatch.setattr(Batch, "__init__", watched)
-    gc.disable()
-    try:
-        model.generate(PROMPTS, 24)
-        assert batches and not any(batch() for batch in batches)
-    finally:
-        gc.enable()
-
-
 def short_of_memory(model, rows, tokens):
     """Fails half way through any pass that is too large, once decoding is under way."""
     failures, seen = [], []
@@ -175,19 +55,18 @@ def short_of_memory(model, rows, tokens):
             failures.append(count)
             raise torch.OutOfMemoryError("out of memory")
 
+    check.__module__ = "transformers.stand_in"  # a hook of the user's would rule out fixed shapes
     return failures, naive.blocks(model.module)[2].register_forward_pre_hook(check)
 
 
-@pytest.mark.parametrize("static", [False, True])
-def test_running_out_of_memory_halves_the_batch_and_loses_nothing(family, static, as_on_a_gpu):
+@pytest.mark.parametrize("fixed", [False, True])
+def test_running_out_of_memory_halves_the_batch_and_loses_nothing(family, fixed, as_on_a_gpu):
     model, finished = stopping_often(family), []
     options = {**SAMPLED, "capture": [*SITES, f"{SITES[0]}@cot:mean"]}
-    options["edits"] = [
-        ci.Edit.add(SITES[1], torch.ones(tiny.WIDTH), "prompt" if static else "all")
-    ]
+    options["edits"] = [ci.Edit.add(SITES[1], torch.ones(tiny.WIDTH), "all")]
     expected = [t for t in model.generate(PROMPTS, **options) if t.steps]
-    if static:
-        as_on_a_gpu()
+    if fixed:
+        as_on_a_gpu(graphs=False)
     failures, hook = short_of_memory(model, rows=3, tokens=14)
     with hook:
         found = model.generate(PROMPTS, **options, on_finish=finished.append)
@@ -219,6 +98,56 @@ def test_the_batch_size_follows_free_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 1500 * position)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 500 * position)
     assert memory.cache_budget(module, gpu) == 1000
-    assert memory.batch_rows(100, 25, 0, 1000, gpu) == 34
-    assert memory.batch_rows(100, 25, memory.capture_budget() // 5, 1000, gpu) == 4
-    assert memory.batch_rows(100, 5000, 0, 1000, gpu) == 1
+    assert memory.batch_rows(100, 0, gpu) == 100
+    assert memory.batch_rows(100, memory.capture_budget() // 5, gpu) == 4
+    assert memory.batch_rows(100, memory.capture_budget(), gpu) == 1
+
+
+def test_shards_share_a_batch_and_come_back_as_they_finish(tmp_path):
+    model = stopping_often("gemma3")
+    shards = [(PROMPTS[n : n + 2], None, tmp_path / str(n)) for n in (0, 2, 4)]
+    with tiny.passes(model) as apart:
+        expected = {to: model.generate(some, **SAMPLED, capture=SITES) for some, _, to in shards}
+    found, together = {}, []
+    with tiny.passes(model) as shapes:
+        for folder, traces in model.generate_shards(iter(shards), **SAMPLED, capture=SITES):
+            found[folder], together = traces, together + shapes
+            assert torch.is_grad_enabled()
+            model.generate(
+                [[5, 6]], 3
+            )  # as an instrument may, while other rows wait in their slots
+            shapes.clear()
+    for folder in expected:
+        assert found[folder] == expected[folder]
+        naive.assert_clean(model.module, found[folder][0])
+    assert max(rows for rows, _ in together) == 4
+    assert sum(tokens == 1 for _, tokens in together) < sum(tokens == 1 for _, tokens in apart)
+
+
+def test_a_sliding_window_takes_no_room_for_what_it_has_passed():
+    model = ci.load(tiny.module("gemma3"))
+    model.module.generation_config.eos_token_id = None
+    (trace,) = model.generate([tiny.random_ids(40, 0)], 120, capture=SITES)
+    naive.assert_clean(model.module, trace)
+    layers = model._network.spare_stepper.slots.paged.values()
+    held = {layer.window: len(layer.pools[0]) * layer.pools[0].shape[2] for layer in layers}
+    assert held[None] >= 160 and held[tiny.WINDOW] <= 3 * tiny.WINDOW
+    half = memory.position_bytes(model.module) / 2
+    assert memory.bytes_by_window(model.module) == {tiny.WINDOW: half, float("inf"): half}
+
+
+def test_the_route_split_leaves_its_states_on_the_device(llama):
+    moved = []
+
+    class Moves(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.cpu and args[0].shape[-1:] == (tiny.WIDTH,):
+                moved.append(args[0].numel())
+            return func(*args, **kwargs or {})
+
+    p0, p1, c0, c1 = (tiny.random_ids(12, seed) for seed in range(4))
+    with Moves():
+        ci.split_routes(llama, (p0, p1), (c0, c1), [1, 2], ([3], [5]))
+        assert not sum(moved)
+        llama.replay(llama.make_trace(p0, c0), SITES[0])
+        assert sum(moved)

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine.decode import stepping
 from cotinterp.instruments.activations.steering import summarize_steering
 from cotinterp.instruments.activations.values import read_without_cot
 from cotinterp.probes.origin import Origin
@@ -82,9 +81,10 @@ def test_it_follows_its_span_and_pools_as_in_training(qwen, pool, span, text):
     assert live.scores == pytest.approx(probe.follow(stored, qwen)[0].scores, abs=1e-4)
 
 
-@pytest.mark.parametrize("static", [False, True])
-def test_a_row_stops_on_the_token_that_flags_it_and_the_others_go_on(llama, static, monkeypatch):
-    monkeypatch.setattr(stepping, "suits_static", lambda network: static)
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_row_stops_on_the_token_that_flags_it_and_the_others_go_on(llama, fixed, as_on_a_gpu):
+    if fixed:
+        as_on_a_gpu()
     probe, options = probe_of(llama, "last", sustain=2), {"max_new_tokens": 24, "capture": SITE}
     free = ci.watch(llama, probe, PROMPTS, **options)
     peaks = sorted(np.minimum(w.scores[1:], w.scores[:-1]).max() for w in free)

@@ -151,6 +151,7 @@ class Decoder:
     def close(self) -> None:
         """Leave the cache for the next call."""
         self._stepper.give_back(self.network)
+        del self._stepper, self._tree  # or their memory would wait for the garbage collector
 
     # Which rows are in the batch
 

@@ -62,7 +62,8 @@ class PageMap:
         columns = torch.arange(self.size, device=positions.device)
         age = (positions[self.owners] - self.starts)[:, None] - columns
         hidden = age < 0 if self.window is None else (age < 0) | (age >= self.window)
-        bias = torch.zeros_like(age, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
+        lowest = max(torch.finfo(dtype).min, -1e30)  # finite, since a whole page may be hidden
+        bias = torch.zeros_like(age, dtype=dtype).masked_fill_(hidden, lowest)
         return PageView(written, width, (self.owners, self.pages, bias[:, None, None]))
 
 
