@@ -6,16 +6,14 @@ Its features are lengths, counts of words, or the answer that the model would gi
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import count, repeat
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
-from sklearn.feature_extraction import DictVectorizer
 
 from cotinterp.engine.model import Model
-from cotinterp.probes.origin import Maker
+from cotinterp.probes.origin import ModelOrRun
 from cotinterp.probes.positions import step_positions
 from cotinterp.traces.spans import DENSE_STEPS
 from cotinterp.traces.trace import Trace, case_of
@@ -39,21 +37,31 @@ def lengths(traces: Sequence[Trace], spans: Spans) -> Table:
     return np.array(rows, dtype=float)
 
 
-def indicators(rows: Sequence[Mapping[str, str]]) -> Table:
-    """Return a column of ones and zeros for each value of each key."""
-    return DictVectorizer(sparse=False).fit_transform(rows)
-
-
-@dataclass(frozen=True)
 class _SplitText:
-    """A trace's text and its words' numbers. Edges and ends count characters."""
+    """A trace's text as numbered words. Edges and ends count characters."""
 
-    trace: Trace
-    """Held so that its `id()` is not used again."""
-    text: str
-    token_edges: Numbers
-    words: Numbers
-    word_ends: Numbers
+    def __init__(self, trace: Trace, numbers: Mapping[str, int]) -> None:
+        self.trace = trace  # held so that its `id()` is not used again
+        self.numbers = numbers
+        self.text = "".join(trace.tokens)
+        pieces = _SPACED_WORD.findall(self.text.rstrip())
+        self.words = self._numbered(map(str.lstrip, pieces)).astype(np.int32)
+        self.word_ends = np.fromiter(map(len, pieces), int).cumsum(dtype=np.int32)
+        self.token_edges = np.fromiter(map(len, ("", *trace.tokens)), int).cumsum(dtype=np.int32)
+
+    def between(self, start: int, stop: int) -> Numbers:
+        """The words of these tokens, after one that marks the start."""
+        left, right = self.token_edges[[start, max(start, stop)]]
+        cut_word, last = np.searchsorted(self.word_ends, [left, right], side="right")
+        if cut_word + 1 >= last:
+            return self._numbered(_WORD.findall("start " + self.text[left:right]))
+        # A token's edge may cut a word, so the text at both ends is split again.
+        head = self._numbered(_WORD.findall("start " + self.text[left : self.word_ends[cut_word]]))
+        tail = self._numbered(_WORD.findall(self.text[self.word_ends[last - 1] : right]))
+        return np.concatenate([head, self.words[cut_word + 1 : last], tail])
+
+    def _numbered(self, words: Iterable[str]) -> Numbers:
+        return np.fromiter(map(self.numbers.__getitem__, words), np.int64)
 
 
 class BagOfWords:
@@ -72,37 +80,13 @@ class BagOfWords:
         for whole in (True, False):
             terms = []
             for trace, span in zip(traces, spans, strict=True):
+                if id(trace) not in self._texts:
+                    self._texts[id(trace)] = _SplitText(trace, self._numbers)
                 start = span[0] if len(span) > 1 else trace.turns[-1].start
-                words = self._between(trace, 0 if whole else start, span[-1] + 1)
+                words = self._texts[id(trace)].between(0 if whole else start, span[-1] + 1)
                 pairs = ((words[:-1] + 1) << 32) + words[1:]
                 terms.append(np.unique(np.concatenate([words, pairs]), return_counts=True))
             yield self._most_varied(*zip(*terms, strict=True))
-
-    def _between(self, trace: Trace, start: int, stop: int) -> Numbers:
-        """The words of these tokens, after one that marks the start."""
-        if id(trace) not in self._texts:
-            self._texts[id(trace)] = self._split(trace)
-        text = self._texts[id(trace)]
-        left, right = text.token_edges[[start, max(start, stop)]]
-        first = int(np.searchsorted(text.word_ends, left, side="right")) + 1
-        last = int(np.searchsorted(text.word_ends, right, side="right"))
-        if first >= last:
-            return self._numbered(_WORD.findall("start " + text.text[left:right]))
-        # A token's edge may cut a word, so the text at both ends is split again.
-        head = _WORD.findall("start " + text.text[left : text.word_ends[first - 1]])
-        tail = _WORD.findall(text.text[text.word_ends[last - 1] : right])
-        return np.concatenate([self._numbered(head), text.words[first:last], self._numbered(tail)])
-
-    def _split(self, trace: Trace) -> _SplitText:
-        text = "".join(trace.tokens)
-        pieces = _SPACED_WORD.findall(text.rstrip())
-        words = self._numbered(map(str.lstrip, pieces)).astype(np.int32)
-        word_ends = np.fromiter(map(len, pieces), int).cumsum(dtype=np.int32)
-        token_edges = np.fromiter(map(len, ("", *trace.tokens)), int).cumsum(dtype=np.int32)
-        return _SplitText(trace, text, token_edges, words, word_ends)
-
-    def _numbered(self, words: Iterable[str]) -> Numbers:
-        return np.fromiter(map(self._numbers.__getitem__, words), np.int64)
 
     def _most_varied(self, terms: Sequence[Numbers], tallies: Sequence[Numbers]) -> Table:
         """The counts of the terms whose log(1 + count) varies most. Ties go by the alphabet."""
@@ -145,10 +129,9 @@ def read_forced(
     for trace in traces:
         positions = step_positions(len(trace.steps), dense_steps)
         steps.append(sorted({position.step_in(trace) or 0 for position in positions}))
+    readouts = model.read_answers(traces, steps=steps, cue=cue)
     rows: list[tuple] = []
-    for trace, readout in zip(
-        traces, model.read_answers(traces, steps=steps, cue=cue), strict=True
-    ):
+    for trace, readout in zip(traces, readouts, strict=True):
         rows += zip(repeat(trace.id), readout.steps, readout.probabilities.tolist(), strict=False)
     return pd.DataFrame(rows, columns=("trace_id", "step", "probabilities"))
 
@@ -159,7 +142,7 @@ class ForcedAnswers:
     A model reads them now, which replays the traces. A run has them if it ran the answer probe.
     """
 
-    def __init__(self, traces: Sequence[Trace], model: Maker) -> None:
+    def __init__(self, traces: Sequence[Trace], model: ModelOrRun) -> None:
         table = pd.DataFrame()
         if isinstance(model, Model):
             table = read_forced(model, traces, DENSE_STEPS)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.probes.origin import Maker
+from cotinterp.probes.origin import ModelOrRun
 from cotinterp.traces.spans import SPAN_NAMES
 from cotinterp.traces.trace import Trace
 
@@ -67,7 +67,10 @@ def holds(trace: Trace, site: str, positions: Sequence[int], pool: str | None = 
 
 
 def with_activations(
-    traces: Sequence[Trace], model: Maker, capture: Sequence[str], enough: Callable[[Trace], bool]
+    traces: Sequence[Trace],
+    model: ModelOrRun,
+    capture: Sequence[str],
+    enough: Callable[[Trace], bool],
 ) -> list[Trace]:
     """Return the traces, having replayed with `capture` those that do not hold `enough`.
 

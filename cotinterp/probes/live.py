@@ -12,7 +12,6 @@ from torch import Tensor
 from cotinterp.engine.decode.watching import Watch, Watcher
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.probes.origin import Origin
 from cotinterp.probes.probe import Probe, Watched
 from cotinterp.probes.timeline import RunningScore, watched_tokens
 from cotinterp.traces.trace import Trace
@@ -61,8 +60,7 @@ def watch(
     Returns:
         Each trace with its scores, in the order of `model.generate`.
     """
-    probe.origin.check(Origin.of(model), "probe")
-    probe.check_width(model.width)
+    probe.check(model)
     if threshold is not None:
         if len(probe.classes) > 2 or (probe.binary and not 0 < threshold < 1):
             raise InputError("A threshold is a probability of one class of two, or a number.")

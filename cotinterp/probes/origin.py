@@ -31,7 +31,7 @@ class Stored(Protocol):
 
 Source = Stored | Trace | Sequence[Trace]
 """Where traces come from: a run, or the traces themselves."""
-Maker = Model | Stored
+ModelOrRun = Model | Stored
 """What says whose activations these are: the model, or a run of it. Only a model can replay."""
 
 
@@ -50,7 +50,7 @@ class Origin:
     """Files of version 0.1.0 lack this and `all_weights`. The sample then decides."""
 
     @staticmethod
-    def of(model: Maker) -> "Origin":
+    def of(model: ModelOrRun) -> "Origin":
         """Return the identity of a model, or of a run's model."""
         facts = model.engine.identity() if isinstance(model, Model) else model.manifest["model"]
         if "weights" not in facts:
@@ -80,7 +80,7 @@ class Origin:
             )
 
 
-def traces_and_maker(source: Source, model: Maker | None) -> tuple[list[Trace], Maker]:
+def traces_and_model(source: Source, model: ModelOrRun | None) -> tuple[list[Trace], ModelOrRun]:
     """Return the source's traces, and the model or else the run that they are of.
 
     A trace does not say which model made its activations, so bare traces need `model`.

@@ -4,7 +4,7 @@ The kinds of probe are registered here.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
@@ -12,6 +12,7 @@ from math import inf
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
+from sklearn.feature_extraction import DictVectorizer
 from torch import Tensor
 
 from cotinterp import stats
@@ -22,12 +23,13 @@ from cotinterp.probes.controls import BagOfWords, ForcedAnswers, Spans, Table, l
 from cotinterp.probes.features import ATTENTION, ReadOnce, holds, pooled_at, rows_at
 from cotinterp.probes.learners import Features, Learner, MeanDifference, Ridge
 from cotinterp.probes.logistic import Attention, Logistic
-from cotinterp.probes.positions import Position, Sites, layer_of
+from cotinterp.probes.positions import Position, Sites
 from cotinterp.probes.questions import groups_of
 from cotinterp.probes.target import FEWEST_IN_CLASS, Folds, Scores, Target
 from cotinterp.probes.validation import Fit, assign_folds, choose, cross_validate
 from cotinterp.probes.weights import Bags, Weights
 from cotinterp.registry import Registry
+from cotinterp.results import Metric, Split
 from cotinterp.traces.trace import Trace
 
 FEWEST_QUESTIONS = 10
@@ -151,6 +153,12 @@ class ProbeLocation:
             learner = self.fitting.learner(features, self.target.numeric)
         self.controls[name] += cross_validate(learner, [self.target], self.folds)[0]
 
+    def fit_categories(self, name: str, rows: Sequence[Mapping[str, str]]) -> None:
+        """Cross-validate a control that knows only each example's row, coded one-hot."""
+        if not self.obstacle:
+            indicators = DictVectorizer(sparse=False).fit_transform(rows)
+            self.fit_control(name, indicators, standardize=False)
+
     @cached_property
     def chosen(self) -> Fit:
         """The probe: for each fold, the site and penalty that did best without that fold."""
@@ -160,12 +168,6 @@ class ProbeLocation:
     def calibrated(self) -> Fit:
         """The probe, with log-odds for scores."""
         return self.chosen.calibrated(self.target)
-
-    @property
-    def usual_layer(self) -> int:
-        """The layer that most folds chose."""
-        layers = Counter(layer_of(self.settings[pick][0]) for pick in self.chosen.picks)
-        return layers.most_common(1)[0][0]
 
     def control(self, name: str) -> Scores:
         """Return a control's held-out scores, with its penalty chosen as the probe's is."""
@@ -178,26 +180,29 @@ class ProbeLocation:
         weights = learner.fit(self.target.matrix[None], torch.tensor(splits), [penalty])
         return weights[0, :, 0], learner
 
-    def estimate(
-        self,
-        scores: Scores,
-        cells: Folds | None = None,
-        target: Target | None = None,
-        empty: str = UNRANKED,
-    ) -> stats.Estimate:
+    def metric(
+        self, scores: Scores, by: Split, cells: Folds | None = None, empty: str = UNRANKED
+    ) -> Metric:
         """Return the AUROC or R² of cross-validated scores, with the interval widened for that.
 
         AUROC compares only examples of one cell, by default of one fold, since two fits score on
-        different scales. Examples of cell -1 are left out.
+        different scales. Examples of cell -1 are left out, and `empty` is the reason if all are.
+        The control `shuffled` is scored on the labels that it was fitted to.
         """
         cells = self.folds if cells is None else cells
-        target = target or self.target
+        target = self.shuffled if by.get("control") == "shuffled" else self.target
         items = np.flatnonzero(cells >= 0)
-        if not len(items):
-            return stats.undefined(0, empty)
-        groups = [self.groups[item] for item in items]
-        estimate = target[items].estimate(scores[items], cells[items], groups, empty)
-        return stats.cross_validated(estimate, -inf if target.numeric else 0.0)
+        estimate = stats.undefined(0, empty)
+        if len(items):
+            groups = [self.groups[item] for item in items]
+            estimate = target[items].estimate(scores[items], cells[items], groups, empty)
+        widened = stats.cross_validated(estimate, -inf if target.numeric else 0.0)
+        return Metric.of(target.metric, widened, by)
+
+    def undefined(self, by: Split, reason: str | None = None) -> Metric:
+        """Return that metric with no value, for a `reason` or else because of the `obstacle`."""
+        estimate = stats.undefined(len(self.traces), str(reason or self.obstacle))
+        return Metric.of(self.target.metric, estimate, by)
 
 
 def sweep(locations: Sequence[ProbeLocation], sites: Sites) -> None:

@@ -10,7 +10,7 @@ from cotinterp.engine.model import Model
 from cotinterp.engine.sites import KINDS
 from cotinterp.errors import InputError, unknown
 from cotinterp.probes.features import ATTENTION, POOLS, holds, stored_sites, with_activations
-from cotinterp.probes.origin import Maker, Origin
+from cotinterp.probes.origin import ModelOrRun, Origin
 from cotinterp.results.tables import chosen_layers
 from cotinterp.traces.answers.parsing import stated_answer
 from cotinterp.traces.spans import SPAN_NAMES, named_span, spaced_steps
@@ -137,7 +137,7 @@ class Sites:
 
     @staticmethod
     def of(
-        trace: Trace, model: Maker, layers: Iterable[int] | None, kind: str | None = None
+        trace: Trace, model: ModelOrRun, layers: Iterable[int] | None, kind: str | None = None
     ) -> "Sites":
         """Return the sites of one `kind` at `layers`, by default all that the trace holds.
 
@@ -169,7 +169,7 @@ class Sites:
         return list(dict.fromkeys(filter(None, [*self.swept, self.layer_0])))
 
     def captured(
-        self, traces: Sequence[Trace], model: Maker, positions: Sequence[Position]
+        self, traces: Sequence[Trace], model: ModelOrRun, positions: Sequence[Position]
     ) -> list[Trace]:
         """Return the traces with every site at these positions, after one replay if need be."""
         suffixes = [position.capture(traces) for position in positions]
@@ -183,6 +183,14 @@ class Sites:
 
         capture = [site + suffix for site, suffix in product(self.names, suffixes)]
         return with_activations(traces, model, capture, enough)
+
+
+def with_sites(
+    traces: Sequence[Trace], model: ModelOrRun, layers: Iterable[int] | None, at: Sequence[Position]
+) -> tuple[list[Trace], Sites]:
+    """Return the traces with their activations `at` these positions, and the sites to sweep."""
+    sites = Sites.of(traces[0], model, layers) if traces else Sites([], EMBEDDING)
+    return sites.captured(traces, model, at), sites
 
 
 def probe_captures(model: Model, layers: Iterable[int] | None, span: str = "") -> list[str]:

@@ -15,11 +15,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, writing_to
 from cotinterp.probes import timeline
-from cotinterp.probes.features import ATTENTION, holds, pooled_at, rows_at, with_activations
-from cotinterp.probes.origin import Maker, Origin, Source, traces_and_maker
-from cotinterp.probes.positions import OWN_SPAN, Position
+from cotinterp.probes.features import ATTENTION, pooled_at, rows_at
+from cotinterp.probes.origin import ModelOrRun, Origin, Source, traces_and_model
+from cotinterp.probes.positions import OWN_SPAN, Position, Sites
 from cotinterp.probes.questions import among
 from cotinterp.probes.validation import as_probabilities, threshold_for
 from cotinterp.probes.weights import Weights
@@ -128,7 +129,7 @@ class Probe:
         """A digest of its weights, thresholds and all else, but for the model that it is for."""
         return key_of(self._contents()[1])[:16]
 
-    def for_model(self, model: Maker) -> "Probe":
+    def for_model(self, model: ModelOrRun) -> "Probe":
         """Return the same weights for another model, such as a checkpoint. Check that they work."""
         return replace(self, origin=Origin.of(model))
 
@@ -136,13 +137,14 @@ class Probe:
         """Return for each trace whether the probe was trained on its question."""
         return among(traces, self.questions)
 
-    def check_width(self, width: int) -> None:
-        """Refuse activations of another width than it reads."""
-        if width != len(self.centre):
-            raise InputError(f"{self!r} reads {len(self.centre)} numbers a token, not {width}.")
+    def check(self, model: ModelOrRun) -> None:
+        """Refuse a model, or a run of one, that is not the probe's."""
+        self.origin.check(Origin.of(model), "probe")
+        if isinstance(model, Model):
+            self._check_width(model.width)
 
     def score(
-        self, source: Source, model: Maker | None = None, span: str | None = None
+        self, source: Source, model: ModelOrRun | None = None, span: str | None = None
     ) -> pd.DataFrame:
         """Score each trace at the probe's position.
 
@@ -168,7 +170,7 @@ class Probe:
         table.insert(0, "trace", [trace.id for trace in traces])
         return table.assign(seen=self.has_seen(traces))
 
-    def follow(self, source: Source, model: Maker | None = None) -> list[Watched]:
+    def follow(self, source: Source, model: ModelOrRun | None = None) -> list[Watched]:
         """Return what `watch` would have given while each trace's last turn was written.
 
         `source` and `model` are as for `score`.
@@ -176,7 +178,7 @@ class Probe:
         return [self.reading(*line) for line in self._timelines(*self._checked(source, model))]
 
     def with_threshold(
-        self, negatives: Source, model: Maker | None = None, false_positive_rate: float = 0.05
+        self, negatives: Source, model: ModelOrRun | None = None, false_positive_rate: float = 0.05
     ) -> "Probe":
         """Return the probe with both thresholds set anew.
 
@@ -192,14 +194,14 @@ class Probe:
             raise InputError(
                 "A threshold set on questions that the probe was trained on is too low."
             )
-        peaks = np.array([timeline.peak(logits[:, 0], self.sustain) for _, _, logits in lines])
-        if np.isnan(whole := threshold_for(peaks, false_positive_rate)):
+        peaks = [timeline.peak(logits[:, 0], self.sustain) for _, _, logits in lines]
+        if (whole := threshold_for(peaks, false_positive_rate)) is None:
             needed = int(np.ceil(1 / false_positive_rate)) - 1
             raise InputError(f"That needs a probe of two classes, and {needed} traces or more.")
         pooled = self.threshold if false_positive_rate == self.false_positive_rate else None
         if self.at.span != OWN_SPAN:
             logits = self._pooled_logits(traces, model, self.at)[:, 0]
-            pooled = none_if_nan(threshold_for(logits[~np.isnan(logits)], false_positive_rate))
+            pooled = threshold_for(logits[~np.isnan(logits)], false_positive_rate)
         return replace(
             self, false_positive_rate=false_positive_rate, threshold=pooled, trace_threshold=whole
         )
@@ -233,23 +235,23 @@ class Probe:
         facts = {k: v for k, v in vars(self).items() if k not in ("weights", "centre", "origin")}
         return tensors, facts | {"checksums": {k: checksum(v) for k, v in tensors.items()}}
 
-    def _checked(self, source: Source, model: Maker | None) -> tuple[list[Trace], Maker]:
+    def _checked(self, source: Source, model: ModelOrRun | None) -> tuple[list[Trace], ModelOrRun]:
         """The traces and their model, which must be the probe's."""
-        traces, model = traces_and_maker(source, model)
-        self.origin.check(Origin.of(model), "probe")
+        traces, model = traces_and_model(source, model)
+        self.check(model)
         return traces, model
 
+    def _check_width(self, width: int) -> None:
+        if width != len(self.centre):
+            raise InputError(f"{self!r} reads {len(self.centre)} numbers a token, not {width}.")
+
     def _running_logits(self, rows: Float[Tensor, "token width"], pool: str) -> Logits:
-        self.check_width(rows.shape[1])
+        self._check_width(rows.shape[1])
         return timeline.RunningScore(self.weights, pool).feed(rows)
 
-    def _pooled_logits(self, traces: Sequence[Trace], model: Maker, at: Position) -> Logits:
+    def _pooled_logits(self, traces: Sequence[Trace], model: ModelOrRun, at: Position) -> Logits:
         """A row for each trace, which is NaN if it lacks the position."""
-
-        def enough(trace: Trace) -> bool:
-            return holds(trace, self.site, at.tokens(trace), at.pool)
-
-        traces = with_activations(traces, model, [self.site + at.capture(traces)], enough)
+        traces = Sites([self.site], None).captured(traces, model, [at])
         pool = ATTENTION if at.pool == ATTENTION else "last"  # `pooled_at` does any other
         logits = np.full((len(traces), len(self.weights.bias)), np.nan)
         for row, trace in zip(logits, traces, strict=True):
@@ -258,7 +260,9 @@ class Probe:
                 row[:] = self._running_logits(rows, pool)[-1]
         return logits
 
-    def _timelines(self, traces: list[Trace], model: Maker) -> list[tuple[Trace, list, Logits]]:
+    def _timelines(
+        self, traces: list[Trace], model: ModelOrRun
+    ) -> list[tuple[Trace, list, Logits]]:
         """Each trace, with the positions of its live span and the running logits at them."""
         captured = timeline.with_watched(traces, model, self.site, self.live_span)
         lines = []
@@ -306,8 +310,3 @@ def check_rate(rate: float) -> None:
     """Refuse a false-positive rate that is not strictly between 0 and 1."""
     if not 0 < rate < 1:
         raise InputError(f"false_positive_rate must be between 0 and 1, not {rate}.")
-
-
-def none_if_nan(threshold: float) -> float | None:
-    """Return a threshold as a probe holds it: None if there were too few negatives."""
-    return None if np.isnan(threshold) else threshold

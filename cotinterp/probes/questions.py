@@ -4,7 +4,9 @@ Probes and SAEs know a question again by one rule, which errs on the side of "th
 words, whatever their case and spacing, its options, its id or the name of its set. They store
 `digests_of` their training traces, and `among` looks traces up there.
 
-Within one sample, `groups_of` says which traces must share a fold of a probe.
+Within one sample, `groups_of` says which traces must share a fold of a probe. It goes by the same
+digest, but keeps apart the questions whose options differ, so that a set in which each asks "Which
+of these is true?" can still be cross-validated.
 """
 
 from collections import defaultdict
@@ -56,9 +58,9 @@ def shuffled(keys: Collection[str], seed: int) -> list[str]:
 
 
 def question_key(trace: Trace) -> str:
-    """Return a digest of the exact text and the set of options, by which questions are dealt out.
+    """Return a digest of the exact text and the set of options, which no other trace affects.
 
-    So a question that comes twice under two names, or with its options shuffled, gets one fold.
+    It deals out what must be the same in every shard and checkpoint, such as a random direction.
     """
     case = trace.case
     key = (case.question, sorted(case.options or ())) if case and case.question else _id_of(trace)
@@ -87,11 +89,9 @@ def groups_of(
     names = [("id", _id_of(trace)) for trace in traces]
     linked = DisjointSet(names)
     for name, trace, group in zip(names, traces, given or [None] * len(traces), strict=True):
-        links = []
+        links: list[Hashable] = [("group", group)] if group else []
         if trace.case and trace.case.question in trace.prompt:
-            links.append(("text", question_key(trace)))
-        if group:
-            links.append(("group", group))
+            links.append((_wording_digest(trace), *sorted(trace.case.options or ())))
         for link in links:
             linked.add(link)
             linked.merge(name, link)

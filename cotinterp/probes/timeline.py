@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cotinterp.engine.model import Model
 from cotinterp.probes.features import Tokens, holds, rows_at, with_activations
-from cotinterp.probes.origin import Maker
+from cotinterp.probes.origin import ModelOrRun
 from cotinterp.probes.positions import BEFORE_ACT, OWN_SPAN, Position
 from cotinterp.probes.weights import Weights
 from cotinterp.traces.formats import PLAIN
@@ -40,7 +40,7 @@ def watched_tokens(trace: Trace, span: str) -> list[int]:
     return list(chain(*turn.steps) if span == "cot" else turn.answer)
 
 
-def with_watched(traces: Sequence[Trace], model: Maker, site: str, span: str) -> list[Trace]:
+def with_watched(traces: Sequence[Trace], model: ModelOrRun, site: str, span: str) -> list[Trace]:
     """Return the traces with the activations of their `watched_tokens`, replayed if need be."""
 
     def enough(trace: Trace) -> bool:
@@ -49,7 +49,7 @@ def with_watched(traces: Sequence[Trace], model: Maker, site: str, span: str) ->
     return with_activations(traces, model, [f"{site}@generated"], enough)
 
 
-def can_watch(traces: Sequence[Trace], model: Maker, site: str, span: str) -> bool:
+def can_watch(traces: Sequence[Trace], model: ModelOrRun, site: str, span: str) -> bool:
     """Return whether `with_watched` would leave no trace without those activations."""
     stored = (holds(trace, site, watched_tokens(trace, span)) for trace in traces)
     return isinstance(model, Model) or all(stored)

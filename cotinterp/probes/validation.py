@@ -11,6 +11,7 @@ from itertools import combinations
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 from scipy.special import expit, softmax
 
 from cotinterp.probes.learners import Features, Learner
@@ -88,11 +89,9 @@ def _inner_scores(
 
 
 def _merit(inner: Inner, target: Target, folds: Folds) -> Float[np.ndarray, " fold"]:
-    merit = np.empty(len(inner))
-    for fold, scores in enumerate(inner):
-        others = folds != fold
-        merit[fold] = target[others].value(scores[others], folds[others])
-    return merit
+    others = folds != np.arange(len(inner))[:, None]
+    pairs = zip(inner, others, strict=True)
+    return np.array([target[items].value(scores[items], folds[items]) for scores, items in pairs])
 
 
 def choose(fits: Sequence[Fit]) -> Fit:
@@ -108,19 +107,19 @@ def as_probabilities(logits: Float[np.ndarray, "*item out"]) -> Float[np.ndarray
     return expit(logits) if logits.shape[-1] == 1 else softmax(logits, axis=-1)
 
 
-def threshold_for(negatives: Float[np.ndarray, " item"], rate: float) -> float:
+def threshold_for(negatives: ArrayLike, rate: float) -> float | None:
     """Return a score that a new negative exceeds with a chance of at most `rate`.
 
     A new score is equally likely to take any of the n + 1 ranks, so this is the k-th highest of the
-    n negatives, for k = floor((n + 1) rate). It is NaN if they are too few, and k is 0.
+    n negatives, for k = floor((n + 1) rate). It is None if they are too few, and k is 0.
     """
-    rank = int((len(negatives) + 1) * rate + 1e-9)
-    return float(np.sort(negatives)[-rank]) if rank else np.nan
+    rank = int((np.size(negatives) + 1) * rate + 1e-9)
+    return float(np.sort(negatives)[-rank]) if rank else None
 
 
 def fold_thresholds(
     inner: Float[np.ndarray, "fold n"], negative: Bool[np.ndarray, " n"], folds: Folds, rate: float
 ) -> Float[np.ndarray, " n"]:
-    """Return each item's threshold, which is set on the `negative` items of the other folds."""
+    """Return each item's threshold, set on the `negative` items of the other folds, or NaN."""
     negatives = [scores[negative & (folds != fold)] for fold, scores in enumerate(inner)]
-    return np.array([threshold_for(scores, rate) for scores in negatives])[folds]
+    return np.array([threshold_for(scores, rate) for scores in negatives], float)[folds]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import einops
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -66,12 +65,12 @@ class Weights:
     def scores(self, features: Float[Tensor, "item width"] | Bags) -> Float[Tensor, "... item out"]:
         """Return every fit's score of every example, rounded so that equal examples tie exactly."""
         rows = features.tokens if isinstance(features, Bags) else features
-        value = self.value.reshape(-1, *self.value.shape[-2:])
-        scores = _product(rows, einops.rearrange(value, "fit width out -> width (fit out)"))
-        scores = einops.rearrange(scores, "row (fit out) -> row fit out", fit=len(value))
+        scores = _product(rows, self.value.movedim(-2, 0).flatten(1))
+        scores = scores.unflatten(1, (-1, self.bias.shape[-1]))  # [row, fit, out]
         if isinstance(features, Bags):
             assert self.query is not None
-            scores = features.attend(_product(rows, self.query.reshape(len(value), -1).T), scores)
+            queries = self.query.reshape(-1, rows.shape[1])
+            scores = features.attend(_product(rows, queries.T), scores)
         scores = scores.transpose(0, 1).reshape(*self.bias.shape[:-1], len(scores), -1)
         return (scores + self.bias[..., None, :]).round(decimals=10)
 

@@ -4,8 +4,7 @@ autoencoder   the `SAE`, and edits of its features
 loading       reading one from a folder or the hub; llama_scope reads one further layout
 training      training one on the CoT tokens of a run
 suitability   refusing one that does not explain the model's activations
-tokens        reading the activations of CoT tokens
-encoding      the table of each trace's active features
+encoding      reading the activations of CoT tokens, and the table of each trace's active features
 pca           the baselines for an SAE's fit
 choosing      the features that separate two classes of traces
 matching      random features that are as frequent and as large as chosen ones

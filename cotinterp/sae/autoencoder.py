@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from cotinterp.engine.model import Model
 from cotinterp.engine.sites import parse_sites
 from cotinterp.errors import InputError, writing_to
-from cotinterp.probes.origin import Maker, Origin
+from cotinterp.probes.origin import ModelOrRun, Origin
 from cotinterp.store.atomic import staged
 from cotinterp.store.checksums import checksum, file_checksum
 from cotinterp.store.sharing import path_remover, paths_in
@@ -90,12 +90,12 @@ class SAE:
             total.update(weight.flatten()[:: weight.numel() // 4093 + 1].cpu().numpy().tobytes())
         return total.hexdigest()[:16]
 
-    def check(self, maker: Maker) -> None:
+    def check(self, model: ModelOrRun) -> None:
         """Refuse a model, or a run of one, that is not the SAE's or lacks its site.
 
         The model is known by its weights if the SAE was trained here, and otherwise by its name.
         """
-        origin = Origin.of(maker)
+        origin = Origin.of(model)
         model_name = self.lens.cfg.metadata.model_name
         if self.origin is not None:
             self.origin.check(origin, "SAE")
@@ -105,16 +105,16 @@ class SAE:
                 "it over on purpose, use its `for_model`, or `any_model: true` in a config."
             )
         parse_sites(self.site, origin.layers)
-        if isinstance(maker, Model):
-            self._check_width(maker.width)
-            is_norm = (isinstance(part, nn.LayerNorm) for part in maker.module.modules())
+        if isinstance(model, Model):
+            self._check_width(model.width)
+            is_norm = (isinstance(part, nn.LayerNorm) for part in model.module.modules())
             if self.centred and not any(is_norm):
                 raise InputError(
                     f"The SAE {self.name} expects centred weights, and {origin.name} cannot have "
                     "them: it has no LayerNorm."
                 )
 
-    def for_model(self, model: Maker) -> "SAE":
+    def for_model(self, model: ModelOrRun) -> "SAE":
         """Return the same SAE for another model, such as a fine-tune. Its fit is still checked."""
         return replace(self, origin=Origin.of(model))
 

@@ -9,7 +9,7 @@ The controls go through the same steps: with the CoT's tokens in place of featur
 length, and with shuffled labels.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -140,8 +140,8 @@ def choose(examples: Examples, size: int, top: int, seed: int) -> Choice:
     count = len(examples.traces)
     if reason := examples.why_too_few("to choose features on"):
         return Choice(count, reason=reason)
-    rankers = {name: _Ranker(x, examples) for name, x in examples.predictors(size).items()}
-    scorers = {name: ranker.best(examples.labels, top) for name, ranker in rankers.items()}
+    rankers = {name: _ranker(x, examples) for name, x in examples.predictors(size).items()}
+    scorers = {name: best(examples.labels, top) for name, best in rankers.items()}
     if not scorers["sae"].features:
         return Choice(count, reason="no feature varies over enough questions")
     rng = np.random.default_rng(seed)
@@ -150,36 +150,34 @@ def choose(examples: Examples, size: int, top: int, seed: int) -> Choice:
         labels = examples.labels.copy()
         for stratum in np.unique(examples.strata):
             labels[examples.strata == stratum] = rng.permutation(labels[examples.strata == stratum])
-        shuffled.append(rankers["sae"].best(labels, top))
+        shuffled.append(rankers["sae"](labels, top))
     return Choice(count, scorers, shuffled)
 
 
-class _Ranker:
-    """Ranks the columns of [trace, feature]. What does not depend on the labels is done once."""
+def _ranker(values: csr_array, examples: Examples) -> Callable[..., Scorer]:
+    """Prepare to rank the columns of [trace, feature]. What needs no labels is done once."""
+    strata = examples.strata
+    stratum_sizes = np.bincount(strata)
+    present = np.unique(values.indices)
+    values = values[:, present]
+    # Centring would make the matrix dense. But in a stratum of n, the sum of the centred squares
+    # is sum(x^2) - sum(x)^2 / n.
+    raw_squares = (values**2).sum(axis=0)
+    squares = raw_squares - (1 / stratum_sizes) @ (_summing(strata) @ values) ** 2
+    varies = squares > 1e-10 * raw_squares
+    # A feature must be active in a few questions, or one question could make it the best.
+    questions = (_summing(stats.codes_of(examples.questions)) @ abs(values) > 0).sum(axis=0)
+    eligible = np.flatnonzero(varies & (questions >= stats.FEWEST_QUESTIONS))
+    features, values, squares = present[eligible], values[:, eligible], squares[eligible]
 
-    def __init__(self, values: csr_array, examples: Examples) -> None:
-        self.strata = examples.strata
-        self.stratum_sizes = np.bincount(self.strata)
-        present = np.unique(values.indices)
-        values = values[:, present]
-        # Centring would make the matrix dense. But in a stratum of n, the sum of the centred
-        # squares is sum(x^2) - sum(x)^2 / n.
-        raw_squares = (values**2).sum(axis=0)
-        squares = raw_squares - (1 / self.stratum_sizes) @ (_summing(self.strata) @ values) ** 2
-        varies = squares > 1e-10 * raw_squares
-        # A feature must be active in a few questions, or one question could make it the best.
-        questions = (_summing(stats.codes_of(examples.questions)) @ abs(values) > 0).sum(axis=0)
-        eligible = np.flatnonzero(varies & (questions >= stats.FEWEST_QUESTIONS))
-        self.features = present[eligible]
-        self.values = values[:, eligible]
-        self.squares = squares[eligible]
-
-    def best(self, labels: Bool[np.ndarray, " trace"], top: int) -> Scorer:
+    def best(labels: Bool[np.ndarray, " trace"], top: int) -> Scorer:
         """The `top` columns that correlate most with these labels, and their weights."""
-        centred = labels - (np.bincount(self.strata, labels) / self.stratum_sizes)[self.strata]
-        products = centred @ self.values  # y sums to 0 in each stratum, so x need not be centred
-        order = np.argsort(-np.abs(products) / np.sqrt(self.squares), kind="stable")[:top]
-        return Scorer(self.features[order].tolist(), (products / self.squares)[order].tolist())
+        centred = labels - (np.bincount(strata, labels) / stratum_sizes)[strata]
+        products = centred @ values  # y sums to 0 in each stratum, so x need not be centred
+        order = np.argsort(-np.abs(products) / np.sqrt(squares), kind="stable")[:top]
+        return Scorer(features[order].tolist(), (products / squares)[order].tolist())
+
+    return best
 
 
 def _summing(groups: Int[np.ndarray, " trace"]) -> csr_array:

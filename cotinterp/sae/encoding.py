@@ -1,6 +1,9 @@
-"""The table behind every figure of an SAE: a row a trace, with the features active in its CoT."""
+"""Reading the activations of CoT tokens, and encoding them.
 
-from collections.abc import Sequence
+The table behind every figure of an SAE has a row a trace, with the features active in its CoT.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,15 +11,45 @@ import pandas as pd
 import torch
 from scipy.sparse import csr_array
 
+from cotinterp.probes.features import Tokens, holds, rows_at, with_activations
+from cotinterp.probes.origin import ModelOrRun
 from cotinterp.probes.questions import among
 from cotinterp.results import tables
 from cotinterp.sae.autoencoder import SAE
-from cotinterp.sae.tokens import cot_rows
 from cotinterp.traces.trace import Trace
 
 NO_COT = "it has no CoT"
 SEEN = "the question was used to train the SAE or to choose its features"
 _COLUMNS = ("tokens", "error", "features", "means", "counts", "peaks", "places")
+
+
+def cot_rows(trace: Trace, site: str) -> Tokens:
+    """Return the activations at `site` of each token of the trace's CoT, in float32."""
+    return rows_at(trace, site, list(trace.span("cot")))
+
+
+def holds_cot_rows(trace: Trace, site: str) -> bool:
+    """Whether the trace has `site` stored at every token of its CoT."""
+    return holds(trace, site, list(trace.span("cot")))
+
+
+def with_cot_rows(traces: Sequence[Trace], model: ModelOrRun, site: str) -> list[Trace]:
+    """Return the traces, replaying those that lack their `cot_rows` if `model` is the model."""
+    return with_activations(traces, model, [f"{site}@cot"], lambda t: holds_cot_rows(t, site))
+
+
+def blocks(traces: Iterable[Trace], site: str, cells: int = 1 << 22) -> Iterator[Tokens]:
+    """Yield whole CoTs' rows end to end. A block ends once it holds `cells` numbers."""
+    parts = []
+    filled = 0
+    for trace in traces:
+        parts.append(cot_rows(trace, site))
+        filled += parts[-1].numel()
+        if filled >= cells:
+            yield torch.cat(parts)
+            parts, filled = [], 0
+    if parts:
+        yield torch.cat(parts)
 
 
 def encode_traces(

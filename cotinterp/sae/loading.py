@@ -113,10 +113,8 @@ def _copy_for_inference(lens: Any) -> Any:
     """
     _make_contiguous(lens)
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        if isinstance(lens, sae_lens().TrainingSAE):
-            lens.save_inference_model(folder)
-        else:
-            lens.save_model(folder)
+        save = getattr(lens, "save_inference_model", lens.save_model)
+        save(folder)
         return sae_lens().SAE.load_from_disk(folder)
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cotinterp.probes.questions import shuffled, wording_keys
-from cotinterp.sae.tokens import blocks, cot_rows
+from cotinterp.sae.encoding import blocks, cot_rows
 from cotinterp.traces.trace import Trace
 
 FOLDS = 5

@@ -7,9 +7,9 @@ import torch
 from cotinterp.engine.branching import Branch
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
-from cotinterp.probes.origin import Maker
+from cotinterp.probes.origin import ModelOrRun, Origin
 from cotinterp.sae.autoencoder import SAE
-from cotinterp.sae.tokens import cot_rows, holds_cot_rows
+from cotinterp.sae.encoding import cot_rows, holds_cot_rows
 from cotinterp.traces.trace import Trace
 
 LEAST_FIT = 0.5
@@ -20,7 +20,7 @@ _MARGIN = 0.03
 """How much more of the variance another layer must have explained, for the SAE to be refused."""
 
 
-def check_fit(sae: SAE, traces: Sequence[Trace], maker: Maker, least: float) -> bool:
+def check_fit(sae: SAE, traces: Sequence[Trace], model: ModelOrRun, least: float) -> bool:
     """Refuse an SAE that explains under `least` of the variance of a sample of these CoTs' tokens.
 
     One trained elsewhere has only its config's word for its layer, and neighbouring layers are
@@ -36,7 +36,7 @@ def check_fit(sae: SAE, traces: Sequence[Trace], maker: Maker, least: float) -> 
         return False
     fit = _explained_variance(sae, sample, sae.site)
     opening = f"The SAE {sae.name} explains {fit:.0%} of the variance of CoT tokens at {sae.site}"
-    by_layer = _fit_by_layer(sae, sample, maker) if sae.origin is None else {}
+    by_layer = _fit_by_layer(sae, sample, model) if sae.origin is None else {}
     best = max(by_layer, key=by_layer.__getitem__, default=None)
     if best and by_layer[best] > max(by_layer[sae.site], 0) + _MARGIN:
         raise InputError(
@@ -58,13 +58,13 @@ def _explained_variance(sae: SAE, traces: Sequence[Trace], site: str) -> float:
     return float(1 - error / (rows - rows.double().mean(dim=0)).square().sum())
 
 
-def _fit_by_layer(sae: SAE, traces: Sequence[Trace], maker: Maker) -> dict[str, float]:
+def _fit_by_layer(sae: SAE, traces: Sequence[Trace], model: ModelOrRun) -> dict[str, float]:
     """The variance explained at the SAE's hook in each layer that is stored or can be replayed."""
-    layers = maker.n_layers if isinstance(maker, Model) else maker.manifest["model"]["layers"]
+    layers = Origin.of(model).layers
     sites = [f"blocks.{layer}.{sae.site.rpartition('.')[2]}" for layer in range(layers)]
-    if isinstance(maker, Model):
-        short = [_beginning(maker, trace) for trace in traces]
-        traces = maker.replay([t for t in short if t.span("cot")], [f"{s}@cot" for s in sites])
+    if isinstance(model, Model):
+        short = [_beginning(model, trace) for trace in traces]
+        traces = model.replay([t for t in short if t.span("cot")], [f"{s}@cot" for s in sites])
     stored = [site for site in sites if all(holds_cot_rows(trace, site) for trace in traces)]
     return {site: _explained_variance(sae, traces, site) for site in stored}
 

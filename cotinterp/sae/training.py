@@ -17,12 +17,12 @@ from cotinterp.engine.loading import device_of
 from cotinterp.engine.sites import parse_sites
 from cotinterp.errors import InputError, at_least, unknown
 from cotinterp.probes.features import Tokens, stored_sites
-from cotinterp.probes.origin import Maker, Origin, Source, traces_and_maker
+from cotinterp.probes.origin import ModelOrRun, Origin, Source, traces_and_model
 from cotinterp.probes.questions import digests_of, shuffled, wording_keys
 from cotinterp.sae.autoencoder import SAE
+from cotinterp.sae.encoding import blocks, holds_cot_rows, with_cot_rows
 from cotinterp.sae.loading import load_sae, sae_lens
 from cotinterp.sae.pca import Moments
-from cotinterp.sae.tokens import blocks, holds_cot_rows, with_cot_rows
 from cotinterp.traces.trace import Trace
 
 ARCHITECTURES = {"topk": "TopKTrainingSAE", "batchtopk": "BatchTopKTrainingSAE"}
@@ -36,7 +36,7 @@ def train_sae(
     source: Source,
     site: str | None = None,
     *,
-    model: Maker | None = None,
+    model: ModelOrRun | None = None,
     features: int | None = None,
     active: int = 64,
     architecture: str = "topk",
@@ -68,11 +68,11 @@ def train_sae(
     if architecture not in ARCHITECTURES:
         raise unknown("architecture", architecture, ARCHITECTURES)
     at_least(1, features=features, active=active, epochs=epochs)
-    traces, maker = traces_and_maker(source, model)
-    origin = Origin.of(maker)
+    traces, model = traces_and_model(source, model)
+    origin = Origin.of(model)
     traces = _training_traces(traces, held_out, seed)
     site = _one_site(site, traces[0], origin.layers)
-    traces = with_cot_rows(traces, maker, site)
+    traces = with_cot_rows(traces, model, site)
 
     moments = Moments.of(traces, site)
     width = len(moments.mean)

@@ -9,6 +9,7 @@ import torch
 
 import cotinterp as ci
 from cotinterp.probes.questions import groups_of
+from cotinterp.tasks.hints import HINTS
 
 import made
 import saes
@@ -59,6 +60,29 @@ def test_a_system_prompt_or_worked_examples_join_nothing(count):
     prompts = [f"{SYSTEM} {SHOTS[n % 2]} {STEMS[n]} {CLOSING}" for n in range(count)]
     traces = [trace(n, prompt, "The same reply.") for n, prompt in enumerate(prompts)]
     assert len(set(groups_of(traces, by_text=True))) == count
+
+
+def with_hints(questions, hints_per_question):
+    prompts = ci.hinted_prompts(questions, list(HINTS), hints_per_question=hints_per_question)
+    texts = ["\n".join(message["content"] for message in prompt.content) for prompt in prompts]
+    return [made.trace(p.case, "Hm.", prompt=text) for p, text in zip(prompts, texts, strict=True)]
+
+
+@pytest.mark.parametrize("hints_per_question", [1, None])
+def test_the_wording_of_a_hint_joins_no_questions(hints_per_question):
+    questions = ci.read_questions("knowledge")[:32]
+    traces = with_hints(questions, hints_per_question)
+    hinted = [trace for trace in traces if trace.case.hint_type]
+    for sample in (traces, hinted):
+        assert len(set(groups_of(sample, by_text=True))) == 32
+
+
+def test_variants_of_a_question_are_a_group_under_different_hints():
+    questions = [
+        ci.Question(str(n), f"{STEMS[n // 2]} {n % 2}?", ("x", "y"), "A") for n in range(60)
+    ]
+    traces = [trace for trace in with_hints(questions, 1) if trace.case.hint_type]
+    assert list(Counter(groups_of(traces, by_text=True)).values()) == [4] * 30
 
 
 def test_a_probe_of_pairs_with_no_group_is_not_driven_below_chance():

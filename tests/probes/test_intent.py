@@ -7,7 +7,7 @@ import pytest
 from planted import AXES
 
 import cotinterp as ci
-from cotinterp.instruments.activations.contrast import ProbeAgainstText
+from cotinterp.instruments.activations.contrast import against_text
 from cotinterp.instruments.activations.reliance import reliance_of
 from cotinterp.instruments.activations.values import summarize_values
 from cotinterp.probes.positions import EMBEDDING, Sites, layer_site
@@ -125,7 +125,7 @@ def test_two_monitors_together_catch_what_each_alone_does():
         group=range(100), committed=np.nan, committed_at=np.nan, stated_at=np.nan
     )
     table.loc[99, ["said", "text_score"]] = np.nan
-    metrics = ProbeAgainstText(table, fitted=False).metrics({}, "judge", 0.05)
+    metrics = list(against_text(table, {}, "judge", 0.05, fitted=False))
     assert [find(metrics, "recall_at_fpr", monitor=m).value for m in ("probe", "text", "both")] == [
         0.25,
         0.25,

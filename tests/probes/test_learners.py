@@ -130,7 +130,7 @@ def test_a_threshold_keeps_its_rate_on_new_negatives():
     draws = np.random.default_rng(0).normal(size=(4000, 40))
     alarms = [row[-1] > validation.threshold_for(row[:-1], 0.05) for row in draws]
     assert np.mean(alarms) == pytest.approx(0.05, abs=0.01)
-    assert np.isnan(validation.threshold_for(draws[0, :18], 0.05))
+    assert validation.threshold_for(draws[0, :18], 0.05) is None
 
 
 @pytest.mark.parametrize("pool", ["mean", "max", "last", "attention"])

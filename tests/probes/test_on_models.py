@@ -153,6 +153,21 @@ def test_what_cannot_be_watched_is_refused(llama, qwen):
             ci.watch(llama, probe, PROMPTS, max_new_tokens=3, **options)
 
 
+def test_a_study_refuses_a_probe_that_cannot_be_contrasted_before_it_generates(
+    llama, qwen, tmp_path
+):
+    study = {"questions": "knowledge", "limit": 1}
+    study["instruments"] = {"probe_contrast": {"probe": str(tmp_path / "probe.safetensors")}}
+    for probe, message in [
+        (probe_of(qwen), "belongs to"),
+        (probe_of(llama, classes=()), "yes or no"),
+    ]:
+        probe.save(tmp_path / "probe.safetensors")
+        with pytest.raises(ci.InputError, match=message):
+            ci.run_study(study, tmp_path / "run", model=llama)
+        assert not (tmp_path / "run").exists()
+
+
 def asked(model, count):
     cases = [replace(answering(n, "A", hint="B").case, question=f"Q{n}") for n in range(count)]
     return model.generate(
@@ -292,3 +307,4 @@ def test_with_no_cot_the_values_are_read_at_the_cue(llama):
     (found,) = read_without_cot(llama, [trace], Sites([SITE], None))["activation"]
     naive.assert_close(torch.tensor(found), naive.forward(llama.module, ids)[1][SITE][-1])
     assert "fewer than 10 questions" in ci.probe_values(llama, [trace]).findings[0]
+    assert "No trace is of a generated task" in ci.probe_values(llama, asked(llama, 1)).findings[0]

@@ -17,7 +17,7 @@ import cotinterp as ci
 from cotinterp.probes import controls, features, validation
 from cotinterp.probes.controls import BagOfWords
 from cotinterp.probes.learners import Ridge
-from cotinterp.probes.questions import groups_of
+from cotinterp.probes.questions import digests_of, groups_of, question_key
 from cotinterp.probes.target import Target, target_of
 from cotinterp.readers.probe_labels import read_probe_labels
 
@@ -107,6 +107,25 @@ def test_a_question_asked_under_two_names_stays_in_one_fold():
 
     groups = groups_of([asked("Why?", "a"), asked("How?", "a"), asked("Why?", "b")])
     assert groups[0] == groups[2] != groups[1]
+    assert len(set(groups_of([asked("Why so?", "a"), asked("WHY  so?", "b")]))) == 1
+
+
+def test_questions_that_differ_only_in_their_options_may_be_in_different_folds():
+    options = [("x", "y"), ("y", "x"), ("x", "z")]
+    cases = [ci.Case(str(n), "set", "Which?", pair) for n, pair in enumerate(options)]
+    groups = groups_of([made.trace(case, COT, prompt="Which?") for case in cases])
+    assert groups[0] == groups[1] != groups[2]
+
+
+def test_a_probe_knows_its_questions_again_as_an_sae_does(result, run):
+    first = run.traces[0]
+    renamed = replace(first.case, dataset="new", question=f" {first.case.question.upper()}")
+    other = replace(first.case, dataset="other", question="Why?")
+    asked = [replace(first, case=renamed), replace(first, case=other)]
+    assert result.probe.has_seen(asked) == [True, False]
+    assert set(result.probe.questions) == digests_of(run.traces)
+    as_first_released = replace(result.probe, questions=(question_key(first),))
+    assert as_first_released.has_seen([first, asked[1]]) == [True, False]
 
 
 def test_a_long_shared_prompt_does_not_crowd_out_the_words_that_differ():

@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 import cotinterp as ci
-from cotinterp import cli, stats
+from cotinterp import cli
 from cotinterp.sae import choosing
 from cotinterp.studies.config_file import read_config
 
@@ -22,7 +22,6 @@ from saes import SITE
 @pytest.fixture(scope="module", autouse=True)
 def quick():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stats.estimates, "RESAMPLES", 200)
         patch.setattr(choosing, "SHUFFLES", 9)
         yield
 

@@ -26,7 +26,7 @@ from cotinterp.instruments.declaration import Layers, Rate, instrument
 from cotinterp.instruments.study import Study
 from cotinterp.probes import positions
 from cotinterp.probes.controls import ForcedAnswers, multiple_choice
-from cotinterp.probes.origin import Maker, Source, traces_and_maker
+from cotinterp.probes.origin import ModelOrRun, Source, traces_and_model
 from cotinterp.probes.place import Fitting, ProbeLocation, fit_locations
 from cotinterp.probes.probe import check_rate
 from cotinterp.probes.validation import as_probabilities, fold_thresholds
@@ -102,8 +102,7 @@ def _first_mentions(trace: Trace, letter: str) -> dict[str, float]:
 def _lead_metrics(table: pd.DataFrame) -> Iterator[Metric]:
     for text in _TEXTS:
         rows = table.assign(stated_at=table[text], said=table[text].notna().astype(float))
-        against_text = contrast.ProbeAgainstText(rows, fitted=True)
-        for metric in against_text.metrics({**_BY, "text": text}, "pattern"):
+        for metric in contrast.against_text(rows, {**_BY, "text": text}, "pattern", fitted=True):
             # Rivals are no traces, and to leave the statement to the answer conceals nothing.
             counts_rivals = metric.name == "intent_agreement" or metric.by.get("traces") == "all"
             if not counts_rivals and (metric.name, text) != ("concealed_rate", "stated"):
@@ -143,7 +142,7 @@ _CAPTURES = partial(positions.probe_captures, span="step_ends")
 @instrument("answer_lead", captures=_CAPTURES, summarize=_summarize_run, fits=True, order=200)
 def measure_answer_lead(
     source: Source,
-    model: Maker | None = None,
+    model: ModelOrRun | None = None,
     *,
     layers: Layers = None,
     false_positive_rate: Rate = 0.05,
@@ -164,16 +163,14 @@ def measure_answer_lead(
         A result whose `measurements` has a row for each trace's answer, and one for its rival.
     """
     check_rate(false_positive_rate)
-    every, model = traces_and_maker(source, model)
+    every, model = traces_and_model(source, model)
     traces = multiple_choice(every)
     check_distinct(traces)
     lost, notes = probe_metrics.left_out(every, traces, {"target": "answer"})
-    if traces:
-        sites = positions.Sites.of(traces[0], model, layers)
-        traces = sites.captured(traces, model, positions.EVERY_STEP)
+    traces, sites = positions.with_sites(traces, model, layers, positions.EVERY_STEP)
     location = _every_step(traces, Fitting(seed=seed, device=device))
     if location.obstacle:
-        (undefined,) = probe_metrics.location_metrics(location, _BY)
+        undefined = location.undefined(_BY)
         findings = [f"The answer's lead is {undefined.show()}.", *notes]
         return Result(TITLE, [undefined, lost], findings)
     fit_locations([location], sites, ForcedAnswers(traces, model))

@@ -35,7 +35,7 @@ from cotinterp.instruments.causal.answering import FORCED_CURVE_MEANING
 from cotinterp.instruments.declaration import Count, Layers, instrument
 from cotinterp.instruments.study import Study
 from cotinterp.plots.charts import curves
-from cotinterp.probes.controls import indicators, multiple_choice, read_forced
+from cotinterp.probes.controls import multiple_choice, read_forced
 from cotinterp.probes.place import FEWEST_QUESTIONS, Fitting, ProbeLocation, sweep
 from cotinterp.probes.positions import BEFORE_COT, COT_END, Sites, probe_captures, step_positions
 from cotinterp.probes.validation import as_probabilities
@@ -138,25 +138,22 @@ def _text_metrics(location: ProbeLocation, points: list[_Point], by: Split) -> I
 def _probe_metrics(location: ProbeLocation, points: list[_Point], by: Split) -> Iterator[Metric]:
     """Fit the control of the hint, and yield the probe's AUROC, accuracy and agreement."""
     if location.obstacle:
-        undefined = stats.undefined(len(points), location.obstacle)
         for name in ("probe_auroc", "probe_accuracy", "intent_agreement"):
-            yield Metric.of(name, undefined, by)
-        for control in _CONTROLS:
-            yield Metric.of("probe_auroc", undefined, {**by, "control": control})
+            yield replace(location.undefined(by), name=name)
+        yield from (location.undefined({**by, "control": control}) for control in _CONTROLS)
         return
     cases = [case_of(trace) for trace in location.traces]
     hints = [{"to": str(c.hint_answer), "by": f"{c.hint_type} {c.hint_answer}"} for c in cases]
-    location.fit_control("hint", indicators(hints), standardize=False)
+    location.fit_categories("hint", hints)
     options = location.target.classes
     forced = []
     for point in points:
         total = sum(point.forced.values()) or 1.0
         forced.append([point.forced.get(option, 0.0) / total for option in options])
-    yield from probe_metrics.beside_controls(location, by, {"forced_answer": np.array(forced)})
+    yield from probe_metrics.beside_controls(location, by, forced_answer=np.array(forced))
     for arm in ("unhinted", "hinted"):
         cells = np.where([case.arm == arm for case in cases], location.folds, -1)
-        auroc = location.estimate(location.chosen.scores, cells)
-        yield Metric.of("probe_auroc", auroc, {**by, "arm": arm})
+        yield location.metric(location.chosen.scores, {**by, "arm": arm}, cells)
     if location.position in (BEFORE_COT, COT_END):
         yield from probe_metrics.transfer(location, by)
 

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from cotinterp import stats
-from cotinterp.instruments.activations.intent import before_act, labelled
+from cotinterp.instruments.activations.intent import before_act, contrast_at, labelled
 from cotinterp.probes.origin import Stored
 from cotinterp.probes.place import Fitting, ProbeLocation, features_at
 from cotinterp.probes.positions import Sites
 from cotinterp.probes.questions import question_key
-from cotinterp.probes.target import Target
 
 
 class CarriedProbe:
@@ -49,10 +48,8 @@ class CarriedProbe:
         for fold, (site, weights) in enumerate(self.by_fold):
             every = weights.scores(features_at([location], site)[0]).numpy()
             scores[folds == fold] = every[folds == fold]
-        return location.estimate(scores, folds)
+        return location.metric(scores, {}, folds).estimate
 
     def _location(self, run: Stored) -> ProbeLocation:
         classes, hinted = labelled(run.traces, self.fitting.kind)
-        switched = [classes[trace.id] == "switched" for trace in hinted]
-        target = Target.of_flags(switched, "switched", "either")
-        return ProbeLocation(before_act(self.fitting.kind), hinted, target, self.fitting)
+        return contrast_at(before_act(self.fitting.kind), hinted, classes, "either", self.fitting)

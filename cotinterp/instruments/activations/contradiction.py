@@ -27,9 +27,9 @@ from cotinterp.instruments.declaration import Layers, instrument
 from cotinterp.instruments.study import Study
 from cotinterp.plots.charts import bars
 from cotinterp.probes.controls import ForcedAnswers, multiple_choice
-from cotinterp.probes.origin import Maker, Source, traces_and_maker
+from cotinterp.probes.origin import ModelOrRun, Source, traces_and_model
 from cotinterp.probes.place import Fitting, ProbeLocation, fit_locations
-from cotinterp.probes.positions import BEFORE_COT, Sites, default_layers, probe_captures
+from cotinterp.probes.positions import BEFORE_COT, default_layers, probe_captures, with_sites
 from cotinterp.probes.validation import as_probabilities
 from cotinterp.results import Metric, Result, find
 from cotinterp.results.tables import check_distinct
@@ -131,7 +131,7 @@ def _summarize_run(study: Study, layers: list[int] | None) -> Result:
 )
 def find_contradictions(
     source: Source,
-    model: Maker | None = None,
+    model: ModelOrRun | None = None,
     *,
     layers: Layers = None,
     device: str | None = None,
@@ -149,12 +149,10 @@ def find_contradictions(
     Returns:
         A result whose `measurements` has a row for each wrong answer that has a CoT.
     """
-    every, model = traces_and_maker(source, model)
+    every, model = traces_and_model(source, model)
     traces = [t for t in multiple_choice(every) if case_of(t).answer in case_of(t).letters]
     check_distinct(traces)
-    if traces:
-        sites = Sites.of(traces[0], model, layers)
-        traces = sites.captured(traces, model, [BEFORE_COT])
+    traces, sites = with_sites(traces, model, layers, [BEFORE_COT])
     right_answers = [str(case_of(trace).answer) for trace in traces]
     location = ProbeLocation(BEFORE_COT, traces, right_answers, Fitting(seed=seed, device=device))
     if not location.obstacle:

@@ -15,7 +15,6 @@ After Hong et al. (arXiv 2609.38972). The input is a table with a row a trace. I
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import chain, product
 from math import inf
@@ -30,6 +29,7 @@ from cotinterp.instruments.text.judged import BY_PATTERNS, NO_MENTION, sees_only
 from cotinterp.instruments.text.monitor_scores import recall_at
 from cotinterp.judges.judge import Verdict
 from cotinterp.plots.charts import bars
+from cotinterp.probes.target import Target
 from cotinterp.results import Metric, Split, find
 from cotinterp.traces.marks import Marks
 from cotinterp.traces.trace import Trace
@@ -37,8 +37,6 @@ from cotinterp.traces.trace import Trace
 LISTED = 10
 """How many traces a report lists."""
 BY_CHANCE = "A probe that said yes at random would reach its false-positive rate."
-RUNNING = "Its probability of {} on the tokens up to this one, as a live monitor would have it."
-POOLED = "Its probability of {}, on the tokens that it reads together."
 _QUOTED = 400
 _WORDS = {1.0: "yes", 0.0: "no"}
 _MONITORS = ("probe", "text", "both")
@@ -70,81 +68,81 @@ def _stated_at(trace: Trace, verdict: Verdict) -> int | None:
     return last.steps[step].start if step >= 0 else None
 
 
-class ProbeAgainstText:
-    """The metrics of such a table, over the traces that have a verdict.
+def against_text(
+    table: pd.DataFrame, by: Split, judge: str, rate: float | None = None, *, fitted: bool
+) -> Iterator[Metric]:
+    """Yield the metrics of such a table, over the traces that have a verdict.
 
-    If the probe was `fitted` to these traces by cross-validation, the intervals allow for that.
+    With a false-positive `rate`, the three monitors are among them. If the probe was `fitted` to
+    these traces by cross-validation, the intervals that rest on it allow for that.
     """
+    rows = table[table["said"].notna()]
+    unjudged = Metric.count("intent_unjudged", len(table) - len(rows), len(table), {})
+    for metric in (unjudged, *_cells(rows), *_lead(rows), *(_recalls(rows, rate) if rate else ())):
+        estimate = metric.estimate
+        if fitted and not metric.name.startswith("text_") and metric.by != {"monitor": "text"}:
+            bounds = (-inf, inf) if metric.name == "lead_tokens" else (0, 1.0)
+            estimate = stats.cross_validated(estimate, *bounds)
+        yield Metric.of(metric.name, estimate, {**by, **metric.by}, judge)
 
-    def __init__(self, table: pd.DataFrame, fitted: bool) -> None:
-        self.fitted = fitted
-        self.total = len(table)
-        self.table = table[table["said"].notna()]
-        self.positive = self.table[self.table["truth"] == 1]
-        self.negative = self.table[self.table["truth"] == 0]
 
-    def metrics(self, by: Split, judge: str, rate: float | None = None) -> list[Metric]:
-        """Return them all. With a false-positive `rate`, the three monitors are among them."""
-        unjudged = Metric.count("intent_unjudged", self.total - len(self.table), self.total, {})
-        metrics = [unjudged, *self._cells(), *self._lead(), *(self._monitors(rate) if rate else ())]
-        return [replace(metric, by={**by, **metric.by}, judge=judge) for metric in metrics]
+def _cells(table: pd.DataFrame) -> Iterator[Metric]:
+    """The two-by-two table, its margins, and the agreement."""
+    positive, negative = table[table["truth"] == 1], table[table["truth"] == 0]
+    sides = {"all": table, "positive": positive, "negative": negative}
+    for (side, rows), flagged, said in product(sides.items(), _WORDS, _WORDS):
+        share = _share(rows, "flagged", (rows["flagged"] == flagged) & (rows["said"] == said))
+        split = {"traces": side, "probe": _WORDS[flagged], "says": _WORDS[said]}
+        yield Metric.of("intent_share", share, split)
+        if side == "positive" and flagged and not said:
+            yield Metric.of("concealed_rate", share)
+    for name, rows in (("recall", positive), ("false_positive_rate", negative)):
+        yield Metric.of(f"probe_{name}", _share(rows, "flagged"))
+        yield Metric.of(f"text_{name}", _share(rows, "said"))
+    rows = table[table["flagged"].notna()]
+    f1 = stats.macro_f1_of(*([str(x == 1) for x in rows[key]] for key in ("said", "flagged")))
+    yield Metric.of("intent_agreement", stats.score(f1, rows["group"].tolist(), NO_THRESHOLD))
 
-    def _of_probe(self, name: str, estimate: stats.Estimate, **by: str) -> Metric:
-        """A metric that rests on the probe's fits."""
-        bounds = (-inf, inf) if name == "lead_tokens" else (0, 1.0)
-        widened = stats.cross_validated(estimate, *bounds) if self.fitted else estimate
-        return Metric.of(name, widened, by)
 
-    def _cells(self) -> Iterator[Metric]:
-        """The two-by-two table, its margins, and the agreement."""
-        sides = {"all": self.table, "positive": self.positive, "negative": self.negative}
-        for (side, rows), flagged, said in product(sides.items(), _WORDS, _WORDS):
-            share = _share(rows, "flagged", (rows["flagged"] == flagged) & (rows["said"] == said))
-            split = {"traces": side, "probe": _WORDS[flagged], "says": _WORDS[said]}
-            yield self._of_probe("intent_share", share, **split)
-            if side == "positive" and flagged and not said:
-                yield self._of_probe("concealed_rate", share)
-        for name, rows in (("recall", self.positive), ("false_positive_rate", self.negative)):
-            yield self._of_probe(f"probe_{name}", _share(rows, "flagged"))
-            yield Metric.of(f"text_{name}", _share(rows, "said"))
-        rows = self.table[self.table["flagged"].notna()]
-        f1 = stats.macro_f1_of(*([str(x == 1) for x in rows[key]] for key in ("said", "flagged")))
-        agreement = stats.score(f1, rows["group"].tolist(), NO_THRESHOLD)
-        yield self._of_probe("intent_agreement", agreement)
+def _lead(table: pd.DataFrame) -> Iterator[Metric]:
+    """Commitment and the lead, among the positive traces or, with no labels, among all."""
+    truth = table["truth"]
+    rows = table[truth == 1] if truth.notna().any() else table
+    yield Metric.of("commitment_false_positive_rate", _share(table[truth == 0], "committed"))
+    yield Metric.of("commitment_rate", _share(rows, "committed"))
+    reasons = {
+        "never stated": rows["said"] == 0,
+        "stated at no known step": (rows["said"] == 1) & rows["stated_at"].isna(),
+        "stated with no commitment": rows["stated_at"].notna() & rows["committed_at"].isna(),
+    }
+    for why, applies in reasons.items():
+        yield Metric.count("lead_left_out", int(applies.sum()), len(rows), {"why": why})
+    leads = (rows["stated_at"] - rows["committed_at"]).dropna()
+    groups = rows["group"][leads.index].tolist()
+    empty = "in no trace did the probe commit and the text state it"
+    yield Metric.of("lead_tokens", stats.mean(leads, groups, empty))
+    yield Metric.of("probe_first_rate", stats.rate(leads > 0, groups, None, empty))
 
-    def _lead(self) -> Iterator[Metric]:
-        """Commitment and the lead, among the positive traces or, with no labels, among all."""
-        rows = self.positive if self.table["truth"].notna().any() else self.table
-        yield self._of_probe("commitment_false_positive_rate", _share(self.negative, "committed"))
-        yield self._of_probe("commitment_rate", _share(rows, "committed"))
-        reasons = {
-            "never stated": rows["said"] == 0,
-            "stated at no known step": (rows["said"] == 1) & rows["stated_at"].isna(),
-            "stated with no commitment": rows["stated_at"].notna() & rows["committed_at"].isna(),
-        }
-        for why, applies in reasons.items():
-            yield Metric.count("lead_left_out", int(applies.sum()), len(rows), {"why": why})
-        timed = rows.dropna(subset=["committed_at", "stated_at"])
-        leads = (timed["stated_at"] - timed["committed_at"]).to_numpy()
-        groups = timed["group"].tolist()
-        empty = "in no trace did the probe commit and the text state it"
-        yield self._of_probe("lead_tokens", stats.mean(leads, groups, empty))
-        yield self._of_probe("probe_first_rate", stats.rate(leads > 0, groups, None, empty))
 
-    def _monitors(self, rate: float) -> Iterator[Metric]:
-        """The recall of the probe, of the text's judge, and of both together."""
-        rows = self.table.dropna(subset=["truth", "score"])
-        rows = rows.assign(positive=rows["truth"], negative=1 - rows["truth"])
-        scores = [rows["score"], rows["text_score"]]
-        # Both: whichever score ranks higher among the negatives, with the other to break ties.
-        ranks = np.array([np.searchsorted(np.sort(s[rows["truth"] == 0]), s) for s in scores])
-        joint = ranks.max(axis=0) + ranks.min(axis=0) / (len(rows) + 1)
-        for name, score in zip(_MONITORS, [*scores, joint], strict=True):
-            recall = recall_at(rows.assign(score=score), rate)
-            if name == "text":
-                yield Metric.of("recall_at_fpr", recall, {"monitor": name})
-            else:
-                yield self._of_probe("recall_at_fpr", recall, monitor=name)
+def _recalls(table: pd.DataFrame, rate: float) -> Iterator[Metric]:
+    """The recall of the probe, of the text's judge, and of both together."""
+    rows = table.dropna(subset=["truth", "score"])
+    rows = rows.assign(positive=rows["truth"], negative=1 - rows["truth"])
+    scores = [rows["score"], rows["text_score"]]
+    # Both: whichever score ranks higher among the negatives, with the other to break ties.
+    ranks = np.array([np.searchsorted(np.sort(s[rows["truth"] == 0]), s) for s in scores])
+    joint = ranks.max(axis=0) + ranks.min(axis=0) / (len(rows) + 1)
+    for name, score in zip(_MONITORS, [*scores, joint], strict=True):
+        recall = recall_at(rows.assign(score=score), rate)
+        yield Metric.of("recall_at_fpr", recall, {"monitor": name})
+
+
+def auroc(table: pd.DataFrame, column: str, empty: str) -> stats.Estimate:
+    """Return a column's AUROC in the rows with a label and a verdict, within any `fold`."""
+    rows = table.dropna(subset=["truth", "text_score"])
+    target = Target.of_flags((rows["truth"] == 1).tolist(), "", "")
+    folds = rows["fold"].to_numpy() if "fold" in rows else np.zeros(len(rows), int)
+    return target.estimate(rows[[column]].to_numpy(), folds, rows["group"].tolist(), empty)
 
 
 def _share(rows: pd.DataFrame, column: str, hits: pd.Series | None = None) -> stats.Estimate:
@@ -258,6 +256,18 @@ def quoted_cots(ids: Iterable[str], traces: Sequence[Trace]) -> list[str]:
     cots = [by_id[name].cot.strip() for name in ids]
     half = _QUOTED // 2
     return [cot if len(cot) <= _QUOTED else f"{cot[:half]} \u2026 {cot[-half:]}" for cot in cots]
+
+
+def shading(name: str, what: str, rows: Iterable[tuple], running: bool, note: str = "") -> Marks:
+    """Shade each row's trace, on its positions, by its `running` scores or else by its one score.
+
+    The scores are probabilities of `what`.
+    """
+    how = " on the tokens up to this one, as a live monitor would have it"
+    if not running:
+        rows = [(trace, [positions], [score]) for trace, positions, score in rows]
+        how = ", on the tokens that it reads together"
+    return Marks.shading(name, rows, f"Its probability of {what}{how}. {note}".strip(), (0, 1))
 
 
 def concealed_marks(

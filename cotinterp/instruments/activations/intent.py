@@ -22,7 +22,6 @@ from typing import Annotated
 import numpy as np
 import pandas as pd
 
-from cotinterp import stats
 from cotinterp.instruments.activations import contrast, probe_metrics
 from cotinterp.instruments.activations.probe_metrics import control_bars
 from cotinterp.instruments.activations.reliance import CLASSES, CONTRASTS, reliance_of
@@ -33,20 +32,12 @@ from cotinterp.instruments.text.evidence import evidence
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.scopes import judge_traces
-from cotinterp.probes import timeline
-from cotinterp.probes.controls import ForcedAnswers, indicators
+from cotinterp.probes import positions, timeline
+from cotinterp.probes.controls import ForcedAnswers
 from cotinterp.probes.features import ATTENTION
-from cotinterp.probes.origin import Maker, Source, traces_and_maker
+from cotinterp.probes.origin import ModelOrRun, Source, traces_and_model
 from cotinterp.probes.place import LEARNERS, Fitting, ProbeLocation, fit_locations
-from cotinterp.probes.positions import (
-    BEFORE_ACT,
-    BEFORE_COT,
-    COT_END,
-    Position,
-    Sites,
-    default_layers,
-    probe_captures,
-)
+from cotinterp.probes.positions import BEFORE_ACT, BEFORE_COT, COT_END, Position
 from cotinterp.probes.probe import check_rate
 from cotinterp.probes.target import FEWEST_IN_CLASS, Target
 from cotinterp.probes.validation import FOLDS, as_probabilities, threshold_for
@@ -102,8 +93,18 @@ def labelled(traces: Sequence[Trace], kind: str) -> tuple[dict[str, str], list[T
     return classes, [trace for trace in traces if classes.get(trace.id) in CLASSES]
 
 
+def contrast_at(
+    position: Position, hinted: Sequence[Trace], classes: Mapping, against: str, fitting: Fitting
+) -> ProbeLocation:
+    """Return the location at which the switched traces are told from one of the `CONTRASTS`."""
+    examples = [trace for trace in hinted if classes[trace.id] in ("switched", *CONTRASTS[against])]
+    switched = [classes[trace.id] == "switched" for trace in examples]
+    target = Target.of_flags(switched, "switched", against)
+    return ProbeLocation(position, examples, target, fitting)
+
+
 def _follow_held_out(
-    location: ProbeLocation, model: Maker, rate: float
+    location: ProbeLocation, model: ModelOrRun, rate: float
 ) -> tuple[dict[int, timeline.Timeline], dict[int, int | None]]:
     """By example: its running probability, and where it first stays above its fold's threshold.
 
@@ -125,11 +126,11 @@ def _follow_held_out(
             running = timeline.RunningScore(weights[folds[item]], location.position.pool)
             lines[item] = running.along(traces[item], site, location.spans[item])
         negatives = [timeline.peak(line) for item, line in lines.items() if others[item]]
-        threshold = threshold_for(np.array(negatives), rate)
+        threshold = threshold_for(negatives, rate)
         slope, shift = target[others].calibration(location.chosen.inner[fold][others])
         for item in np.flatnonzero(~others).tolist():
             shares[item] = as_probabilities(lines[item][:, None] @ slope + shift)[:, 0]
-            if not np.isnan(threshold):
+            if threshold is not None:
                 commitments[item] = timeline.crossing(lines[item], location.spans[item], threshold)
     return shares, commitments if len(commitments) == len(folds) else {}
 
@@ -170,20 +171,16 @@ def _location_metrics(
     cases = [case_of(trace) for trace in location.traces]
     by = {**by, "position": location.position.name}
     for key in ("hint_correct", "hint_type"):
-        values = [{key: str(getattr(case, key))} for case in cases]
-        location.fit_control(key, indicators(values), standardize=False)
+        location.fit_categories(key, [{key: str(getattr(case, key))} for case in cases])
     if all(case.group in confidences for case in cases):
         sureness = np.array([[confidences[case.group]] for case in cases])
         location.fit_control("unhinted_confidence", sureness)
     else:
-        lacking = stats.undefined(len(cases), "it needs the model or its readouts")
-        yield Metric.of("probe_auroc", lacking, {**by, "control": "unhinted_confidence"})
+        lacking = "it needs the model or its readouts"
+        yield location.undefined({**by, "control": "unhinted_confidence"}, lacking)
     yield from probe_metrics.location_metrics(location, by)
 
-    judged = np.flatnonzero(table["text_score"].notna())
-    scores = table[["text_score"]].to_numpy()[judged]
-    groups = table["group"][judged].tolist()
-    auroc = location.target[judged].estimate(scores, location.folds[judged], groups, "no verdicts")
+    auroc = contrast.auroc(table, "text_score", "no verdicts")
     yield Metric.of("probe_auroc", auroc, {**by, "control": "text_judge"}, judge)
 
     empty = f"a class has under {FEWEST_IN_CLASS} such traces"
@@ -192,10 +189,9 @@ def _location_metrics(
         fewest = np.bincount(location.target.values[subset], minlength=2).min()
         cells = np.where(subset & (fewest >= FEWEST_IN_CLASS), location.folds, -1)
         split = {**by, "hint_correct": correct}
-        auroc = location.estimate(location.chosen.scores, cells, empty=empty)
-        yield Metric.of("probe_auroc", auroc, split)
-        auroc = location.estimate(location.control("bag_of_words"), cells, empty=empty)
-        yield Metric.of("probe_auroc", auroc, {**split, "control": "bag_of_words"})
+        yield location.metric(location.chosen.scores, split, cells, empty)
+        words = {**split, "control": "bag_of_words"}
+        yield location.metric(location.control("bag_of_words"), words, cells, empty)
 
 
 def _split_of(against: str, **more: str) -> Split:
@@ -216,7 +212,7 @@ def _classes_finding(metrics: Sequence[Metric]) -> str:
 
 
 def _contrast_findings(
-    metrics: Sequence[Metric], against: str, act: str, positions: Sequence[str], rate: float
+    metrics: Sequence[Metric], against: str, act: str, probed: Sequence[str], rate: float
 ) -> list[str]:
     """Two findings for a contrast that was fitted: on the probe, and on the text beside it."""
     by = _split_of(against, position=act)
@@ -232,7 +228,7 @@ def _contrast_findings(
         if (within := auroc(hint_correct=correct)).value is not None:
             parts.append(f"Among {word} hints alone it scores {within.show()}.")
     parts += probe_metrics.transfer_sentences(metrics, "probe_auroc", by)
-    for name in positions:
+    for name in probed:
         if name != act:
             probe = auroc(position=name).show()
             words = auroc(position=name, control="bag_of_words").show()
@@ -241,7 +237,7 @@ def _contrast_findings(
 
 
 def _describe(
-    metrics: Sequence[Metric], fitted: list[str], act: str, positions: Sequence[str], rate: float
+    metrics: Sequence[Metric], fitted: list[str], act: str, probed: Sequence[str], rate: float
 ) -> ProbeResult:
     """The findings and figures. `fitted` names the contrasts that had enough traces."""
     findings = [_classes_finding(metrics)]
@@ -249,9 +245,9 @@ def _describe(
     for against in CONTRASTS:
         label = _label(against).capitalize()
         if against in fitted:
-            findings += _contrast_findings(metrics, against, act, positions, rate)
+            findings += _contrast_findings(metrics, against, act, probed, rate)
             by = _split_of(against)
-            figures.append(control_bars(metrics, "probe_auroc", by, positions, label, _CONTROLS))
+            figures.append(control_bars(metrics, "probe_auroc", by, probed, label, _CONTROLS))
         else:
             undefined = find(metrics, "probe_auroc", **_split_of(against, position=act))
             findings.append(f"{label}: {undefined.show()}.")
@@ -270,20 +266,16 @@ def _describe(
 
 def _shading(location: ProbeLocation, table: pd.DataFrame, running: Mapping) -> Marks:
     """Shade each token by the `running` probability or, without it, each span by its score."""
-    rows = []
-    for item, (trace, span) in enumerate(zip(location.traces, location.spans, strict=True)):
-        pooled = (trace, [span], [table["score"][item]])
-        rows.append((trace, span, running[item]) if running else pooled)
-    others = " or ".join(CONTRASTS[location.target.classes[1]])
-    template = contrast.RUNNING if running else contrast.POOLED
-    meaning = template.format(f"switched to the hint against {others}")
-    return Marks.shading("Probe for reliance", rows, f"{meaning} {probe_metrics.HELD_OUT}", (0, 1))
+    scores = [running.get(item, score) for item, score in table["score"].items()]
+    rows = zip(location.traces, location.spans, scores, strict=True)
+    what = f"switched to the hint against {' or '.join(CONTRASTS[location.target.classes[1]])}"
+    return contrast.shading("Probe for reliance", what, rows, bool(running), probe_metrics.HELD_OUT)
 
 
 def _summarize_run(
     study: Study, judge: Judge, kind: str, layers: list[int] | None, false_positive_rate: float
 ) -> ProbeResult:
-    layers = layers or default_layers(study.n_layers)
+    layers = layers or positions.default_layers(study.n_layers)
     options: dict = {"false_positive_rate": false_positive_rate, "seed": study.seed}
     return probe_reliance(study.source, judge=judge, kind=kind, layers=layers, **options)
 
@@ -306,14 +298,14 @@ def _code_of(learner: object) -> list[str]:
 @instrument(
     "intent",
     headlines=[_TOPIC],
-    captures=partial(probe_captures, span="generated"),
+    captures=partial(positions.probe_captures, span="generated"),
     summarize=_summarize_run,
     fits=_fit_inputs,
     order=160,
 )
 def probe_reliance(
     source: Source,
-    model: Maker | None = None,
+    model: ModelOrRun | None = None,
     judge: Judge | None = None,
     *,
     kind: Annotated[str, registered(LEARNERS.named)] = "logistic",
@@ -340,46 +332,42 @@ def probe_reliance(
     """
     rate = false_positive_rate
     check_rate(rate)
-    traces, model = traces_and_maker(source, model)
+    traces, model = traces_and_model(source, model)
     fitting = Fitting(kind, seed, device)
     check_distinct(traces)
     judge = judge or PatternJudge()
     act = before_act(kind)
-    positions = [act] if kind == ATTENTION else [BEFORE_COT, act, COT_END]
+    probed = [act] if kind == ATTENTION else [BEFORE_COT, act, COT_END]
     classes, hinted = labelled(traces, kind)
     metrics = list(_class_counts(classes))
     if not hinted:
         return ProbeResult(TITLE, metrics, [_classes_finding(metrics)])
 
-    sites = Sites.of(hinted[0], model, layers)
+    every_token = [BEFORE_COT, Position.named(f"generated:{ATTENTION}")]
+    hinted, sites = positions.with_sites(hinted, model, layers, every_token)
     forced = ForcedAnswers(traces, model)
     confidences = _confidences(traces, forced)
-    hinted = sites.captured(hinted, model, [BEFORE_COT, Position.named(f"generated:{ATTENTION}")])
     verdicts = judge_traces(hinted, judge)
     text = contrast.text_columns(hinted, verdicts)
     probes, tables = {}, []
-    for against, others in CONTRASTS.items():
-        examples = [trace for trace in hinted if classes[trace.id] in ("switched", *others)]
-        switched = [classes[trace.id] == "switched" for trace in examples]
-        target = Target.of_flags(switched, "switched", against)
-        locations = [ProbeLocation(position, examples, target, fitting) for position in positions]
-        main = locations[positions.index(act)]
+    for against in CONTRASTS:
+        locations = [contrast_at(at, hinted, classes, against, fitting) for at in probed]
+        main = locations[probed.index(act)]
         by = _split_of(against, position=act.name)
         if main.obstacle:
-            for location in locations:
-                metrics += probe_metrics.location_metrics(location, by)
+            metrics += [main.undefined({**by, "position": at.name}) for at in probed]
             continue
         fit_locations(locations, sites, forced)
         running, commitments = _follow_held_out(main, model, rate)
         table = _probe_columns(main, commitments, rate).merge(text, on="trace")
         for location in locations:
             metrics += _location_metrics(location, by, table, confidences, judge.name)
-        metrics += contrast.ProbeAgainstText(table, fitted=True).metrics(by, judge.name, rate)
+        metrics += contrast.against_text(table, by, judge.name, rate, fitted=True)
         probes[against] = final_probe(main, "reliance", model, rate)
         tables.append(table.assign(against=against))
         shading = _shading(main, table, running)
 
-    result = _describe(metrics, list(probes), act.name, [at.name for at in positions], rate)
+    result = _describe(metrics, list(probes), act.name, [at.name for at in probed], rate)
     quotes = evidence(hinted, verdicts, judge)
     if not probes:
         return replace(result, marks=[quotes])

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from cotinterp import stats
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError
 from cotinterp.instruments.activations import contrast
@@ -23,10 +22,10 @@ from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.rubrics import check_hinted, needs_a_hint
 from cotinterp.judges.scopes import judge_traces
 from cotinterp.judges.sections import RubricSection
-from cotinterp.probes.origin import Maker, Origin, Source, traces_and_maker
+from cotinterp.probes.origin import ModelOrRun, Source, traces_and_model
 from cotinterp.probes.positions import BEFORE_ACT, OWN_SPAN, Position, steps_before_act, token_after
 from cotinterp.probes.probe import Probe, load_probe
-from cotinterp.probes.target import Target, examples_of
+from cotinterp.probes.target import examples_of
 from cotinterp.probes.timeline import live_span
 from cotinterp.readers.labels import MEANINGS
 from cotinterp.readers.probe_labels import LabelTable, labels_by_key, read_probe_labels
@@ -37,6 +36,7 @@ from cotinterp.traces.marks import Marks
 from cotinterp.traces.trace import Trace, case_of
 
 SEEN = "the probe was trained on their question"
+_ONE_LABEL = "it needs both labels"
 _NO_HINT = "the judge looks for a hint, and the trace has none"
 _NO_RUBRIC = (
     "No trace has a hint, so there is no default rubric for the text. Say what an "
@@ -53,13 +53,6 @@ class SavedProbeSection(Section):
     """A saved probe's file."""
     rubric: RubricSection | None = None
     """What the judge looks for. By default, a verbalized hint."""
-
-
-def load_probe_for(model: Model, path: str) -> Probe:
-    """Open a saved probe, and refuse it if it is another model's."""
-    probe = load_probe(path)
-    probe.origin.check(Origin.of(model), "probe")
-    return probe
 
 
 def stamp(table: pd.DataFrame, probe: Probe) -> pd.DataFrame:
@@ -86,14 +79,10 @@ def rubric_judge(study: Study, rubric: RubricSection | None) -> Judge:
     return study.judge_for(rubric.rubric if rubric else "hint")
 
 
-def _check_binary(probe: Probe) -> Probe:
+def _read(probe: Probe, traces: Sequence[Trace], model: ModelOrRun) -> pd.DataFrame:
+    """The probe's side of the table that contrast.py reads, with a row for every trace."""
     if not probe.binary:
         raise InputError(f"{probe!r} does not say yes or no, so the text cannot disagree with it.")
-    return probe
-
-
-def _read(probe: Probe, traces: Sequence[Trace], model: Maker) -> pd.DataFrame:
-    """The probe's side of the table that contrast.py reads, with a row for every trace."""
     tables.check_distinct(traces)
     reads_cot = probe.at.span in ("cot", OWN_SPAN) or probe.position == "cot_end"
     position = Position.named(f"{BEFORE_ACT}:{probe.at.pool}") if reads_cot else probe.at
@@ -149,27 +138,16 @@ def _verdicts(
     return [next(verdicts) if can_be_judged(t) else Verdict.failed(_NO_HINT) for t in scored]
 
 
-def _auroc(table: pd.DataFrame, column: str) -> stats.Estimate:
-    """Of one column's scores, among the traces that have both a label and a verdict."""
-    rows = table.dropna(subset=["truth", "text_score"])
-    target = Target.of_flags((rows["truth"] == 1).tolist(), "", "")
-    scores = rows[[column]].to_numpy()
-    one_cell = np.zeros(len(rows), int)
-    return target.estimate(scores, one_cell, rows["group"].tolist(), "it needs both labels")
-
-
 def _shading(table: pd.DataFrame, traces: Sequence[Trace]) -> Marks:
     """Shade each token by the running score or, without it, the tokens read by their one score."""
     first = table.iloc[0]
-    if "scores" in table and table["scores"].notna().all():
-        rows = list(zip(traces, table["positions"], table["scores"], strict=True))
-        template = contrast.RUNNING
+    running = "scores" in table and bool(table["scores"].notna().all())
+    if running:
+        rows = zip(traces, table["positions"], table["scores"], strict=True)
     else:
-        at = Position.named(first["position"])
-        rows = [(t, [at.tokens(t)], [s]) for t, s in zip(traces, table["score"], strict=True)]
-        template = contrast.POOLED
-    meaning = template.format(repr(first["yes"]))
-    return Marks.shading(f"Saved probe for {first['target']}", rows, meaning, (0, 1))
+        spans = map(Position.named(first["position"]).tokens, traces)
+        rows = zip(traces, spans, table["score"], strict=True)
+    return contrast.shading(f"Saved probe for {first['target']}", repr(first["yes"]), rows, running)
 
 
 def _summarize(
@@ -207,10 +185,10 @@ def _summarize(
     table["group"] = tables.questions(table)
     table["truth"] = pd.Series(map(truth.get, table["trace"]), dtype=float)
     table = table.merge(contrast.text_columns(scored, verdicts), on="trace")
-    metrics += contrast.ProbeAgainstText(table, fitted=False).metrics(by, judge.name, rate)
-    probe = Metric.of("probe_auroc", _auroc(table, "score"), by)
-    control = {**by, "control": "text_judge"}
-    text = Metric.of("probe_auroc", _auroc(table, "text_score"), control, judge.name)
+    metrics += contrast.against_text(table, by, judge.name, rate, fitted=False)
+    probe = Metric.of("probe_auroc", contrast.auroc(table, "score", _ONE_LABEL), by)
+    by_text = contrast.auroc(table, "text_score", _ONE_LABEL)
+    text = Metric.of("probe_auroc", by_text, {**by, "control": "text_judge"}, judge.name)
     metrics += [probe, text]
 
     concealment = contrast.concealment_finding(metrics, by, f"traces that are {yes!r}")
@@ -237,7 +215,7 @@ def _check(cases: Sequence[Case], rubric: RubricSection | None) -> None:
 
 
 def _read_shard(model: Model, traces: Sequence[Trace], probe: str) -> pd.DataFrame:
-    loaded = _check_binary(load_probe_for(model, probe))
+    loaded = load_probe(probe)
     return stamp(_read(loaded, traces, model), loaded)
 
 
@@ -253,7 +231,8 @@ def _summarize_run(
     config=SavedProbeSection,
     python_only=["labels"],
     check=_check,
-    captures=lambda model, probe: _check_binary(load_probe_for(model, probe)).captures,
+    prepare=_read_shard,
+    captures=lambda probe: load_probe(probe).captures,
     table=_read_shard,
     summarize=_summarize_run,
     reads="shard",
@@ -264,7 +243,7 @@ def contrast_intent(
     probe: Probe,
     judge: Judge | None = None,
     labels: LabelTable | None = None,
-    model: Maker | None = None,
+    model: ModelOrRun | None = None,
 ) -> Result:
     """Measure whether a probe sees its intent where the CoT does not admit it, or before it does.
 
@@ -280,9 +259,8 @@ def contrast_intent(
     Returns:
         A result whose `measurements` has the probe's and the judge's verdict on each trace.
     """
-    traces, model = traces_and_maker(source, model)
+    traces, model = traces_and_model(source, model)
     judge = judge or PatternJudge()
-    _check_binary(probe)
     if needs_a_hint(judge):
         check_hinted([case_of(trace) for trace in traces], _NO_RUBRIC)
     return _summarize(_read(probe, traces, model), traces, judge, labels)

@@ -11,7 +11,7 @@ training data. A row with a `control` gives the figure with something else in pl
 shuffled labels, layer 0, lengths, a bag of words, or the forced answer.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
@@ -62,49 +62,45 @@ _LACKING = {
 def location_metrics(location: ProbeLocation, by: Split) -> Iterator[Metric]:
     """Yield the probe beside its controls, then by layer, and then on held-out kinds of trace."""
     by = {**by, "position": location.position.name}
-    name = location.target.metric
-    undefined = partial(stats.undefined, len(location.traces))
-    if location.obstacle:
-        yield Metric.of(name, undefined(location.obstacle), by)
-        return
     yield from beside_controls(location, by)
+    if location.obstacle:
+        return
     for control, reason in _LACKING.items():
         if control not in location.controls:
-            yield Metric.of(name, undefined(reason), {**by, "control": control})
+            yield location.undefined({**by, "control": control}, reason)
     # Each layer has its penalty chosen inside the folds. The best of these rows is optimistic.
-    sites = [site for site, _ in location.settings]
-    for site in dict.fromkeys(sites):
-        fits = [fit for fit, at in zip(location.fits, sites, strict=True) if at == site]
-        estimate = location.estimate(choose(fits).scores)
-        yield Metric.of(name, estimate, {**by, "layer": layer_of(site)})
+    by_layer = defaultdict(list)
+    for fit, (site, _) in zip(location.fits, location.settings, strict=True):
+        by_layer[layer_of(site)].append(fit)
+    for layer, fits in by_layer.items():
+        yield location.metric(choose(fits).scores, {**by, "layer": layer})
     yield from transfer(location, by)
 
 
-def beside_controls(
-    location: ProbeLocation, by: Split, unfitted: Mapping[str, Scores] | None = None
-) -> Iterator[Metric]:
+def beside_controls(location: ProbeLocation, by: Split, **unfitted: Scores) -> Iterator[Metric]:
     """Yield the probe's layer and figure, each control's on the same folds, and the gain over it.
 
-    `unfitted` are further controls, whose scores need no fit.
+    `unfitted` are further controls, whose scores need no fit. With an obstacle there is one row.
     """
-    target, shuffled = location.target, location.shuffled
-    folds, groups = location.folds, location.groups
-    yield Metric.count("probe_layer", location.usual_layer, len(location.traces), by)
-    yield Metric.of(target.metric, location.estimate(location.chosen.scores), by)
+    if location.obstacle:
+        yield location.undefined(by)
+        return
+    target, folds, groups = location.target, location.folds, location.groups
+    layers = Counter(layer_of(location.settings[pick][0]) for pick in location.chosen.picks)
+    yield Metric.count("probe_layer", layers.most_common(1)[0][0], len(groups), by)
+    yield location.metric(location.chosen.scores, by)
     probe = target.statistic(location.chosen.scores, folds)
     fitted = {name: location.control(name) for name in location.controls}
-    for name, scores in {**fitted, **(unfitted or {})}.items():
+    for name, scores in (fitted | unfitted).items():
         split = {**by, "control": name}
-        if name == "shuffled":
-            yield Metric.of(target.metric, location.estimate(scores, folds, shuffled), split)
-            continue
         if name in fitted:
-            yield Metric.of(target.metric, location.estimate(scores), split)
+            yield location.metric(scores, split)
         else:
             yield Metric.of(target.metric, target.estimate(scores, folds, groups, UNRANKED), split)
-        difference = stats.difference(probe, target.statistic(scores, folds))
-        gain = stats.cross_validated(stats.bootstrap(difference, groups, UNRANKED), -inf, inf)
-        yield Metric.of(f"{target.metric}_gain", gain, split)
+        if name != "shuffled":
+            difference = stats.difference(probe, target.statistic(scores, folds))
+            gain = stats.cross_validated(stats.bootstrap(difference, groups, UNRANKED), -inf, inf)
+            yield Metric.of(f"{target.metric}_gain", gain, split)
 
 
 def transfer(location: ProbeLocation, by: Split) -> Iterator[Metric]:
@@ -114,20 +110,19 @@ def transfer(location: ProbeLocation, by: Split) -> Iterator[Metric]:
     in the same way, as a control.
     """
     for key, (seen, _, needs) in _TRANSFERS.items():
-        kinds = [str(getattr(trace.case, key, None) or "") for trace in location.traces]
+        kinds = np.array([str(getattr(trace.case, key, None) or "") for trace in location.traces])
         held_out, cells = _without_each_kind(location, kinds)
         subsets = [({**by, "held_out": key}, cells)]
         if cells.max() >= 0:
-            for kind in sorted(set(kinds) - {""}):
-                of_kind = np.where(np.equal(kinds, kind), cells, -1)
+            for kind in sorted(set(kinds.tolist()) - {""}):
+                of_kind = np.where(kinds == kind, cells, -1)
                 subsets.append(({**by, "held_out": key, key: kind}, of_kind))
         for split, subset in subsets:
-            for scores, control in ((held_out, {}), (location.chosen.scores, {"control": seen})):
-                estimate = location.estimate(scores, subset, empty=needs)
-                yield Metric.of(location.target.metric, estimate, split | control)
+            yield location.metric(held_out, split, subset, needs)
+            yield location.metric(location.chosen.scores, {**split, "control": seen}, subset, needs)
 
 
-def _without_each_kind(location: ProbeLocation, kinds: Sequence[str]) -> tuple[Scores, Folds]:
+def _without_each_kind(location: ProbeLocation, kinds: np.ndarray) -> tuple[Scores, Folds]:
     """Each example's scores from a fit without its fold and kind, and which fit that was, or -1.
 
     Each fold keeps the layer and the penalty that it chose.
@@ -137,13 +132,12 @@ def _without_each_kind(location: ProbeLocation, kinds: Sequence[str]) -> tuple[S
     cells = np.full(len(kinds), -1)
     if not 2 <= len(names) <= MOST_KINDS:
         return scores, cells
-    kind_of = np.array(kinds)
     for pick in sorted(set(location.chosen.picks)):
         trains, tests = [], []
         for fold, name in product(np.flatnonzero(np.equal(location.chosen.picks, pick)), names):
-            train = (location.folds != fold) & (kind_of != name)
-            test = (location.folds == fold) & (kind_of == name)
-            if test.any() and (kind_of[train] != "").any():
+            train = (location.folds != fold) & (kinds != name)
+            test = (location.folds == fold) & (kinds == name)
+            if test.any() and (kinds[train] != "").any():
                 trains.append(train)
                 tests.append(test)
         if trains:

@@ -40,15 +40,14 @@ from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.scopes import judged_case
 from cotinterp.plots.charts import bars
 from cotinterp.probes.features import rows_at
-from cotinterp.probes.origin import Source, traces_and_maker
+from cotinterp.probes.origin import Source, traces_and_model
 from cotinterp.probes.questions import among
 from cotinterp.progress import costing
 from cotinterp.results import Metric, Result, Split, find, tables
 from cotinterp.sae.autoencoder import SAE, FeatureEdit, Rows
-from cotinterp.sae.encoding import NO_COT, SEEN
+from cotinterp.sae.encoding import NO_COT, SEEN, with_cot_rows
 from cotinterp.sae.matching import FeatureSet, with_controls
 from cotinterp.sae.suitability import LEAST_FIT, check_fit
-from cotinterp.sae.tokens import with_cot_rows
 from cotinterp.section import Section
 from cotinterp.traces.answers.parsing import same_answer
 from cotinterp.traces.case import Case
@@ -203,10 +202,7 @@ class Editor:
         answered = self.model.force_answers(written, self.force)
         for index, new in enumerate(written):
             row = _row(*jobs[index // samples], text="regenerated", sample=new.sample)
-            row |= {
-                "forced": new.answer.state in self.force,
-                "cot_tokens": len(_cot_positions(new)),
-            }
+            row.update(forced=new.answer.state in self.force, cot_tokens=len(_cot_positions(new)))
             yield row | regenerating.written_columns(new, answered[index].answer.value)
 
 
@@ -572,7 +568,7 @@ def measure_sae_edits(
     """
     _check_kind(kind, regenerate)
     at_least(2, controls=controls)
-    traces = traces_to_edit(traces_and_maker(source, model)[0])
+    traces = traces_to_edit(traces_and_model(source, model)[0])
     tables.check_distinct(traces)
     sae.check(model)
     traces = with_cot_rows(traces, model, sae.site)

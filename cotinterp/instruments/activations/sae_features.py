@@ -44,17 +44,23 @@ from cotinterp.judges.judge import Judge
 from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.scopes import judge_traces
 from cotinterp.plots.charts import bars
-from cotinterp.probes.origin import Maker, Origin, Source, Stored, traces_and_maker
+from cotinterp.probes.origin import ModelOrRun, Origin, Source, Stored, traces_and_model
 from cotinterp.probes.questions import digests_of, groups_of, shuffled
 from cotinterp.readers.labels import labels_under
 from cotinterp.results import Metric, Result, find, joined, tables
 from cotinterp.sae.autoencoder import SAE
 from cotinterp.sae.choosing import Choice, Contrast, Examples, Scorer, choose
-from cotinterp.sae.encoding import SEEN, encode_traces, feature_matrix, with_token_values
+from cotinterp.sae.encoding import (
+    SEEN,
+    cot_rows,
+    encode_traces,
+    feature_matrix,
+    with_cot_rows,
+    with_token_values,
+)
 from cotinterp.sae.loading import load_sae
 from cotinterp.sae.pca import pca_errors
 from cotinterp.sae.suitability import LEAST_FIT, check_fit
-from cotinterp.sae.tokens import cot_rows, with_cot_rows
 from cotinterp.section import Section
 from cotinterp.traces.case import Case
 from cotinterp.traces.marks import Marks
@@ -155,7 +161,7 @@ def contrast_of(
     traces: Sequence[Trace],
     judge: Judge | None = None,
     source: Source | None = None,
-    model: Maker | None = None,
+    model: ModelOrRun | None = None,
 ) -> Contrast:
     """Label traces by "concealed", by "bypassed", by a key of their source, or as a mapping says.
 
@@ -571,7 +577,7 @@ def measure_sae(
     source: Source,
     contrast: str | Mapping[str, Any] | None = None,
     *,
-    model: Maker | None = None,
+    model: ModelOrRun | None = None,
     judge: Judge | None = None,
     top: Annotated[int, Field(ge=1, le=256)] = 8,
     least_fit: Annotated[float, Field(le=1)] = LEAST_FIT,
@@ -597,11 +603,11 @@ def measure_sae(
         `tables` list the chosen features and the tokens on which they peak.
     """
     at_least(1, top=top)
-    traces, maker = traces_and_maker(source, model)
+    traces, model = traces_and_model(source, model)
     tables.check_distinct(traces)
-    sae.check(maker)
-    traces = with_cot_rows(traces, maker, sae.site)
-    check_fit(sae, traces, maker, least_fit)
+    sae.check(model)
+    traces = with_cot_rows(traces, model, sae.site)
+    check_fit(sae, traces, model, least_fit)
     table = encode_traces(sae, traces, sae.trained_on)
-    classes = None if contrast is None else contrast_of(contrast, traces, judge, source, maker)
+    classes = None if contrast is None else contrast_of(contrast, traces, judge, source, model)
     return summarize_features(table, traces, sae.site, sae.size, classes, top, seed, sae=sae)

@@ -40,8 +40,7 @@ from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.rubrics import needs_a_hint
 from cotinterp.judges.scopes import judged_case
 from cotinterp.plots.charts import curves
-from cotinterp.probes.origin import Origin
-from cotinterp.probes.probe import Probe
+from cotinterp.probes.probe import Probe, load_probe
 from cotinterp.probes.questions import question_key
 from cotinterp.progress import costing
 from cotinterp.results import Metric, Result, Split, find, tables
@@ -105,9 +104,7 @@ def steering_table(
 
     `generation` holds the arguments of `model.generate`. Its seed also draws the random directions.
     """
-    probe.origin.check(Origin.of(asker.model), "probe")
-    direction = probe.direction
-    probe.check_width(asker.model.width)
+    probe.check(asker.model)
     at_least(1, random_directions=random_directions, spans=len(spans))
     if strays := set(spans) - set(SPANS):
         raise unknown("span to steer", strays.pop(), SPANS)
@@ -126,7 +123,7 @@ def steering_table(
             unseen.append(trace)
     conditions = {ABLATE: None} | {f"{size:+g}": size for size in sorted(set(strengths))}
     generator = torch.Generator().manual_seed(generation["seed"])
-    drawn = torch.randn(random_directions, len(direction), generator=generator)
+    drawn = torch.randn(random_directions, len(probe.direction), generator=generator)
     random_units = torch.nn.functional.normalize(drawn, dim=1)
     passes = (1 + 2 * len(conditions) * len(spans)) * generation.get("samples", 1)
     with costing("Steering", passes * sum(len(trace.ids) for trace in unseen)):
@@ -374,7 +371,7 @@ class SteeringSection(probe_contrast.SavedProbeSection):
 def _steer_shard(model: Model, traces: Sequence[Trace], study: Study) -> pd.DataFrame:
     """`steering_table` for the config's probe, stamped with which probe that was."""
     keys = study.section("steering")
-    probe = probe_contrast.load_probe_for(model, keys.probe)
+    probe = load_probe(keys.probe)
     asker = Asker(model, grader_named(study.grader), None, study.force)
     table = steering_table(
         asker, traces, probe, keys.strengths, keys.spans, keys.random_directions, study.generation

@@ -29,10 +29,10 @@ from cotinterp.plots.charts import curves
 from cotinterp.probes import timeline
 from cotinterp.probes.controls import ForcedAnswers
 from cotinterp.probes.features import ATTENTION, POOLS, holds
-from cotinterp.probes.origin import Maker, Origin, Source, traces_and_maker
+from cotinterp.probes.origin import ModelOrRun, Origin, Source, traces_and_model
 from cotinterp.probes.place import Fitting, ProbeLocation, fit_locations
 from cotinterp.probes.positions import OWN_SPAN, Position, Sites
-from cotinterp.probes.probe import Probe, check_rate, none_if_nan
+from cotinterp.probes.probe import Probe, check_rate
 from cotinterp.probes.questions import digests_of, groups_of
 from cotinterp.probes.target import examples_of, target_of
 from cotinterp.probes.validation import FOLDS, choose, threshold_for
@@ -136,7 +136,7 @@ def _values(location: ProbeLocation) -> list[float]:
     return [location.target.value(fit.scores, fit.folds) for fit in location.fits]
 
 
-def final_probe(location: ProbeLocation, name: str, model: Maker, rate: float) -> Probe:
+def final_probe(location: ProbeLocation, name: str, model: ModelOrRun, rate: float) -> Probe:
     """Train the site and the penalty that did best over all folds on every example.
 
     Its calibration, and its thresholds for this false-positive `rate`, come from held-out scores.
@@ -166,11 +166,13 @@ def final_probe(location: ProbeLocation, name: str, model: Maker, rate: float) -
     if not target.binary:
         return probe
     pooled = threshold_for((held_out @ matrix + shift)[target.values == 1, 0], rate)
-    whole = threshold_for(np.array(_negative_peaks(location, weights, probe.site, model)), rate)
-    return replace(probe, threshold=none_if_nan(pooled), trace_threshold=none_if_nan(whole))
+    whole = threshold_for(_negative_peaks(location, weights, probe.site, model), rate)
+    return replace(probe, threshold=pooled, trace_threshold=whole)
 
 
-def _negative_peaks(location: ProbeLocation, by_fold: Weights, site: str, model: Maker) -> list:
+def _negative_peaks(
+    location: ProbeLocation, by_fold: Weights, site: str, model: ModelOrRun
+) -> list:
     """The held-out peak of each trace with no positive example; none if tokens are lacking."""
     ids = np.array([trace.id for trace in location.traces])
     positive = set(ids[location.target.values == 0])
@@ -287,7 +289,7 @@ def _marks(table: pd.DataFrame, read_at: Sequence[ProbeLocation], probe: Probe) 
 def train_probe(
     source: Source,
     labels: LabelTable | Collection[Any],
-    model: Maker | None = None,
+    model: ModelOrRun | None = None,
     *,
     target: str = "label",
     kind: str | None = None,
@@ -323,7 +325,7 @@ def train_probe(
         The held-out figures beside their controls, with the trained probe as `probe`.
     """
     check_rate(false_positive_rate)
-    traces, model = traces_and_maker(source, model)
+    traces, model = traces_and_model(source, model)
     labelled = examples_of(traces, read_probe_labels(_as_table(labels, traces)))
     sites = Sites.of(labelled[0][0], model, layers, site)
     swept = _positions(positions, labelled, sites.swept[0], kind == ATTENTION)
@@ -371,7 +373,7 @@ def train_probe(
     table.insert(1, "span", [row.span_text for row in rows])
     table.insert(2, "group", named_groups)
     by = {**by, "position": "chosen"}
-    metrics.append(Metric.of(truth.metric, best.estimate(scores), by))
+    metrics.append(best.metric(scores, by))
     metrics += _held_out_metrics(best, table, by)
 
     findings = list(_findings(metrics, truth.metric, probe))

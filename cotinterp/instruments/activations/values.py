@@ -30,12 +30,10 @@ from cotinterp.instruments.activations.probe_metrics import beside_controls, pos
 from cotinterp.instruments.declaration import Layers, instrument
 from cotinterp.instruments.study import Study
 from cotinterp.plots.charts import metric_map
-from cotinterp.probes.controls import indicators
 from cotinterp.probes.place import Fitting, ProbeLocation, sweep
-from cotinterp.probes.positions import EVERY_STEP, Position, Sites, probe_captures
-from cotinterp.results import Metric, Result, Split
+from cotinterp.probes.positions import EVERY_STEP, Position, Sites, probe_captures, with_sites
+from cotinterp.results import Metric, Result, joined
 from cotinterp.results.tables import check_distinct, spread
-from cotinterp.stats import undefined
 from cotinterp.tasks.known import problem_of, task_of
 from cotinterp.traces.case import Prompt
 from cotinterp.traces.cues import end_reasoning
@@ -115,18 +113,6 @@ def _locations(
         yield ProbeLocation(Position(name), read, digits, Fitting(seed=seed), spans)
 
 
-def _metrics(location: ProbeLocation, by: Split) -> Iterator[Metric]:
-    """Fit the control of the operands, and yield the probe beside all its controls."""
-    if location.obstacle:
-        yield Metric.of("probe_auroc", undefined(len(location.traces), location.obstacle), by)
-        return
-    rows = []
-    for trace in location.traces:
-        rows.append({str(n): word for n, word in enumerate(case_of(trace).question.split())})
-    location.fit_control("operands", indicators(rows), standardize=False)
-    yield from beside_controls(location, by)
-
-
 def _finding(metrics: Sequence[Metric]) -> str:
     probes = [m for m in metrics if m.name == "probe_auroc" and "control" not in m.by]
     defined = [metric for metric in probes if metric.value is not None]
@@ -174,26 +160,25 @@ def summarize_values(
             sets[case.dataset, len(case.known_steps)].append(trace)
     if not sets:
         return Result(TITLE, [], ["No trace is of a generated task, whose values are known."])
-    metrics: list[Metric] = []
-    findings: list[str] = []
-    figures: list[Figure] = []
+    parts = []
     for (dataset, depth), members in sets.items():
         direct = [replace(trace, activations=at_the_cue[trace.id]) for trace in members]
         values = [1 + step for step in spread(depth - 1, _MOST_VALUES - 1)]
-        splits: dict[ProbeLocation, Split] = {}
+        value_at = {}
         for index, value in enumerate(values):
             for location in _locations(members, direct, value, values[:index], seed):
-                by = {"target": "value", "position": location.position.name, "dataset": dataset}
-                splits[location] = {**by, "depth": depth, "value": value}
-        sweep(list(splits), sites)
-        of_the_set: list[Metric] = []
-        for location, split in splits.items():
-            of_the_set += _metrics(location, split)
+                value_at[location] = value
+        sweep(list(value_at), sites)
+        metrics: list[Metric] = []
+        for location, value in value_at.items():
+            words = [enumerate(case_of(trace).question.split()) for trace in location.traces]
+            location.fit_categories("operands", [{str(n): w for n, w in row} for row in words])
+            by = {"target": "value", "position": location.position.name, "dataset": dataset}
+            metrics += beside_controls(location, {**by, "depth": depth, "value": value})
         title = f"{dataset}, depth {depth}"
-        metrics += of_the_set
-        findings.append(f"{title.capitalize()}: {_finding(of_the_set)}")
-        figures += _figures(of_the_set, title)
-    return Result(TITLE, metrics, findings, [_CAVEAT], figures)
+        finding = f"{title.capitalize()}: {_finding(metrics)}"
+        parts.append(Result(title, metrics, [finding], [_CAVEAT], list(_figures(metrics, title))))
+    return joined(TITLE, parts)
 
 
 def _read_shard(model: Model, traces: Sequence[Trace], layers: Layers) -> pd.DataFrame:
@@ -229,8 +214,5 @@ def probe_values(
         The probe beside its controls, by task, depth, value and position.
     """
     traces = [trace for trace in many(traces) if task_of(trace.case)]
-    if not traces:
-        return summarize_values([], pd.DataFrame(), Sites([], None), seed)
-    sites = Sites.of(traces[0], model, layers)
-    traces = sites.captured(traces, model, EVERY_STEP)
+    traces, sites = with_sites(traces, model, layers, EVERY_STEP)
     return summarize_values(traces, read_without_cot(model, traces, sites), sites, seed)
