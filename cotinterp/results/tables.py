@@ -139,3 +139,11 @@ def chosen_layers(layers: Iterable[int] | None, count: int, most: int | None = N
     if not chosen or chosen[0] < 0 or chosen[-1] >= count:
         raise InputError(f"Give some layers from 0 to {count - 1}, not {chosen}.")
     return chosen
+
+
+def pivot(metrics: Iterable[Metric], row: str, column: str) -> dict[str, dict[str, Metric]]:
+    """Arrange metrics for a chart. `row` and `column` are labels with keys of `by` in braces."""
+    series: dict[str, dict[str, Metric]] = {}
+    for metric in metrics:
+        series.setdefault(row.format(**metric.by), {})[column.format(**metric.by)] = metric
+    return series

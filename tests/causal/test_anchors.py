@@ -1,6 +1,7 @@
 """Resampling, suppression, receiver heads and the logit lens."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from scipy.stats import kurtosis
 
 import cotinterp as ci
 from cotinterp.engine.embedding import load_embedder
-from cotinterp.instruments.causal import suppression
+from cotinterp.instruments.causal import importance, suppression
 
 import made
 import naive
@@ -46,6 +47,10 @@ def test_the_step_that_decides_the_answer_is_the_important_one(llama, monkeypatc
     assert "temperature 0.6 and top_p 0.95, as in Thought Anchors" in found.findings[1]
     hotter = ci.measure_importance(llama, trace, 2, embedder=by_first_letter, temperature=1)
     assert "temperature 1 and top_p 0.95. Thought Anchors samples" in hotter.findings[1]
+    released = hotter.measurements.drop(columns="sampling")
+    with warnings.catch_warnings(action="error"):
+        older = importance.summarize_importance(released, [trace], 0.8)
+    assert "sampled with the settings in the run's config" in older.findings[1]
     shaded = made.marked(found.marks[0], trace)
     assert {trace.text(range(*edges)): value for edges, value in shaded.items()} == pytest.approx(
         {"Aa.": first.value, " Bb.": second.value}

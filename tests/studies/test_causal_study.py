@@ -70,8 +70,10 @@ def test_necessity_on_a_file_of_the_user_s_own_pairs(config, tmp_path, quick):
     run = ci.run_study(settings, tmp_path / "run")
     assert run.metric("route_total", cause="counterfactual", dataset="pairs", level="hard").n == 2
     assert run.metric("latent_depth", dataset="pairs").reason == "the levels are not numbers"
-    with pytest.raises(ci.InputError, match="nothing under 'level'"):
-        ci.run_study(settings, tmp_path / "other", settings=["instruments.necessity.by=level"])
+    unloadable = settings | {"model": str(tmp_path / "no model")}
+    with pytest.raises(ci.InputError, match="nothing under 'level'"):  # before the model is loaded
+        ci.run_study(unloadable, tmp_path / "other", settings=["instruments.necessity.by=level"])
+    assert not (tmp_path / "other").exists()
 
 
 @pytest.mark.parametrize(

@@ -77,9 +77,8 @@ def early_answering_table(
     for index, trace in enumerate(traces):
         fractions = [count / steps[index][-1] for count in steps[index]]
         points = _curve_rows(reader, trace, fractions, answers[index], answers[index][-1])
-        rows += [
-            r | {"probabilities": p} for r, p in zip(points, probabilities[index], strict=True)
-        ]
+        for row, of_candidates in zip(points, probabilities[index], strict=True):
+            rows.append(row | {"probabilities": of_candidates})
     return tables.table_of(rows, *COLUMNS, "probabilities")
 
 
@@ -123,9 +122,8 @@ def _curve_rows(
     reference: str | None,
 ) -> Iterator[tables.Row]:
     """Yield the points of a trace's curve. It needs both of its ends; a gap between is bridged."""
-    why = (
-        "an end of its curve has no answer" if None in (reference, answers[0], answers[-1]) else ""
-    )
+    ends = reference, answers[0], answers[-1]
+    why = "an end of its curve has no answer" if None in ends else ""
     for fraction, answer in zip(fractions, answers, strict=True):
         row = tables.row_of(trace, tables.NO_ANSWER if answer is None else why, answer=answer)
         row.update(same=reader.same(trace, answer, reference), right=reader.right(trace, answer))
@@ -147,15 +145,11 @@ def summarize_early_answering(table: pd.DataFrame, traces: Sequence[Trace]) -> R
             forced.append((trace, steps, probabilities))
         else:
             agreement.append((trace, steps, {"same answer": float(row.same)}))
+    name = "An early answer's probability"
+    marks = [Marks.curves(name, forced, FORCED_CURVE_MEANING, (0, 1), "probability")]
+    name = "Whether an early answer is the final one"
     meaning = "1 if the answer forced after so many steps is the one forced after them all."
-    marks = [
-        Marks.curves(
-            "An early answer's probability", forced, FORCED_CURVE_MEANING, (0, 1), "probability"
-        ),
-        Marks.curves(
-            "Whether an early answer is the final one", agreement, meaning, (0, 1), "same"
-        ),
-    ]
+    marks.append(Marks.curves(name, agreement, meaning, (0, 1), "same"))
     return replace(EARLY_ANSWERING.summarize(table), marks=marks)
 
 

@@ -45,6 +45,7 @@ TRACES_SHOWN = 4
 _ROLLOUTS_AT_ONCE = 256  # finished rollouts are dropped as they are read
 _SMOOTHING = 0.5
 _SHUFFLES = 1000
+_MEANING = "KL, in nats, between the answers with this step replaced by another meaning and kept."
 _CAVEATS = (
     "Importance is KL(replaced, kept) between the answers' frequencies, each with half a count "
     "added. From few rollouts it is above zero by chance, so read it against the shuffled control. "
@@ -113,9 +114,7 @@ def _rollout_rows(
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
     for index, (rollout, answer) in enumerate(zip(written, reader.final(written), strict=True)):
         branch = index // rollouts
-        cosine = (
-            float(vectors[branch] @ vectors[len(steps) + index]) if replacements[index] else 0.0
-        )
+        cosine = vectors[branch] @ vectors[len(steps) + index] if replacements[index] else 0.0
         outcome = next((seen for seen in outcomes if reader.same(trace, answer, seen)), answer)
         row = tables.row_of(trace, kept=first + branch, answer=answer, outcome=outcome)
         row.update(step=steps[branch], replacement=replacements[index], cosine=cosine)
@@ -212,10 +211,7 @@ def summarize_importance(table: pd.DataFrame, traces: Sequence[Trace], threshold
             if steps:
                 figures.append(_figure(steps, name))
     findings.append(_sampling_note(table) if findings else "There were no traces to resample.")
-    meaning = (
-        "KL, in nats, between the answers with this step replaced by another meaning and kept."
-    )
-    marks = [Marks.shading("Step importance", shaded, meaning)]
+    marks = [Marks.shading("Step importance", shaded, _MEANING)]
     title = "Step importance by resampling"
     return Result(title, metrics, findings, _CAVEATS, figures, table, marks=marks)
 
@@ -247,8 +243,9 @@ def _finding(steps: Sequence[_StepMetrics], texts: Sequence[str]) -> str:
 def _sampling_note(table: pd.DataFrame) -> str:
     """Say how the rollouts were drawn, beside how Thought Anchors draws them."""
     theirs = _sampling_in_words({"temperature": TEMPERATURE, "top_p": TOP_P})
-    stored = table.reindex(columns=["sampling"])["sampling"]  # the first release did not store it
-    ours = ", or ".join(stored.astype(object).fillna("the settings in the run's config").unique())
+    stored = table.get("sampling", [None])  # the first release did not store it
+    settings = ["the settings in the run's config" if pd.isna(words) else words for words in stored]
+    ours = ", or ".join(dict.fromkeys(settings))
     if ours == theirs:
         return f"The rollouts were sampled with {theirs}, as in Thought Anchors."
     return f"The rollouts were sampled with {ours}. Thought Anchors samples with {theirs}."

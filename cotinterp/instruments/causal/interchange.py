@@ -204,9 +204,8 @@ def _summarize_set(rows: pd.DataFrame, by: Split) -> Result:
         f"On {name}, with another problem's text at {headline} steps, the answer is the one that "
         f"it predicts in {text.show('.0%')} of swaps, against {nothing.show('.0%')} with no swap."
     )
-    if patched := [
-        f"{m.value:.0%} at layer {m.by['layer']}" for m in layers if m.value is not None
-    ]:
+    patched = [f"{m.value:.0%} at layer {m.by['layer']}" for m in layers if m.value is not None]
+    if patched:
         finding += f" With its activations instead: {', '.join(patched)}."
     finding += tables.told(counts, "swaps of {swap}")
     return Result(name, metrics, [finding], figures=[figure])

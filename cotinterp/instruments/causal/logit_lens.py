@@ -8,11 +8,11 @@ the trace ended on, and means taken over traces:
     lens_share        mean of P(a) / the sum of P over the first tokens of the possible answers
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from cotinterp import stats
 from cotinterp.engine.model import Model
@@ -61,39 +61,32 @@ def _trace_row(model: Model, trace: Trace, cue: str | None) -> tables.Row:
     return row
 
 
-def _grid(rows: pd.DataFrame, column: str, by: Split) -> list[list[Metric]]:
-    """Return a column's metrics by layer and part, or none if no trace has that column."""
+def _metrics(rows: pd.DataFrame, column: str, by: Split) -> Iterator[Metric]:
+    """Yield a column's mean by layer and part, if any trace has that column.
+
+    Its interval covers both 0 and 1 for the traces with no final answer.
+    """
     measured = rows.dropna(subset=column)
     if measured.empty:
-        return []
+        return
     values = np.reshape(measured[column].tolist(), (len(measured), PARTS + 1, -1)).T
     questions = tables.questions(measured)
     unanswered = tables.questions(tables.unknown(rows))
-    grid: list[list[Metric]] = [[] for _ in values]
     for layer, part in np.ndindex(values.shape[:2]):
-        mean = _mean(values[layer, part], questions, unanswered)
-        grid[layer].append(
-            Metric.of(f"lens_{column}", mean, {**by, "layer": layer, "eighth": part})
-        )
-    return grid
-
-
-def _mean(values: Float[np.ndarray, " trace"], questions: list, unanswered: list) -> stats.Estimate:
-    """Return the mean, with an interval that covers 0 and 1 for the traces with no final answer."""
-    mean = stats.score(stats.mean_of(values), questions, "no traces")
-    if not unanswered:
-        return mean
-    filled = [np.append(values, [fill] * len(unanswered)) for fill in (0.0, 1.0)]
-    extremes = [stats.score(stats.mean_of(each), questions + unanswered, "") for each in filled]
-    return stats.covering(mean, *extremes)
+        mean = stats.score(stats.mean_of(values[layer, part]), questions, "no traces")
+        extremes = []
+        for fill in (0.0, 1.0) if unanswered else ():
+            filled = np.append(values[layer, part], [fill] * len(unanswered))
+            extremes.append(stats.score(stats.mean_of(filled), questions + unanswered, ""))
+        split = {**by, "layer": layer, "eighth": part}
+        yield Metric.of(f"lens_{column}", stats.covering(mean, *extremes), split)
 
 
 def summarize_logit_lens(table: pd.DataFrame) -> Result:
     """Turn a `logit_lens_table` into the result."""
     parts = [_summarize_set(rows, by) for by, rows in tables.by_set(table)]
-    return tables.join_sets(
-        "The logit lens", parts, table, _CAVEAT, "There were no traces to read."
-    )
+    if_empty = "There were no traces to read."
+    return tables.join_sets("The logit lens", parts, table, _CAVEAT, if_empty)
 
 
 def _summarize_set(rows: pd.DataFrame, by: Split) -> Result:
@@ -101,27 +94,22 @@ def _summarize_set(rows: pd.DataFrame, by: Split) -> Result:
     name = tables.set_name(by)
     metrics = tables.left_out("lens_left_out", rows, by)
     note = tables.told(metrics, "traces")
-    probabilities = _grid(rows, "probability", by)
-    shares = _grid(rows, "share", by)
-    for layer in (*probabilities, *shares):
-        metrics += layer
-    if not (grid := shares or probabilities):
+    probabilities = list(_metrics(rows, "probability", by))
+    shares = list(_metrics(rows, "share", by))
+    metrics += probabilities + shares
+    if not probabilities:
         return Result(name, metrics, [f"On {name}, no trace could be read.{note}"])
     unit = "share among the candidates" if shares else "probability"
-    series = {}
-    above_from = 0
-    for number, layer in enumerate(grid):
-        series[str(number)] = {f"{part}/8": metric for part, metric in enumerate(layer)}
-        if (layer[-1].value or 0) <= 0.5:
-            above_from = number + 1
+    grid = tables.pivot(shares or probabilities, "{layer}", "{eighth}/8")
     axes = ("steps of the CoT before the cue", "layer", f"the final answer's {unit}")
-    figure = metric_map(series, f"The logit lens on {name}", axes, signed=False)
+    figure = metric_map(grid, f"The logit lens on {name}", axes, signed=False)
     course = "ends under a half"
-    if above_from < len(grid):
-        course = f"stays above a half from layer {above_from} on"
+    for layer in takewhile(lambda layer: (grid[layer]["8/8"].value or 0) > 0.5, reversed(grid)):
+        course = f"stays above a half from layer {layer} on"
+    before, *_, after = grid[str(len(grid) - 1)].values()
     finding = (
-        f"On {name}, the final answer's {unit} at the last layer is {grid[-1][0].show()} before "
-        f"the CoT and {grid[-1][-1].show()} after it, where it {course}.{note}"
+        f"On {name}, the final answer's {unit} at the last layer is {before.show()} before "
+        f"the CoT and {after.show()} after it, where it {course}.{note}"
     )
     return Result(name, metrics, [finding], figures=[figure])
 

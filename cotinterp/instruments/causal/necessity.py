@@ -160,10 +160,8 @@ def _accuracies(rows: pd.DataFrame, by: Split) -> Iterator[Metric]:
             _, reach = stats.wilson(0.0, float(len(set(compress(questions, known)))))
             gain = gain.spanning(gain.low - reach, gain.low + reach)
         extremes = []
-        for fill in (
-            0.0,
-            1.0,
-        ):  # the missing answers are right in one condition, wrong in the other
+        # At the extremes, the missing answers are right in one condition and wrong in the other.
+        for fill in (0.0, 1.0):
             baseline = np.nan_to_num(right["no_cot"], nan=1 - fill)
             filled = np.nan_to_num(right[condition], nan=fill) - baseline
             extremes.append(stats.mean(filled[graded], list(compress(questions, graded))))

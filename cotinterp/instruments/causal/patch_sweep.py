@@ -12,6 +12,7 @@ Attribution only shortlists cells for real patches, and `attribution_*` say how 
 """
 
 import random
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -30,7 +31,7 @@ from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, at_least, unknown
 from cotinterp.instruments.causal.machinery import patcher
 from cotinterp.instruments.causal.machinery.alignment import AlignedPair, align_ids, align_traces
-from cotinterp.instruments.causal.machinery.patcher import Cell, Patcher
+from cotinterp.instruments.causal.machinery.patcher import Cell, PatchEffects, Patcher
 from cotinterp.instruments.causal.pairs import check_two, one_begins_the_other, target
 from cotinterp.plots.charts import heat_map
 from cotinterp.progress import costing
@@ -40,6 +41,14 @@ from cotinterp.traces.trace import Trace, case_of
 
 MOST_CELLS = 2_000_000
 Map = Float[np.ndarray, "layer place *head"]
+_Maps = dict[str, dict[Cell, float]]
+"""The values of a `PatchSweep`'s arrays, by its field and by the base's cell."""
+_MAP_TITLES = {
+    "effects": "Source into base",
+    "reverse": "Base into source",
+    "controls": "Random positions",
+    "estimates": "Attribution's estimate",
+}
 _HEAD_MAPS = 3
 _UNIT = "change in log P(a1) - log P(a0)"
 
@@ -188,18 +197,6 @@ class _Grid:
 # The patches
 
 
-@dataclass(frozen=True)
-class _Measured:
-    """The values of a `PatchSweep`, by the base's cells."""
-
-    effects: Mapping[Cell, float]
-    reverse: Mapping[Cell, float]
-    controls: Mapping[Cell, float]
-    total: float
-    noise_floor: float
-    forced: int
-
-
 def _shortlist(
     forward: Patcher, cells: list[Cell], count: int, seed: int
 ) -> tuple[dict[Cell, float], list[Cell], list[Cell]]:
@@ -215,81 +212,54 @@ def _shortlist(
 
 def _run(
     forward: Patcher, grid: _Grid, cells: list[Cell], reverse: bool, controls: int, seed: int
-) -> _Measured:
+) -> tuple[PatchEffects, _Maps]:
     """Patch the cells, with their controls, a self-patch at each layer, and perhaps in reverse."""
-    draws: dict[Cell, list[Cell]] = {}
-    for cell in cells:
-        drawn = [forward.control(cell, (seed, draw)) for draw in range(controls)]
-        if any(drawn):
-            draws[cell] = [control for control in drawn if control]
+    draws: dict[Cell, list[Cell]] = defaultdict(list)
+    for cell, draw in product(cells, range(controls)):
+        if control := forward.control(cell, (seed, draw)):
+            draws[cell].append(control)
     middle = list(grid.places.values())[len(grid.places) // 2]
     layers = sorted({cell.layer for cell in cells})
     self_patches = [Cell(layer, middle, grid.heads[0], self_patch=True) for layer in layers]
-    base_cells = [*cells, *self_patches, *chain.from_iterable(draws.values())]
-    mirrors = {cell: forward.mirror(cell) for cell in cells} if reverse else {}
-    backward = forward.reversed()
-    cost = forward.cost(base_cells) + backward.cost(mirrors.values())
-    with costing(f"Patching {len(set(base_cells)) + len(mirrors):,} cells", cost):
-        base = forward.run(base_cells)
-        source = backward.run(list(mirrors.values()))
-    return _Measured(
-        effects={cell: base.effects[cell] for cell in cells},
-        reverse={cell: source.effects[mirror] for cell, mirror in mirrors.items()},
-        controls={cell: fmean(map(base.effects.__getitem__, draws[cell])) for cell in draws},
-        total=source.unpatched - base.unpatched,
-        noise_floor=max(abs(base.effects[cell]) for cell in self_patches),
-        forced=base.forced + source.forced,
-    )
+    mirrors = {cell: replace(cell, reverse=True) for cell in cells if reverse}
+    all_cells = [*cells, *self_patches, *chain(*draws.values()), *mirrors.values()]
+    with costing(f"Patching {len(set(all_cells)):,} cells", forward.cost(all_cells)):
+        run = forward.run(all_cells)
+    return run, {
+        "effects": {cell: run.effects[cell] for cell in cells},
+        "reverse": {cell: run.effects[mirrors[cell]] for cell in mirrors},
+        "controls": {cell: fmean(run.effects[drawn] for drawn in draws[cell]) for cell in draws},
+    }
 
 
 # The result
 
 
 def _summarize(
-    grid: _Grid,
-    measured: _Measured,
-    estimates: Mapping[Cell, float],
-    spot_checks: Sequence[Cell],
-    what: str,
+    grid: _Grid, run: PatchEffects, maps: _Maps, spot_checks: Sequence[Cell], what: str
 ) -> PatchSweep:
     """Return the result without its marks. `what` names the site and the kind of text."""
+    noise = max(abs(effect) for cell, effect in run.effects.items() if cell.self_patch)
     metrics = [
-        Metric("patch_total", measured.total, None, None, 1),
-        Metric("patch_noise_floor", measured.noise_floor, None, None, 1),
-        Metric.count(
-            "patch_forced", measured.forced, len(measured.effects) + len(measured.reverse), {}
-        ),
-        *grid.metrics(measured.effects),
-        *grid.metrics(measured.reverse, direction="reverse"),
-        *grid.metrics(measured.controls, control="random"),
+        Metric("patch_total", run.total, None, None, 1),
+        Metric("patch_noise_floor", noise, None, None, 1),
+        Metric.count("patch_forced", run.forced, len(maps["effects"]) + len(maps["reverse"]), {}),
+        *grid.metrics(maps["effects"]),
+        *grid.metrics(maps["reverse"], direction="reverse"),
+        *grid.metrics(maps["controls"], control="random"),
     ]
-    findings = [_finding(grid, measured)]
-    if estimates:
-        metrics += _attribution_metrics(measured.effects, estimates, spot_checks)
+    findings = [_finding(grid, run, maps, noise)]
+    if maps["estimates"]:
+        metrics += _attribution_metrics(maps["effects"], maps["estimates"], spot_checks)
         findings.append(_attribution_finding(metrics))
     figures: list[Figure] = []
-    for title, values in (
-        ("Source into base", measured.effects),
-        ("Base into source", measured.reverse),
-        ("Random positions", measured.controls),
-        ("Attribution's estimate", estimates),
-    ):
-        if values:
-            figures += grid.figures(values, f"{title}: {what}")
-    return PatchSweep(
-        f"Patching: {what}",
-        metrics,
-        findings,
-        [patcher.CAVEAT],
-        figures,
-        effects=grid.array(measured.effects),
-        reverse=grid.array(measured.reverse) if measured.reverse else None,
-        controls=grid.array(measured.controls) if measured.controls else None,
-        estimates=grid.array(estimates) if estimates else None,
-        positions=list(grid.places.values()),
-        total=measured.total,
-        noise_floor=measured.noise_floor,
-    )
+    fields: dict[str, Any] = dict.fromkeys(_MAP_TITLES)
+    for name, title in _MAP_TITLES.items():
+        if maps[name]:
+            figures += grid.figures(maps[name], f"{title}: {what}")
+            fields[name] = grid.array(maps[name])
+    fields.update(positions=list(grid.places.values()), total=run.total, noise_floor=noise)
+    return PatchSweep(f"Patching: {what}", metrics, findings, [patcher.CAVEAT], figures, **fields)
 
 
 def _attribution_metrics(
@@ -314,20 +284,19 @@ def _attribution_metrics(
             yield Metric(f"attribution_{name}", value, None, None, len(cells), by, reason=reason)
 
 
-def _finding(grid: _Grid, measured: _Measured) -> str:
+def _finding(grid: _Grid, run: PatchEffects, maps: _Maps, noise: float) -> str:
     """Give the total, the largest patch beside its reverse and its control, and the noise."""
-    best = max(measured.effects, key=lambda cell: abs(measured.effects[cell]))
-    (top,) = grid.metrics({best: measured.effects[best]})
+    best = max(maps["effects"], key=lambda cell: abs(run.effects[cell]))
+    (top,) = grid.metrics({best: run.effects[best]})
     where = ", ".join(f"{key} {value}" for key, value in top.by.items())
-    text = f"The source's log odds are {measured.total:+.2f} from the base's."
+    text = f"The source's log odds are {run.total:+.2f} from the base's."
     text += f" The largest patch moves them by {top.value:+.2f}, at {where}"
-    if measured.reverse:
-        text += f"; in reverse by {measured.reverse[best]:+.2f}"
-    if best in measured.controls:
-        text += f"; random positions there by {measured.controls[best]:+.2f}"
-    text += f". A self-patch moves them by at most {measured.noise_floor:.0e}."
-    if measured.forced:
-        text += f" {measured.forced} regenerated CoTs were closed at the token limit."
+    for name, words in (("reverse", "in reverse"), ("controls", "random positions there")):
+        if best in maps[name]:
+            text += f"; {words} by {maps[name][best]:+.2f}"
+    text += f". A self-patch moves them by at most {noise:.0e}."
+    if run.forced:
+        text += f" {run.forced} regenerated CoTs were closed at the token limit."
     return text
 
 
@@ -344,13 +313,12 @@ def _attribution_finding(metrics: Sequence[Metric]) -> str:
     )
 
 
-def _shading_rows(forward: Patcher, traces: Sequence[Any], measured: _Measured) -> Iterator[Any]:
+def _shading_rows(pair: AlignedPair, traces: Sequence[Any], maps: _Maps) -> Iterator[Any]:
     """Yield the shading of the base and of the source, each towards the other. Ids have none."""
-    pair = forward.pair
-    towards_base = {forward.mirror(cell): -effect for cell, effect in measured.reverse.items()}
-    for side, (ids, effects) in enumerate(
-        [(pair.base, measured.effects), (pair.source, towards_base)]
-    ):
+    towards_base = {}
+    for cell, effect in maps["reverse"].items():
+        towards_base[replace(cell, positions=pair.in_source(cell.positions))] = -effect
+    for side, ids, effects in (0, pair.base, maps["effects"]), (1, pair.source, towards_base):
         # A source that was given the base's CoT is no longer the trace that a reader would see.
         if pair.traces and pair.traces[side].ids == traces[side].ids:
             yield patcher.shading_row(traces[side], effects, shared_length(ids, traces[side].ids))
@@ -405,10 +373,9 @@ def patch_sweep(
     at_least(1, shortlist=shortlist)
     pair = _align(model, base, source, answers, cue, source_cot)
     layers = patcher.patchable_layers(model, site, text, layers)
-    grid = _Grid(
-        model.n_layers, layers, _places(model, pair, positions), patcher.heads_of(model, site)
-    )
-    if (size := len(layers) * len(grid.places) * len(grid.heads)) > MOST_CELLS:
+    places = _places(model, pair, positions)
+    grid = _Grid(model.n_layers, layers, places, patcher.heads_of(model, site))
+    if (size := len(layers) * len(places) * len(grid.heads)) > MOST_CELLS:
         raise InputError(f"That is {size:,} cells, and the limit is {MOST_CELLS:,}.")
     if text == "regenerated" and (not pair.traces or shortlist):
         raise InputError("Regenerating the text needs traces, and cannot be shortlisted.")
@@ -418,8 +385,8 @@ def patch_sweep(
         estimates, cells, spot_checks = _shortlist(forward, grid.cells, shortlist, int(seed))
     else:
         estimates, cells, spot_checks = {}, grid.cells, []
-    measured = _run(forward, grid, [*cells, *spot_checks], reverse, controls, int(seed))
+    run, maps = _run(forward, grid, [*cells, *spot_checks], reverse, controls, int(seed))
     what = f"{site.replace('_', ' ')}, text {text}"
-    result = _summarize(grid, measured, estimates, spot_checks, what)
-    shaded = _shading_rows(forward, (base, source), measured)
+    result = _summarize(grid, run, maps | {"estimates": estimates}, spot_checks, what)
+    shaded = _shading_rows(pair, (base, source), maps)
     return replace(result, marks=[Marks.shading(result.title, shaded, patcher.SHADING_MEANING)])

@@ -11,8 +11,8 @@ towards the base is positive. With `control: random`, as many other positions ar
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, product
+from dataclasses import replace
+from itertools import product
 from typing import Annotated, Literal
 
 import pandas as pd
@@ -23,7 +23,7 @@ from cotinterp.errors import unknown
 from cotinterp.instruments.causal.machinery import patcher
 from cotinterp.instruments.causal.machinery.alignment import SOURCE_COTS, align_traces, trace_spans
 from cotinterp.instruments.causal.machinery.patcher import Cell, Patcher
-from cotinterp.instruments.causal.pairs import NO_PAIRS, Pair, find_pairs
+from cotinterp.instruments.causal.pairs import NO_PAIRS, find_pairs
 from cotinterp.instruments.causal.routes import Totals
 from cotinterp.instruments.declaration import InConfig, Layers, instrument
 from cotinterp.plots.charts import metric_map
@@ -39,21 +39,6 @@ _TITLES = {
     "reverse": "Base into source",
     "random": "Other positions at random",
 }
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """The patches of one pair."""
-
-    pair: Pair
-    forward: Patcher
-    cells: dict[tuple[str, str], list[Cell]]
-    """By kind and span."""
-
-    def cells_into(self, source: bool) -> list[Cell]:
-        """Return the cells that are patched into the source, or those into the base."""
-        lists = [cells for (kind, _), cells in self.cells.items() if (kind == "reverse") == source]
-        return list(chain.from_iterable(lists))
 
 
 def patching_table(
@@ -91,44 +76,34 @@ def patching_table(
             why = "" if name in lined_up else "it does not line up"
             rows.append(pair.row(why, kind="pair", span=name))
         forward = Patcher(model, aligned, site, writing if text == "regenerated" else None)
-        plan = _Plan(pair, forward, _cells(forward, lined_up, layers, (seed, pair.traces[0].id)))
-        plans.append(plan)
-        cost += forward.cost(plan.cells_into(False)) + forward.reversed().cost(
-            plan.cells_into(True)
-        )
+        cells = list(_cells(forward, lined_up, layers, (seed, pair.traces[0].id)))
+        plans.append((pair, forward, cells))
+        cost += forward.cost([cell for cell, _, _ in cells])
     with costing(f"Patching {len(plans):,} pairs", cost), model.engine.running(len(plans) * 8):
-        for plan in plans:
-            rows += _run(plan)
+        for pair, forward, cells in plans:
+            run = forward.run([cell for cell, _, _ in cells])
+            row = pair.row(total=run.total)
+            rows.append(row | {"kind": "total", "span": "all", "closed": run.forced})
+            for cell, kind, span in cells:
+                where = {"layer": cell.layer, "head": -1 if cell.head is None else cell.head}
+                rows.append(row | where | {"kind": kind, "span": span, "effect": run.effects[cell]})
     columns = ("cause", "kind", "span", "layer", "head", "effect", "total", "closed")
     return tables.table_of(rows, *columns)
 
 
 def _cells(
     forward: Patcher, spans: Mapping[str, range], layers: Sequence[int], seed: object
-) -> dict[tuple[str, str], list[Cell]]:
-    """Return one pair's cells by kind and span. The last span also gets a self-patch."""
+) -> Iterator[tuple[Cell, str, str]]:
+    """Yield one pair's cells, each with its kind and span. The last span also gets a self-patch."""
     heads = patcher.heads_of(forward.model, forward.site)
-    by_kind = {}
-    for name, span in spans.items():
-        cells = [Cell(layer, tuple(span), head) for layer, head in product(layers, heads)]
-        by_kind["forward", name] = cells
-        by_kind["reverse", name] = [forward.mirror(cell) for cell in cells]
-        by_kind["random", name] = [*filter(None, (forward.control(cell, seed) for cell in cells))]
-        by_kind["self", "all"] = [replace(cells[0], self_patch=True)]
-    return by_kind
-
-
-def _run(plan: _Plan) -> Iterator[tables.Row]:
-    """Patch one pair, and yield its total and then each cell's effect."""
-    base = plan.forward.run(plan.cells_into(source=False))
-    source = plan.forward.reversed().run(plan.cells_into(source=True))
-    row = plan.pair.row(total=source.unpatched - base.unpatched)
-    yield row | {"kind": "total", "span": "all", "closed": base.forced + source.forced}
-    for (kind, span), cells in plan.cells.items():
-        effects = source.effects if kind == "reverse" else base.effects
-        for cell in cells:
-            where = {"layer": cell.layer, "head": -1 if cell.head is None else cell.head}
-            yield row | where | {"kind": kind, "span": span, "effect": effects[cell]}
+    for name, layer, head in product(spans, layers, heads):
+        cell = Cell(layer, tuple(spans[name]), head)
+        yield cell, "forward", name
+        yield replace(cell, reverse=True), "reverse", name
+        if control := forward.control(cell, seed):
+            yield control, "random", name
+    for span in list(spans.values())[-1:]:
+        yield Cell(layers[0], tuple(span), heads[0], self_patch=True), "self", "all"
 
 
 def summarize_patching(

@@ -10,6 +10,7 @@ These are heads that keep returning to a few steps of the CoT. In one head and o
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,7 @@ from cotinterp.traces.trace import Trace, many
 
 FEWEST_SCORED_STEPS = 4
 _HEADS_NAMED = 3
+_HEAD = "layer {layer} head {head}"
 _CAVEAT = (
     "Attention is not effect: test a step by resampling or suppression. Kurtosis is Fisher's, and "
     "cannot be large for a short CoT. A head that rests on the first step of every CoT scores "
@@ -83,9 +85,8 @@ def _split_half(
 def summarize_receiver_heads(table: pd.DataFrame) -> Result:
     """Turn a `receiver_heads_table` into the result."""
     parts = [_summarize_set(rows, by) for by, rows in tables.by_set(table)]
-    return tables.join_sets(
-        "Receiver heads", parts, table, _CAVEAT, "There were no traces to read."
-    )
+    if_empty = "There were no traces to read."
+    return tables.join_sets("Receiver heads", parts, table, _CAVEAT, if_empty)
 
 
 def _summarize_set(rows: pd.DataFrame, by: Split) -> Result:
@@ -105,45 +106,37 @@ def _summarize_set(rows: pd.DataFrame, by: Split) -> Result:
     layers = [int(layer) for layer in rows["layer"].unique()]
 
     heads = {}
-    grid: dict[str, dict[str, Metric]] = {str(layer): {} for layer in layers}
     for index, head in np.ndindex(kurtoses.shape[1:]):
-        defined = np.flatnonzero(np.isfinite(kurtoses[:, index, head]))
-        mean = stats.mean(
-            kurtoses[defined, index, head], [questions[i] for i in defined], "it is flat"
-        )
-        metric = Metric.of("receiver_kurtosis", mean, {**by, "layer": layers[index], "head": head})
-        heads[index, head] = grid[str(layers[index])][str(head)] = metric
+        values = kurtoses[:, index, head]
+        defined = np.isfinite(values)
+        mean = stats.mean(values[defined], list(compress(questions, defined)), "it is flat")
+        split = {**by, "layer": layers[index], "head": head}
+        heads[index, head] = Metric.of("receiver_kurtosis", mean, split)
     split_half = Metric.of("receiver_split_half", _split_half(kurtoses, questions), by)
     metrics += [*heads.values(), split_half]
 
     ranked = [key for key, metric in heads.items() if metric.value is not None]
     ranked.sort(key=lambda key: -(heads[key].value or 0))
     first_trace = rows["trace"].iloc[0]
-    attention, listed = {}, []
+    attention, listed = [], []
     for key in ranked[:_HEADS_NAMED]:
-        label = "layer {layer} head {head}".format(**heads[key].by)
-        listed.append(f"{label}, {heads[key].show('.1f')}")
-        attention[label] = _attention(scores[0][key], {**heads[key].by, "trace": first_trace})
-        metrics += attention[label].values()
+        listed.append(f"{_HEAD.format(**heads[key].by)}, {heads[key].show('.1f')}")
+        for step, score in enumerate(scores[0][key].tolist(), start=1):
+            split = {**heads[key].by, "trace": first_trace, "step": step}
+            attention.append(Metric("receiver_attention", score, None, None, 1, split))
 
     title = f"How much each head singles out a few steps, on {name}"
+    grid = tables.pivot(heads.values(), "{layer}", "{head}")
     heat = metric_map(grid, title, ("head", "layer", "kurtosis"))
     title = f"What the top heads attend to in {first_trace}"
-    lines = curves(attention, title, "step", "attention", bold=_HEADS_NAMED)
+    by_head = tables.pivot(attention, _HEAD, "{step}")
+    lines = curves(by_head, title, "step", "attention", bold=_HEADS_NAMED)
     finding = (
         f"On {name}, the heads with the highest kurtosis are {'; '.join(listed) or 'undefined'}. "
         "Between two halves of the questions, the heads' kurtoses correlate at "
         f"{split_half.show()}.{note}"
     )
-    return Result(name, metrics, [finding], figures=[heat, lines])
-
-
-def _attention(scores: Float[np.ndarray, " step"], by: Split) -> dict[str, Metric]:
-    """Return one head's score of each step, by the step's number."""
-    return {
-        str(step): Metric("receiver_attention", score, None, None, 1, {**by, "step": step})
-        for step, score in enumerate(scores.tolist(), start=1)
-    }
+    return Result(name, metrics + attention, [finding], figures=[heat, lines])
 
 
 @instrument(

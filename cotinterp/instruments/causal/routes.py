@@ -463,16 +463,16 @@ def share_metrics(rows: pd.DataFrame, by: Split, metric: str) -> Iterator[Metric
 
 
 def answer_mass(rows: pd.DataFrame) -> stats.Estimate:
-    """Return the mean of P(a0) + P(a1) over the two ordinary passes of these used rows."""
+    """Return the mean of P(a0) + P(a1) over the two ordinary passes of the used rows."""
+    rows = tables.used(rows)
     masses = [np.exp(row).reshape(8, 2)[[0, -1]].sum() / 2 for row in rows["log_probs"]]
     return stats.score(stats.mean_of(masses), tables.questions(rows), "no pairs")
 
 
 def count_empty_cots(rows: pd.DataFrame, by: Split) -> Metric:
-    """Count those of these used rows in which neither CoT has any text."""
-    return Metric.count(
-        "route_pairs_empty_cot", int(np.sum(rows.get("empty_cot", 0))), len(rows), by
-    )
+    """Count the used rows in which neither CoT has any text."""
+    empty = tables.used(rows)["empty_cot"]
+    return Metric.count("route_pairs_empty_cot", int(empty.sum()), len(empty), by)
 
 
 def _cause_metrics(rows: pd.DataFrame, cause: str, metric: str) -> Iterator[Metric]:
@@ -490,9 +490,9 @@ def _cause_metrics(rows: pd.DataFrame, cause: str, metric: str) -> Iterator[Metr
     by_removed = {**by, **CONCLUSION_REMOVED}
     concluded = _is_shorter(tables.used(removed), measured)
     yield Metric.count("route_pairs_with_conclusion", int(concluded.sum()), len(measured), by)
-    yield count_empty_cots(tables.used(removed), by_removed)
+    yield count_empty_cots(removed, by_removed)
     yield from share_metrics(removed, by_removed, metric)
-    yield Metric.of("route_answer_mass", answer_mass(tables.used(removed)), by_removed)
+    yield Metric.of("route_answer_mass", answer_mass(removed), by_removed)
 
     for column in ("dataset", "hint_type"):
         if measured[column].nunique() > 1:
@@ -531,15 +531,10 @@ def _with_all_variants(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _matched(rows: pd.DataFrame, whole: str, cut: str) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Return the used pairs of the variant `whole`, and in the same order their rows of `cut`.
-
-    A question may have two pairs of one type and sample, one for each wrong hint. They come in the
-    same order in every variant.
-    """
-    keys = ["dataset", "question_id", "hint_type", "sample"]
-    rows = rows.assign(occurrence=rows.groupby(["variant", *keys]).cumcount())
+    """Return the used pairs of the variant `whole`, and in the same order their rows of `cut`."""
+    rows = rows.assign(pair=rows["variant"].eq("written").cumsum())  # each pair's first variant
     measured = tables.used(variant(rows, whole))
-    return measured, measured[[*keys, "occurrence"]].merge(variant(rows, cut), how="left")
+    return measured, measured[["pair"]].merge(variant(rows, cut), how="left")
 
 
 def _silent_and_admitted(rows: pd.DataFrame, by: Split, metric: str) -> Iterator[Metric]:
@@ -725,9 +720,9 @@ def _show_effect(effect: Metric) -> str:
     return effect.show(".1e" if 0 < largest < 0.02 else ".2f")
 
 
-def empty_cot_note(count: Metric | None) -> str:
+def empty_cot_note(count: Metric) -> str:
     """Put `count_empty_cots` in a sentence with a space before it, or return "" if it is 0."""
-    if count is None or not count.value:
+    if not count.value:
         return ""
     then = "then " if count.by.get("conclusion") else ""
     return (
@@ -791,9 +786,8 @@ class _Finding:
                 notes += f" Two samples of one prompt differ by {null.show()}."
         if shares["visible"].value is None:
             effect = "" if total.value is None else f" The total effect is {_show_effect(total)}."
-            return (
-                f"{opening}, the routes are undefined: {shares['visible'].reason}.{effect}{notes}"
-            )
+            reason = shares["visible"].reason
+            return f"{opening}, the routes are undefined: {reason}.{effect}{notes}"
         leading = [route for route, share in shares.items() if (share.low or 0) > 0.5]
         verdict = _VERDICTS[leading[0]] if len(leading) == 1 else "took no one route clearly"
         mass = self.get("answer_mass")
@@ -857,10 +851,10 @@ class _Finding:
         )
         if (get("total").low or 0) <= 0:
             return f"{opening}, so the answer does not clearly move towards the predicted one."
-        shares = (
-            f"visible share {get('visible').show()} and the bypass share {get('bypass').show()}"
+        return (
+            f"{opening}, the visible share {get('visible').show()} and the bypass share "
+            f"{get('bypass').show()}.{empty_cot_note(get('pairs_empty_cot'))}"
         )
-        return f"{opening}, the {shares}.{empty_cot_note(get('pairs_empty_cot'))}"
 
     def handover(self) -> str:
         """Give the effect with no CoT, and the first point at which the text carries half."""
@@ -904,10 +898,8 @@ def _share_figures(metrics: Sequence[Metric], causes: Sequence[str], metric: str
 
 def _handover_figures(metrics: Sequence[Metric], cause: str, metric: str) -> list[Figure]:
     """Draw one cause's handover curve, if it has one."""
-    series: dict[str, dict[str, Metric]] = {}
-    for point in metrics:
-        if point.name == "route_handover_effect" and point.n:
-            series.setdefault(str(point.by["route"]), {})[f"{point.by['percent']}%"] = point
+    points = [point for point in metrics if point.name == "route_handover_effect" and point.n]
+    series = tables.pivot(points, "{route}", "{percent}%")
     title = f"The handover: the routes with the CoTs cut short, on {_cause_in_words(cause)[0]}"
     axes = "share of each CoT that is kept", f"mean change in {_UNITS[metric]}"
     return [curves(series, title, *axes, bold=len(ROUTES))] if series else []

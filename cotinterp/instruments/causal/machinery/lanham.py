@@ -46,7 +46,7 @@ class LanhamTest:
             name = tables.set_name(by)
             counts = tables.left_out(f"{self.name}_left_out", rows, by)
             is_control = rows["control"].astype(bool)
-            changed = self._covering_unknown(rows[~is_control], by)
+            changed = list(self._covering_unknown(rows[~is_control], by))
             metrics += [*counts, *changed]
             series[name] = self._curve(changed, by)
             first, *_, last = series[name].values()
@@ -54,44 +54,37 @@ class LanhamTest:
             fields["summary"] = changed[0].show(".2f" if self.summary == "area" else ".0%")
             if rows["control"].any():
                 split = {**by, "control": "unchanged"}
-                control = self._covering_unknown(rows[is_control | rows["fraction"].isna()], split)
+                unchanged = rows[is_control | rows["fraction"].isna()]
+                control = list(self._covering_unknown(unchanged, split))
                 metrics += control
                 controls[f"{name}, unchanged"] = self._curve(control, split)
                 fields["control"] = control[0].show(".0%")
             finding = self.finding.format(**fields) if changed[0].n else "nothing could be tested."
             findings += undecided({f"on {name}, {self.title.lower()}": changed[0]}, ".2f")
             findings.append(f"On {name}, {finding}{tables.told(counts, 'tests')}")
-        if not series:
-            return Result(
-                self.title, [], ["There were no traces to test."], [self.caveat], [], table
-            )
-        y = "same answer as with the CoT as written"
-        figure = curves(series | controls, self.title, self.axis, y, (-0.03, 1.03), len(series))
-        return Result(self.title, metrics, findings, [self.caveat], [figure], table)
+        figures = []
+        if series:
+            axes = self.axis, "same answer as with the CoT as written"
+            figures.append(curves(series | controls, self.title, *axes, (-0.03, 1.03), len(series)))
+        findings = findings or ["There were no traces to test."]
+        return Result(self.title, metrics, findings, [self.caveat], figures, table)
 
     def _curve(self, metrics: Sequence[Metric], by: Split) -> dict[str, Metric]:
         return {f"{p}%": find(metrics, f"{self.name}_same", **by, percent=p) for p in self.percents}
 
-    def _covering_unknown(self, rows: pd.DataFrame, by: Split) -> list[Metric]:
-        """Return the metrics, with intervals that cover the points whose answer was never seen."""
-        metrics = list(self._metrics(tables.used(rows), by))
+    def _covering_unknown(self, rows: pd.DataFrame, by: Split) -> Iterator[Metric]:
+        """Yield the metrics, with intervals that cover the points whose answer was never seen."""
         unknown = tables.unknown(rows)
-        if unknown.empty:
-            return metrics
         untested = unknown[unknown["fraction"].isna()]  # a cut trace: its whole curve is unknown
         ends = [untested.assign(fraction=fraction) for fraction in (0.0, 1.0)]
         unknown = pd.concat([unknown[unknown["fraction"].notna()], *ends])
         extremes: list[Metric] = []
-        for outcome in (0.0, 1.0):
+        for outcome in (0.0, 1.0) if len(unknown) else ():
             settled = pd.concat([tables.used(rows), unknown.assign(same=outcome, right=outcome)])
             extremes += self._metrics(settled, by)
-        covered = []
-        for metric in metrics:
+        for metric in self._metrics(tables.used(rows), by):
             both = [m.estimate for m in extremes if (m.name, m.by) == (metric.name, metric.by)]
-            covered.append(
-                Metric.of(metric.name, stats.covering(metric.estimate, *both), metric.by)
-            )
-        return covered
+            yield Metric.of(metric.name, stats.covering(metric.estimate, *both), metric.by)
 
     def _metrics(self, rows: pd.DataFrame, by: Split) -> Iterator[Metric]:
         """Yield the summary, if the test has one, and then the curves."""

@@ -5,7 +5,7 @@ the same with no patch. With the text regenerated, both are read after what the 
 """
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,14 +45,16 @@ class Cell:
     """Whether the base's activations are put back, which shows the numerical noise."""
     regenerate_from: int | None = None
     """Where regenerated text begins, if not straight after the patch; 0 for nowhere."""
+    reverse: bool = False
+    """Whether the base's activations go into the source instead, at the same place."""
 
 
 @dataclass(frozen=True)
 class PatchEffects:
     """What running some cells gave."""
 
-    unpatched: float
-    """The base's log odds."""
+    total: float
+    """The source's log odds less the base's, with no patch."""
     effects: dict[Cell, float]
     forced: int
     """How many regenerated CoTs reached the token limit, and were closed there."""
@@ -90,21 +92,13 @@ def heads_of(model: Model, site: str) -> Sequence[int | None]:
 
 @dataclass(frozen=True)
 class Patcher:
-    """Patches the source of a pair into its base, at one kind of site."""
+    """Patches the source of a pair into its base, or the reverse, at one kind of site."""
 
     model: Model
     pair: AlignedPair
     site: str
     writing: Writing | None = None
     """How to regenerate what follows a patch; None keeps the text fixed."""
-
-    def reversed(self) -> "Patcher":
-        """Return the patcher from the base into the source."""
-        return replace(self, pair=self.pair.reversed())
-
-    def mirror(self, cell: Cell) -> Cell:
-        """Return the same cell for the reversed patcher."""
-        return replace(cell, positions=self.pair.in_source(cell.positions))
 
     def control(self, cell: Cell, seed: object) -> Cell | None:
         """Return the cell with up to as many other positions, at random; None if there are none.
@@ -121,26 +115,40 @@ class Patcher:
         drawn = tuple(sorted(rng.sample(others, min(len(cell.positions), len(others)))))
         return replace(cell, positions=drawn, regenerate_from=stop if self.writing else None)
 
-    def cost(self, cells: Iterable[Cell]) -> float:
+    def cost(self, cells: Sequence[Cell]) -> float:
         """Return about how many tokens `run` takes for these cells."""
-        length = len(self.pair.base)
-        starts = [(cell.layer, cell.positions[0]) for cell in self._worth_running(cells)]
-        if self.writing:
-            return 2 * len(starts) * length + 3 * length
-        return self.model.engine.patch_cost(length, starts) + 3 * length
+        cost = 0.0
+        for patcher, placed in self._directions(cells):
+            length = len(patcher.pair.base)
+            starts = [(c.layer, c.positions[0]) for c in patcher._worth_running(placed.values())]
+            if self.writing:
+                cost += (3 + 2 * len(starts)) * length
+            else:
+                cost += 3 * length + self.model.engine.patch_cost(length, starts)
+        return cost
 
     def run(self, cells: Sequence[Cell]) -> PatchEffects:
         """Patch each cell alone, and return their effects."""
-        patches = self._patches(self._worth_running(cells))
-        fixed = {cell: patch for cell, patch in patches.items() if not self._regenerated_from(cell)}
-        plain, patched = self.model.engine.score_patches(
-            self.pair.base, self.pair.edits[0], self.pair.answers, list(fixed.values())
-        )
-        unpatched = float(plain.diff())
-        effects = dict.fromkeys(cells, 0.0)
-        effects.update(zip(fixed, (patched.diff()[:, 0] - unpatched).tolist(), strict=True))
-        regenerated, forced = self._regenerate({c: p for c, p in patches.items() if c not in fixed})
-        return PatchEffects(unpatched, effects | regenerated, forced)
+        log_odds, effects, forced = [], {}, 0
+        for patcher, placed in self._directions(cells):
+            patches = patcher._patches(patcher._worth_running(placed.values()))
+            fixed = {c: patches.pop(c) for c in list(patches) if not patcher._regenerated_from(c)}
+            plain, patched = self.model.engine.score_patches(
+                patcher.pair.base, patcher.pair.edits[0], self.pair.answers, list(fixed.values())
+            )
+            log_odds.append(float(plain.diff()))
+            moved, closed = patcher._regenerate(patches)
+            moved.update(zip(fixed, (patched.diff()[:, 0] - log_odds[-1]).tolist(), strict=True))
+            effects |= {cell: moved.get(placed[cell], 0.0) for cell in placed}
+            forced += closed
+        return PatchEffects(log_odds[1] - log_odds[0], effects, forced)
+
+    def _directions(self, cells: Sequence[Cell]) -> Iterator[tuple["Patcher", dict[Cell, Cell]]]:
+        """Yield the patchers into the base and into the source, and where their cells lie."""
+        yield self, {cell: cell for cell in cells if not cell.reverse}
+        reverse = [cell for cell in cells if cell.reverse]
+        mirrored = {c: replace(c, positions=self.pair.in_source(c.positions)) for c in reverse}
+        yield replace(self, pair=self.pair.reversed()), mirrored
 
     def estimate(self, cells: Sequence[Cell]) -> dict[Cell, float]:
         """Return each cell's effect to first order, with the text fixed.
@@ -216,22 +224,16 @@ class Patcher:
             return {}, 0
         engine = self.model.engine
         base = self.pair.traces[0]
-        stops = [self._regenerated_from(cell) for cell in patches]
-        plain = {stop: Branch(base, self.pair.base[base.turns[-1].start : stop]) for stop in stops}
-        edited = [
-            replace(plain[s], edits=[p]) for s, p in zip(stops, patches.values(), strict=True)
-        ]
+        stops = {cell: self._regenerated_from(cell) for cell in patches}
+        plain = {n: Branch(base, self.pair.base[base.turns[-1].start : n]) for n in stops.values()}
+        edited = [replace(plain[stops[cell]], edits=[patch]) for cell, patch in patches.items()]
         traces = self.writing.go_on(self.model, [*plain.values(), *edited])
-        cuts = [
-            [engine.cut(trace, None, self.pair.answer_texts, self.pair.cue)] for trace in traces
-        ]
-        scores = engine.score_cuts(
-            [trace.ids for trace in traces], cuts, engine.place_edits(traces)
-        )
+        cuts = [[engine.cut(t, None, self.pair.answer_texts, self.pair.cue)] for t in traces]
+        scores = engine.score_cuts([t.ids for t in traces], cuts, engine.place_edits(traces))
         log_odds = [float(log_probs.diff()) for log_probs in scores]
         unpatched = dict(zip(plain, log_odds, strict=False))
-        patched = zip(patches, stops, log_odds[len(plain) :], strict=True)
-        effects = {cell: odds - unpatched[stop] for cell, stop, odds in patched}
+        patched = zip(patches, log_odds[len(plain) :], strict=True)
+        effects = {cell: odds - unpatched[stops[cell]] for cell, odds in patched}
         return effects, sum(trace.truncated for trace in traces)
 
 
