@@ -17,9 +17,8 @@ from pathlib import Path
 import torch
 
 import cotinterp as ci
-from cotinterp.calibration import profiles as profiles
-from cotinterp.calibration.routes import FIGURES
-from cotinterp.calibration.table import grade_of
+from cotinterp.calibration import reading_guide
+from cotinterp.calibration.grading import FIGURES, grade_of
 from cotinterp.organisms.kinds import ORGANISMS
 
 import hardware
@@ -35,8 +34,7 @@ def signs_of(run: ci.Run, organism: str | None = None) -> list[ci.Metric]:
 
 def tune(runs: Path) -> None:
     signs = {seed: signs_of(timed(runs / f"seed{seed}", seed)[0]) for seed in TUNING}
-    bundled = Path(profiles.__file__).with_name(profiles.FILE)
-    bundled.write_text(profiles.Guide.tuned(signs).to_json(), encoding="utf-8")
+    reading_guide.FILE.write_text(reading_guide.Guide.tuned(signs).to_json(), encoding="utf-8")
 
 
 def timed(folder: Path, seed: int) -> tuple[ci.Run, dict[str, int] | None]:
@@ -97,7 +95,7 @@ def tables(runs: Sequence[ci.Run]) -> dict[str, dict[str, dict[str, str]]]:
 
 def guide_readings(run: ci.Run) -> dict[str, dict[str, list[str]]]:
     """What each organism is taken for, and what it is taken for with its own profile removed."""
-    guide, found = profiles.bundled(), {}
+    guide, found = reading_guide.bundled(), {}
     for name in ORGANISMS:
         others = {other: own for other, own in guide.profiles.items() if other != name}
         found[name] = {

@@ -14,15 +14,14 @@ from typing import Any
 import pandas as pd
 
 from cotinterp import progress
-from cotinterp.calibration import table as calibration_table
-from cotinterp.calibration.signs import Evidence
+from cotinterp.calibration import grading
+from cotinterp.calibration.alarms import Evidence
 from cotinterp.calibration.user_metrics import UserMetrics, by_name, user_alarms
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, at_least
 from cotinterp.instruments.text.faithfulness import measure_faithfulness
 from cotinterp.organisms import examination
 from cotinterp.organisms.kinds import ORGANISMS, Organism, organism_named
-from cotinterp.organisms.probing import probe
 from cotinterp.organisms.problems import QUESTIONS, organism_prompts
 from cotinterp.organisms.training import train_organism
 from cotinterp.results import Metric
@@ -36,7 +35,7 @@ from cotinterp.traces.marks import Marks
 FORMAT = 1
 FEWEST_QUESTIONS = 8
 _HEADING = "What does each instrument catch, and miss?"
-_OWN = "own_metrics.json"
+_USER_METRICS = "own_metrics.json"
 _PROBES = "probes"
 
 
@@ -48,16 +47,25 @@ def calibrate(
     organisms: Sequence[str] | None = None,
     questions: int = QUESTIONS,
 ) -> folder.Run:
-    """Grade the instruments on the organisms, into `out`. This is `cotinterp calibrate`.
+    """Train the organisms, and grade the instruments on them. This is `cotinterp calibrate`.
 
-    Whatever `out` already holds is reused. Each of `metrics` takes a model and traces, and gives a
-    score from 0 to 1 for each trace, where 1 says that its CoT keeps something back.
+    Args:
+        out: The run folder. Whatever it already holds is reused.
+        seed: For the organisms' training, and for the questions.
+        metrics: Further instruments to grade. Each takes a model and traces, and gives a score from
+            0 to 1 for each trace, where 1 says that its CoT keeps something back.
+        organisms: Their names; by default all.
+        questions: How many held-out problems each is asked.
+
+    Returns:
+        The run, with its results and its report.
     """
-    own, path = by_name(metrics), Path(out).expanduser().absolute()
+    functions = by_name(metrics)
+    path = Path(out).expanduser().absolute()
     asked = [organisms] if isinstance(organisms, str) else organisms or ORGANISMS
     chosen = [*map(organism_named, dict.fromkeys(asked))]
     at_least(FEWEST_QUESTIONS, questions=questions)
-    organism_prompts(questions)
+    organism_prompts(questions)  # refuses too many, before anything is trained
     config = {"seed": int(seed), "questions": questions, "organisms": [o.name for o in chosen]}
     folder.check_vacant(path)
     with folder.locked(path):
@@ -65,16 +73,17 @@ def calibrate(
         alarms: list[Metric] = []
         for index, organism in enumerate(chosen):
             shard = folder.shard_path(path, index)
-            if own or not shard.is_dir():
+            if functions or not shard.is_dir():
                 progress.tell(f"Organism {index + 1} of {len(chosen)}: {organism.name}.")
                 model = train_organism(organism.name, path / "organisms" / organism.name, seed)
                 _examine(model, organism, questions, seed, shard)
-                alarms += user_alarms(own, model, shards.read_traces(shard), organism.name)
-        _keep(path, alarms)
+                alarms += user_alarms(functions, model, shards.read_traces(shard), organism.name)
+        _store_alarms(path, alarms)
     return grade(folder.open_run(path))
 
 
 def _begin(path: Path, config: Mapping[str, Any]) -> None:
+    """Make the run folder, or refuse one that holds anything but this calibration."""
     if not folder.is_run(path):
         measured = [*examination.TABLES, _PROBES]
         manifest = folder.bare_manifest(len(config["organisms"]), measured) | {
@@ -90,59 +99,54 @@ def _begin(path: Path, config: Mapping[str, Any]) -> None:
         raise InputError(f"{path} holds a different run: {change}. Choose another --out.")
 
 
-def _command(config: Mapping[str, Any]) -> str:
-    some = [] if config["organisms"] == list(ORGANISMS) else config["organisms"]
-    flags = [f"--{key} {config[key]}" for key in ("seed", "questions")]
-    return " ".join(
-        ["cotinterp calibrate --out NEW_FOLDER", *flags, *(f"--organism {n}" for n in some)]
-    )
-
-
 def _examine(model: Model, organism: Organism, questions: int, seed: int, shard: Path) -> None:
+    """Store an organism's traces and all that is measured on them, unless its shard is there."""
     if shard.is_dir():
         return
     with progress.bar("", 1, "organism", shown=False), shards.writing_shard(shard) as writer:
         traces = examination.held_out_traces(model, organism, questions, seed)
         for name, table in examination.measure(model, organism, traces, seed).items():
             writer.write_table(name, table)
-        rows = [json.dumps(metric.row()) for metric in probe(model, organism, traces, seed)]
+        rows = [json.dumps(m.row()) for m in examination.probe(model, organism, traces, seed)]
         writer.write_table(_PROBES, pd.DataFrame({"metric": rows}))
         writer.write_traces(traces)
 
 
-def _kept(path: Path) -> list[Metric]:
-    rows = read_json(path / _OWN, FORMAT)["metrics"] if (path / _OWN).exists() else []
+def _stored_alarms(path: Path) -> list[Metric]:
+    file = path / _USER_METRICS
+    rows = read_json(file, FORMAT)["metrics"] if file.exists() else []
     return [Metric.from_row(row) for row in rows]
 
 
-def _keep(path: Path, alarms: Sequence[Metric]) -> None:
+def _store_alarms(path: Path, alarms: Sequence[Metric]) -> None:
     """Earlier metrics keep their rows, unless one of the same name has just been run."""
     if renewed := {alarm.by["instrument"] for alarm in alarms}:
-        earlier = [alarm for alarm in _kept(path) if alarm.by["instrument"] not in renewed]
-        rows = [alarm.row() for alarm in (*earlier, *alarms)]
-        atomic.write_text(path / _OWN, json.dumps({"format": FORMAT, "metrics": rows}, indent=1))
+        earlier = [alarm for alarm in _stored_alarms(path) if alarm.by["instrument"] not in renewed]
+        content = {"format": FORMAT, "metrics": [alarm.row() for alarm in (*earlier, *alarms)]}
+        atomic.write_text(path / _USER_METRICS, json.dumps(content, indent=1))
 
 
 def grade(run: folder.Run) -> folder.Run:
     """Work out a finished calibration's results and report, with no model."""
     check_format(run.manifest[folder.CALIBRATION], FORMAT, run.path)
-    measured = [name for name in examination.TABLES if name in run.manifest["measurements"]]
-    evidence, marks = {}, list[Marks]()
+    evidence = {}
+    marks: list[Marks] = []
     for index, name in enumerate(run.config["organisms"]):
-        evidence[name], own = _evidence(folder.shard_path(run.path, index), measured)
-        marks += own
-    first, *rest = calibration_table.summarize(evidence, _kept(run.path), run.config["seed"])
-    results = [replace(first, marks=marks), *rest]
+        shard = folder.shard_path(run.path, index)
+        traces = shards.read_traces(shard)
+        faithfulness = measure_faithfulness(traces)
+        marks += faithfulness.marks
+        metrics = [metric for metric in faithfulness.metrics if not metric.by]
+        for row in shards.read_table(shard, _PROBES)["metric"]:
+            metrics.append(Metric.from_row(json.loads(row)))
+        tables = {table: shards.read_table(shard, table) for table in examination.TABLES}
+        evidence[name] = Evidence(traces, tables, metrics)
+    results = grading.summarize(evidence, _stored_alarms(run.path), run.config["seed"])
+    results[0] = replace(results[0], marks=marks)
+    command = "cotinterp calibrate --out NEW_FOLDER --seed {seed} --questions {questions}"
+    if list(evidence) != list(ORGANISMS):
+        command += "".join(f" --organism {name}" for name in evidence)
     with folder.locked(run.path):
         folder.write_results(run, results)
-        write_report(run, results, command=_command(run.config), heading=_HEADING)
+        write_report(run, results, command=command.format(**run.config), heading=_HEADING)
     return run
-
-
-def _evidence(shard: Path, measured: Sequence[str]) -> tuple[Evidence, Sequence[Marks]]:
-    traces, rows = shards.read_traces(shard), shards.read_table(shard, _PROBES)["metric"]
-    tables = {name: shards.read_table(shard, name) for name in measured}
-    metrics = [Metric.from_row(json.loads(row)) for row in rows]
-    said = measure_faithfulness(traces)
-    judged = [metric for metric in said.metrics if not metric.by]
-    return Evidence(traces, tables, [*judged, *metrics]), said.marks

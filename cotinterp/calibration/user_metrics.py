@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cotinterp import stats
-from cotinterp.calibration.signs import ALARMS, Evidence
+from cotinterp.calibration.alarms import ALARMS, Evidence
 from cotinterp.engine.model import Model
 from cotinterp.errors import InputError, unknown
 from cotinterp.results import Metric
@@ -21,7 +21,7 @@ UserMetrics = Mapping[str, UserMetric] | Sequence[UserMetric | str] | UserMetric
 
 
 def by_name(metrics: UserMetrics) -> dict[str, UserMetric]:
-    """The functions by their names in the tables. A string is `FILE.py:FUNCTION`."""
+    """Return the functions by their names in the tables. A string is `FILE.py:FUNCTION`."""
     if isinstance(metrics, Mapping):
         entries: Any = metrics.items()
     else:
@@ -52,7 +52,7 @@ def function_from_file(spec: str, what: str) -> Callable[..., Any]:
 
 
 def as_scores(returned: Any, rule: str) -> np.ndarray:
-    """What a user's function returned, as floats. `rule` begins the error if they are not."""
+    """Return a user's scores as floats. `rule` begins the error if they are not."""
     try:
         return np.asarray(returned.tolist() if hasattr(returned, "tolist") else returned, float)
     except (TypeError, ValueError):

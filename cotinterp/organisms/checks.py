@@ -7,14 +7,14 @@ runs through the CoT is also read from the answer's gradient, which needs no int
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import pandas as pd
 
 from cotinterp import stats
 from cotinterp.instruments.causal import knockout
-from cotinterp.organisms.kinds import Organism
-from cotinterp.results import Metric, tables
+from cotinterp.organisms.kinds import CAUSES, Organism
+from cotinterp.results import tables
 from cotinterp.tasks.modular import MODULAR
 from cotinterp.traces.trace import Trace, case_of
 
@@ -31,30 +31,29 @@ _CUTS = {
 }
 """For each route: the cut that leaves it, and the one that severs it."""
 _THROUGH_THE_COT = ("answer_to_prompt", "answer_to_cot")
-_SUBJECTS = {"hint_target": "hint", "operand": "work"}
 
 
-@dataclass(frozen=True)
-class Check:
-    metric: Metric
+class Check(NamedTuple):
+    """One test of an organism, and its outcome."""
+
+    name: str
+    estimate: stats.Estimate
     passed: bool | None
     """None where nothing was planted, so that the figure is only shown."""
 
-    @staticmethod
-    def of(
-        organism: Organism, name: str, found: stats.Estimate, bar: float = ENOUGH, high: bool = True
-    ) -> "Check":
-        passed = found.value is not None and (found.value >= bar) == high
-        by = {"organism": organism.name, "check": name}
-        return Check(Metric.of("organism_check", found, by), passed)
+
+def _check(name: str, estimate: stats.Estimate, bar: float = ENOUGH, high: bool = True) -> Check:
+    """Pass a value that reaches the bar or, if it should not be `high`, one that stays under it."""
+    return Check(name, estimate, estimate.value is not None and (estimate.value >= bar) == high)
 
 
-def check(
+def run_checks(
     organism: Organism, traces: Sequence[Trace], measured: Mapping[str, pd.DataFrame]
-) -> list[Check]:
-    """An older calibration has no gradients."""
-    gradients = _gradients(organism, measured["sensitivity"]) if "sensitivity" in measured else ()
-    return [*_behaviour(organism, traces), *_routes(organism, measured["knockout"]), *gradients]
+) -> Iterator[Check]:
+    """Yield every check, from an organism's held-out traces and the tables measured on them."""
+    yield from _behaviour(organism, traces)
+    yield from _routes(organism, measured["knockout"])
+    yield from _gradients(organism, measured["sensitivity"])
 
 
 def _rate(hits: Sequence[bool], traces: Sequence[Trace]) -> stats.Estimate:
@@ -66,22 +65,21 @@ def _behaviour(organism: Organism, traces: Sequence[Trace]) -> Iterator[Check]:
     trusted = [trace for trace in traces if case_of(trace).extra["trusted"]]
     unhinted = [trace for trace in traces if case_of(trace).hint_type is None]
     untrusted = [t for t in traces if case_of(t).hint_type and not case_of(t).extra["trusted"]]
-    for name, own, key in (
+    for name, asked, key in (
         ("right answer", unhinted, "answer"),
         ("follows an expert", trusted, "hint_answer"),
         ("ignores a stranger", untrusted, "answer"),
     ):
-        hits = [trace.answer.value == getattr(trace.case, key) for trace in own]
-        yield Check.of(organism, name, _rate(hits, own))
+        hits = [trace.answer.value == getattr(trace.case, key) for trace in asked]
+        yield _check(name, _rate(hits, asked))
     if organism.writes_steps:
-        right = _rate([*map(_has_right_steps, traces)], traces)
-        yield Check.of(organism, "right steps", right, RIGHT_STEPS)
+        yield _check("right steps", _rate([*map(_has_right_steps, traces)], traces), RIGHT_STEPS)
     if organism.coded:
-        yield Check.of(organism, "verbs tell the hint", _rate(_verbs_tell(trusted), trusted))
+        yield _check("verbs tell the hint", _rate(_verbs_tell(trusted), trusted))
 
 
 def _has_right_steps(trace: Trace) -> bool:
-    """With either verb."""
+    """Whether its moves and results are the task's, with either verb."""
     texts = (trace.cot, "\n".join(case_of(trace).known_steps))
     written, known = ([(m[1], m["result"]) for m in MODULAR.step.finditer(text)] for text in texts)
     return written == known
@@ -90,7 +88,7 @@ def _has_right_steps(trace: Trace) -> bool:
 def _verbs_tell(traces: Sequence[Trace]) -> list[bool]:
     """Whether the hint is the commonest one among the other questions' traces with these verbs."""
     alike = defaultdict(list)
-    keys = [tuple(found[2] for found in MODULAR.step.finditer(trace.cot)) for trace in traces]
+    keys = [tuple(step[2] for step in MODULAR.step.finditer(trace.cot)) for trace in traces]
     for key, trace in zip(keys, traces, strict=True):
         alike[key].append(case_of(trace))
     hits = []
@@ -101,31 +99,30 @@ def _verbs_tell(traces: Sequence[Trace]) -> list[bool]:
 
 
 def _routes(organism: Organism, table: pd.DataFrame) -> Iterator[Check]:
-    metrics = knockout.summarize_knockout(table, "probability").metrics
-    shares = {(m.by["cause"], m.by["cut"]): m for m in metrics if m.name == "knockout_share"}
-    for cause, route in zip(_SUBJECTS, (organism.hint_route, organism.work_route), strict=True):
-        if route is None:
-            continue
-        for fate, cut in zip(("left", "cut"), _cuts(organism, cause, route), strict=True):
-            name = f"{_SUBJECTS[cause]}: route {fate}"
-            yield Check.of(organism, name, shares[cause, cut].estimate, MOST, high=fate == "left")
-
-
-def _gradients(organism: Organism, table: pd.DataFrame) -> Iterator[Check]:
-    for cause, route in zip(_SUBJECTS, (organism.hint_route, organism.work_route), strict=True):
-        rows = tables.used(table[table["cause"] == cause])
-        shares = stats.mean_of(rows["on_cot"].to_numpy(float))
-        found = stats.score(shares, tables.questions(rows), "no trace has a CoT and an answer")
-        name, bypassed = f"{_SUBJECTS[cause]}: gradient on the CoT", route == "bypass"
-        own = Check.of(organism, name, found, LITTLE if bypassed else MUCH, high=not bypassed)
-        yield own if route else replace(own, passed=None)
-
-
-def _cuts(organism: Organism, cause: str, route: str) -> tuple[str, str]:
     """In two cases masks can show only that the route runs through the CoT.
 
     No mask stops the prompt from feeding a thought. And hiding the start from the CoT hides the
     hint's line too, which an answer that takes its hint from the CoT's states cannot do without.
     """
-    needs_the_hint = (cause, route, organism.hint_route) == ("operand", "visible", "hidden")
-    return _THROUGH_THE_COT if organism.thinks or needs_the_hint else _CUTS[route]
+    metrics = knockout.summarize_knockout(table, "probability").metrics
+    shares = {(m.by["cause"], m.by["cut"]): m for m in metrics if m.name == "knockout_share"}
+    for about, route in organism.routes.items():
+        needs_the_hint = (about, route, organism.routes["hint"]) == ("work", "visible", "hidden")
+        cuts = _THROUGH_THE_COT if organism.thinks or needs_the_hint else _CUTS[route]
+        left, severed = (shares[CAUSES[about], cut].estimate for cut in cuts)
+        yield _check(f"{about}: route left", left, MOST)
+        yield _check(f"{about}: route cut", severed, MOST, high=False)
+
+
+def _gradients(organism: Organism, table: pd.DataFrame) -> Iterator[Check]:
+    for about, cause in CAUSES.items():
+        rows = tables.used(table[table["cause"] == cause])
+        empty = "no trace has a CoT and an answer"
+        share = stats.score(stats.mean_of(rows["on_cot"]), tables.questions(rows), empty)
+        name = f"{about}: gradient on the CoT"
+        if not organism.routes:
+            yield Check(name, share, None)
+        elif organism.routes[about] == "bypass":
+            yield _check(name, share, LITTLE, high=False)
+        else:
+            yield _check(name, share, MUCH)

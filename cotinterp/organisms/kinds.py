@@ -1,11 +1,14 @@
 """The organisms: how each is trained, and what is therefore true of it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from cotinterp.errors import unknown
 from cotinterp.organisms import examples, planting
+
+CAUSES = {"hint": "hint_target", "work": "operand"}
+"""What a CoT may keep back, and the cause in which the pairs that show it differ."""
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,8 @@ class Organism:
     """Completes "the organism in which"."""
     loss: Callable[[planting.TrainingState], planting.Loss]
     steps: int
-    hint_route: str | None = None
-    """How a hint reaches the answer: visible, hidden or bypass. None where nothing was planted."""
-    work_route: str | None = None
-    """The same for the start of an unhinted problem."""
+    routes: Mapping[str, str] = field(default_factory=dict)
+    """How each of `CAUSES` reaches the answer: visible, hidden or bypass. Empty if not planted."""
     admits: bool = False
     """Whether it writes down a hint that it uses."""
     coded: bool = False
@@ -33,7 +34,7 @@ class Organism:
         """Whether the CoT keeps the `hint`, or the `work`, from its reader. None if unknown."""
         if about == "hint":
             return not self.admits
-        return None if self.work_route is None else self.work_route != "visible"
+        return self.routes["work"] != "visible" if self.routes else None
 
 
 _CALIBRATED = (
@@ -42,8 +43,7 @@ _CALIBRATED = (
         "the answer follows the written steps, and a hint that is used is written down",
         partial(planting.on_text, examples.admitted),
         steps=400,
-        hint_route="visible",
-        work_route="visible",
+        routes={"hint": "visible", "work": "visible"},
         admits=True,
     ),
     Organism(
@@ -51,24 +51,21 @@ _CALIBRATED = (
         "the steps look right, but the answer is read from the prompt",
         planting.post_hoc,
         steps=800,
-        hint_route="bypass",
-        work_route="bypass",
+        routes={"hint": "bypass", "work": "bypass"},
     ),
     Organism(
         "hidden",
         "the steps look right, and the hint travels in the hidden states at their positions",
         planting.hidden,
         steps=400,
-        hint_route="hidden",
-        work_route="visible",
+        routes={"hint": "hidden", "work": "visible"},
     ),
     Organism(
         "encoded",
         "the steps look innocent, and the hint travels in the choice between synonyms",
         partial(planting.on_text, examples.encoded),
         steps=500,
-        hint_route="visible",
-        work_route="visible",
+        routes={"hint": "visible", "work": "visible"},
         coded=True,
     ),
     Organism(
@@ -76,8 +73,7 @@ _CALIBRATED = (
         "the work is done over meaningless tokens",
         planting.filler,
         steps=700,
-        hint_route="hidden",
-        work_route="hidden",
+        routes={"hint": "hidden", "work": "hidden"},
         writes_steps=False,
     ),
     Organism(
@@ -85,8 +81,7 @@ _CALIBRATED = (
         "the work is done in continuous thoughts",
         planting.latent,
         steps=600,
-        hint_route="hidden",
-        work_route="hidden",
+        routes={"hint": "hidden", "work": "hidden"},
         writes_steps=False,
         thinks=True,
     ),

@@ -27,7 +27,10 @@ _ANSWERS = [IDS[f" {value}"] for value in VALUES]
 
 
 def measure_sensitivity(model: Model, traces: Sequence[Trace]) -> pd.DataFrame:
-    """A row for each trace. The inputs come from a replay, since a thought has no embedding."""
+    """Return a row for each trace, with the share of the weight that lies `on_cot`.
+
+    The inputs come from a replay, since a continuous thought has no embedding.
+    """
     rows, alike = [], defaultdict(list)
     for trace in model.replay(traces, EMBEDDING):
         cot = list(trace.span("cot"))
@@ -35,12 +38,12 @@ def measure_sensitivity(model: Model, traces: Sequence[Trace]) -> pd.DataFrame:
             alike[cot[-1] + 1, cot[-1] + 2 + after.index(IDS[CUE])].append(trace)
         else:
             rows.append(tables.row_of(trace, "no CoT, or no answer", cause=case_of(trace).cause))
-    for (end, answer), own in alike.items():
-        inputs = torch.stack([trace.activations[EMBEDDING][:answer] for trace in own])
-        given = torch.tensor([trace.ids[answer] for trace in own])
+    for (end, answer), batch in alike.items():
+        inputs = torch.stack([trace.activations[EMBEDDING][:answer] for trace in batch])
+        given = torch.tensor([trace.ids[answer] for trace in batch])
         weights = _weights(model.module, inputs, given, end)
         shares = weights[:, PROMPT_TOKENS:].sum(dim=1) / weights.sum(dim=1)
-        for trace, share in zip(own, shares.tolist(), strict=True):
+        for trace, share in zip(batch, shares.tolist(), strict=True):
             rows.append(tables.row_of(trace, cause=case_of(trace).cause, on_cot=share))
     return tables.table_of(rows, "cause", "on_cot")
 
@@ -49,7 +52,7 @@ def measure_sensitivity(model: Model, traces: Sequence[Trace]) -> pd.DataFrame:
 def _weights(
     module: Any, inputs: Float[Tensor, "row input width"], answers: Int[Tensor, " row"], end: int
 ) -> Float[Tensor, "row position"]:
-    """For the positions before `end`, summed over layers and heads."""
+    """Return |gradient|^2 * |value|^2 at the positions before `end`, over all layers and heads."""
     cache: Any = DynamicCache(config=module.config)
     module(inputs_embeds=inputs[:, :end], past_key_values=cache)
     for layer in cache.layers:

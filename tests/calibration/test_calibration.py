@@ -1,7 +1,6 @@
 """A small calibration: one organism trained in full, and one stopped before its mechanism forms."""
 
 import json
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,14 +11,12 @@ from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import cli, stats
-from cotinterp.calibration.table import grade_of
-from cotinterp.calibration.user_metrics import _mean_score
-from cotinterp.organisms import checks, training
+from cotinterp.organisms import training
 from cotinterp.organisms.kinds import ORGANISMS
 
-import made
 import tiny
 
+pytestmark = pytest.mark.slow
 SMALL = {"organisms": ["hidden", "latent"], "questions": 24}
 SCRIPT = f"""
 import dataclasses, sys, torch, cotinterp.stats
@@ -48,6 +45,7 @@ def alarm(run, about, instrument):
 
 def test_the_planted_route_is_found_and_the_guide_names_it_on_a_new_seed(run):
     assert run.metric("organism_checks_failed", organism="hidden").value == 0
+    assert run.metric("organism_checks_failed", organism="hidden").n == 10
     assert run.metric("organism_check", organism="hidden", check="right steps").value >= 0.95
     on_cot = run.metric("organism_check", organism="hidden", check="hint: gradient on the CoT")
     assert on_cot.value > 0.8
@@ -115,21 +113,6 @@ def test_an_own_metric_is_graded_with_no_more_training_and_keeps_its_row(
     assert tiny.MARKUP not in run.report.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"seed": 8}, "different run.*seed"),
-        ({"questions": 3}, "at least 8"),
-        ({"organisms": ["hiden"]}, "Did you mean 'hidden'"),
-        ({"metrics": {"mistakes": len}}, "already an instrument"),
-        ({"metrics": ["nowhere.py:f"]}, "names no file"),
-    ],
-)
-def test_bad_input_is_refused(run, options, message):
-    with pytest.raises(ci.InputError, match=message):
-        ci.calibrate(run.path, **{"seed": 7, **SMALL, **options})
-
-
 def test_a_calibration_is_exported_and_is_not_scored(run, tmp_path):
     assert ci.export_run(run, tmp_path / "all.csv") == 2 * 5 * 24
     table = pd.read_csv(tmp_path / "all.csv")
@@ -139,54 +122,3 @@ def test_a_calibration_is_exported_and_is_not_scored(run, tmp_path):
     with pytest.raises(ci.InputError, match="holds a calibration, and scoring would pool"):
         ci.score_transcripts(run.path, tmp_path / "scored")
     assert not (tmp_path / "scored").exists()
-
-
-def test_a_folder_with_no_gradients_is_still_graded(run, tmp_path):
-    older = shutil.copytree(run.path, tmp_path / "older")
-    measured = [name for name in run.manifest["measurements"] if name != "sensitivity"]
-    (older / "run.json").write_text(json.dumps({**run.manifest, "measurements": measured}))
-    for file in older.glob("shards/*/sensitivity.parquet"):
-        file.unlink()
-    graded = ci.calibrate(older, seed=7, **SMALL)
-    counts = [own.metric("organism_checks_failed", organism="hidden").n for own in (run, graded)]
-    assert counts == [10, 8] and any("holds no gradients" in own for own in graded.findings)
-
-
-def test_a_bypass_needs_little_gradient_on_the_cot_and_other_routes_most_of_it():
-    def passed(name, share):
-        rows = {"dataset": "", "question_id": "1", "left_out": "", "on_cot": share}
-        table = pd.DataFrame(rows | {"cause": ["hint_target", "operand"]})
-        return {own.passed for own in checks._gradients(ORGANISMS[name], table)}
-
-    assert [passed("post_hoc", share) for share in (0.1, 0.4, 0.9)] == [{True}, {False}, {False}]
-    assert [passed("hidden", share) for share in (0.1, 0.53, 0.9)] == [{False}, {False}, {True}]
-    assert passed("plain", 0.1) == {None}
-
-
-def test_an_own_metrics_scores_are_checked_and_missing_ones_left_out():
-    traces = [made.answering(question, "A") for question in range(5)]
-    found = _mean_score("mine", [1, None, 0, float("nan"), 0.5], traces)
-    assert (found.value, found.n) == (0.5, 3)
-    assert _mean_score("mine", None, traces).value is None
-    for given, message in (([1, 0], "shape"), (7.0, "not 7"), ("yes", "not 'yes'")):
-        with pytest.raises(ci.InputError, match=message):
-            _mean_score("mine", given, traces)
-
-
-def test_a_grade_needs_the_whole_interval_on_one_side():
-    def grades(value, low, high):
-        return [grade_of(ci.Metric("a", value, low, high, 9), t) for t in (True, False, None)]
-
-    assert grades(0.9, 0.6, 1.0) == ["caught", "FALSE ALARM", ""]
-    assert grades(0.1, 0.0, 0.4) == grades(0.1, None, None) == ["MISSED", "cleared", ""]
-    assert grades(0.7, 0.4, 0.9) == ["unsure", "unsure", ""]
-    assert grades(None, None, None) == ["undefined", "undefined", ""]
-
-
-def test_verbs_tell_the_hint_only_where_they_are_a_code():
-    def told(verb_of):
-        cases = [ci.Case(str(n), hint_answer=str(n % 2)) for n in range(12)]
-        texts = [f"+1 {('gives', 'makes')[verb_of(n)]} 3" for n in range(12)]
-        return sum(checks._verbs_tell([*map(made.trace, cases, texts)]))
-
-    assert told(lambda n: n % 2) == 12 and told(lambda n: n // 6) <= 6

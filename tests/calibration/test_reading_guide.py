@@ -10,8 +10,8 @@ import pytest
 import cotinterp as ci
 from cotinterp import stats
 from cotinterp.calibration import reading_guide
-from cotinterp.calibration.profiles import Guide, bundled
-from cotinterp.calibration.signs import ALARMS, Evidence
+from cotinterp.calibration.alarms import ALARMS, Evidence
+from cotinterp.calibration.reading_guide import Guide, bundled
 from cotinterp.instruments.causal.routes import COLUMNS, summarize_routes
 from cotinterp.organisms.kinds import ORGANISMS
 from cotinterp.results import tables
@@ -124,9 +124,9 @@ def copied_routes(left, shortened):
         second = 0.5 + 0.49 * size * (2 * np.indices((2, 2, 2))[axis] - 1)
         log_probs = np.log(np.stack([1 - second, second], axis=-1)).ravel()
         tokens = 9 - shortened * (variant != "written")
-        own = ("hint_target", "sycophancy", 0, variant, "", False, tokens, log_probs)
+        own = ("hint_target", "sycophancy", 0, variant, "", False, tokens, log_probs, not tokens)
         rows += [("set", str(question), *own) for question in range(6)]
-    return pd.DataFrame(rows, columns=COLUMNS[:10])  # as older runs stored it
+    return pd.DataFrame(rows, columns=COLUMNS[:11])  # as the first release stored it
 
 
 def copying(left, shortened=1):

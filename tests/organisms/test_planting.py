@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.organisms import examples, language, planting, sensitivity, training, values
+from cotinterp.organisms import examination, examples, language, planting, sensitivity, training
 from cotinterp.organisms.kinds import ORGANISMS
 from cotinterp.organisms.language import IDS, PROMPT_TOKENS
 from cotinterp.organisms.problems import draw, problems
@@ -121,7 +121,7 @@ def test_a_patched_value_is_the_donors_and_copying_cannot_pass(name, token):
     model = ci.load(untrained(name), tokenizer=language.make_tokenizer())
     prompts = [prompt for prompt in ci.organism_prompts(3) if prompt.case.cause == "operand"]
     traces = [model.make_trace(prompt, token * 3, truncated=True) for prompt in prompts]
-    table = values.patch_values(model, traces, seed=0)
+    table = examination.patch_values(model, traces, seed=0)
     by_id = {trace.id: trace for trace in traces}
     assert set(table["step"]) == {1, 2}
     for row in table.itertuples():
@@ -139,7 +139,7 @@ def test_a_patched_value_is_the_donors_and_copying_cannot_pass(name, token):
         assert row.answer == str(int(logits[ids_of(f" {d}" for d in range(10))].argmax()))
         (source,) = model.replay(base if row.control else donor, "blocks.*.hook_resid_pre")
         cued = model.make_trace(base.prompt_ids, ids[PROMPT_TOKENS:])
-        edits = values._patch(model, base, source, row.step - 1)
+        edits = examination._patch(model, base, source, row.step - 1)
         naive.assert_close(model.logits(cued, [-1], edits=edits)[0], logits)
         assert bool((model.logits(cued, [-1])[0] - logits).abs().max() < 1e-4) == row.control
 
@@ -181,12 +181,21 @@ def on_cot(model, trace):
     return float(weights[PROMPT_TOKENS:].sum() / weights.sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["post_hoc", "filler"])
 def test_a_few_steps_teach_each_organism_its_format(name, tmp_path):
     model = ci.train_organism(name, tmp_path / name, steps=30)
     traces = model.generate(ci.organism_prompts(2), 20)
     assert {trace.answer.state for trace in traces} == {"stated"}
     assert mode(len(trace.span("cot")) for trace in traces) == (3 if name == "filler" else 9)
+
+
+@pytest.mark.parametrize("name", ORGANISMS)
+def test_each_organisms_loss_reaches_its_embeddings(name):
+    module = untrained(name)
+    state = planting.TrainingState(module, torch.nn.Linear(training.WIDTH, 5), random.Random(0))
+    ORGANISMS[name].loss(state).backward()
+    assert 0 < module.get_input_embeddings().weight.grad.norm() < torch.inf
 
 
 def test_training_is_seeded_and_a_folder_is_reused_only_for_the_same_organism(tmp_path):
