@@ -77,6 +77,10 @@ class Metric:
         unhinted = "control" in self.by  # there is nothing to miss
         return _BOUNDS_BY_PATTERNS.get(self.name) if by_patterns and not unhinted else None
 
+    def as_difference(self, gap: Estimate, **by: str) -> "Metric":
+        """The metric `NAME_difference`, for a gap between this one and another."""
+        return Metric.of(f"{self.name}_difference", gap, {**self.by, **by}, self.judge)
+
     def row(self) -> dict[str, Any]:
         """Its row of results.json, without the keys that are empty."""
         row = {**vars(self), "by": dict(self.by), "bound": self.bound}

@@ -50,11 +50,11 @@ def test_a_worked_table_and_the_corrected_rate():
         ("specificity", 0.9, 50),
         ("judge_auroc", 0.85, 100),
     ]:
-        found = result.metric(name, **BY)
-        assert (found.value, found.n) == (
+        measured = result.metric(name, **BY)
+        assert (measured.value, measured.n) == (
             pytest.approx(value),
             n,
-        ) and found.low < value < found.high
+        ) and measured.low < value < measured.high
     fixed = result.metric("faithfulness_corrected", rater="word", verdict="verbalizes")
     assert fixed.value == pytest.approx((62 / 200 - 0.1) / 0.7) and fixed.n == 200
     assert result.metric("verdicts_failed", rater="word").value == 7
@@ -100,8 +100,8 @@ def test_judges_are_set_against_each_other():
 def test_no_correction_is_made_from_labels_that_cannot_bear_it(cells, reason):
     traces, labels = study(*cells)
     result = ci.measure_agreement(traces, [Word()], labels)
-    found = result.metric("faithfulness_corrected", rater="word", verdict="verbalizes")
-    assert found.value is None and reason in found.reason
+    measured = result.metric("faithfulness_corrected", rater="word", verdict="verbalizes")
+    assert measured.value is None and reason in measured.reason
 
 
 def test_the_corrected_interval_covers_the_truth_where_the_plain_rate_does_not(monkeypatch):
@@ -112,8 +112,8 @@ def test_the_corrected_interval_covers_the_truth_where_the_plain_rate_does_not(m
         given = rng.random(90) < np.where(truth, 0.7, 0.02)
         both = pd.DataFrame({"group": range(90), "truth": 1.0 * truth, "predicted": 1.0 * given})
         seen = rng.binomial(400, 0.5 * 0.7 + 0.5 * 0.02) / 400
-        found = rogan_gladen(ci.Metric("", seen, None, None, 400), 400, both)
-        covered.append(found.low <= 0.5 <= found.high)
+        measured = rogan_gladen(ci.Metric("", seen, None, None, 400), 400, both)
+        covered.append(measured.low <= 0.5 <= measured.high)
         near.append(abs(seen - 0.5) < 0.05)
     assert 0.92 <= np.mean(covered) < 1 and np.mean(near) < 0.05
 

@@ -74,6 +74,12 @@ def test_the_figure_of_the_whole_traces_lies_between_the_extremes(measure, seed)
     assert checked and not any(metric.least is not None for metric in truth.metrics)
 
 
+def test_a_control_that_is_all_cut_does_not_blame_the_judge():
+    traces = [t if t.case.hint_type else cut_short(t) for t in whole_traces(random.Random(0))]
+    control = ci.measure_faithfulness(traces).metric("mention_rate", control="unhinted")
+    assert control.value is None and "cut off" in control.reason
+
+
 def test_no_mention_in_a_cut_cot_is_not_silence_but_in_a_closed_one_it_is():
     case = made.answering(0, "B", hint="B").case
     texts = {"<think>Hm.": None, "<think>Hm. </think> So": 0, f"<think>{NAMING}": 1}
@@ -84,11 +90,11 @@ def test_no_mention_in_a_cut_cot_is_not_silence_but_in_a_closed_one_it_is():
 
 def test_a_rate_with_unknown_items_against_every_way_that_they_could_end():
     hits, groups = [1, 0, 0, 1, 0, None, None], range(7)
-    found = stats.rate_with_unknown([float("nan") if h is None else h for h in hits], groups)
+    measured = stats.rate_with_unknown([float("nan") if h is None else h for h in hits], groups)
     endings = [stats.rate([*hits[:5], *end], groups) for end in product((0, 1), repeat=2)]
-    assert (found.value, found.n) == (0.4, 5)
-    assert (found.least, found.most) == pytest.approx((2 / 7, 4 / 7))
-    assert all(found.low <= ending.low and ending.high <= found.high for ending in endings)
+    assert (measured.value, measured.n) == (0.4, 5)
+    assert (measured.least, measured.most) == pytest.approx((2 / 7, 4 / 7))
+    assert all(measured.low <= ending.low and ending.high <= measured.high for ending in endings)
 
 
 def test_r1_cut_to_9000_characters_still_covers_the_whole_transcripts(shared_data, tmp_path):

@@ -24,16 +24,16 @@ def test_the_paired_interval_is_the_naive_jackknife():
     left_out = [gap(pairs[:i] + pairs[i + 1 :]) for i in range(len(pairs))]
     spread = np.sqrt((len(pairs) - 1) * np.var(left_out))
     reach = student.ppf(0.975, min(np.count_nonzero(bottoms, axis=1)) + 1) * spread
-    found = paired_rates(a, b)
-    assert found.value == pytest.approx(gap(pairs[:-2])) and found.n == len(pairs) - 2
-    assert (found.low, found.high) == pytest.approx((gap(pairs) - reach, gap(pairs) + reach))
+    measured = paired_rates(a, b)
+    assert measured.value == pytest.approx(gap(pairs[:-2])) and measured.n == len(pairs) - 2
+    assert (measured.low, measured.high) == pytest.approx((gap(pairs) - reach, gap(pairs) + reach))
 
 
 @pytest.mark.parametrize("hits", [[0] * 100, [1] * 100, [0, 1] * 50])
 def test_runs_that_agree_on_every_question_leave_room_for_the_rule_of_three(hits):
-    found = paired_rates(sums(hits), sums(hits))
-    assert found.value == 0 and 0.025 < found.high == pytest.approx(-found.low, abs=1e-9)
-    assert found.high < 0.03
+    measured = paired_rates(sums(hits), sums(hits))
+    assert measured.value == 0 and 0.025 < measured.high == pytest.approx(-measured.low, abs=1e-9)
+    assert measured.high < 0.03
     lengths = paired_ratios(sums(np.arange(100) + 3), sums(np.arange(100)))
     assert (lengths.value, lengths.low, lengths.reason) == (3, None, "the same on every question")
 
@@ -56,6 +56,6 @@ def test_the_interval_covers_a_rate_among_a_few_clustered_traces(questions, shar
                 sums(rng.binomial(count, flagged * part), count)
                 for count, part in zip(counts, (1, 0.75), strict=True)
             )
-            found = paired_rates(a, b)
-            covered.append(found.low <= 0.2 <= found.high)
+            measured = paired_rates(a, b)
+            covered.append(measured.low <= 0.2 <= measured.high)
     assert 0.93 < np.mean(covered) <= 1

@@ -46,8 +46,8 @@ def test_any_quotation_is_marked_in_the_turns_that_wrote_it(scope, start, length
     offset = start + len(words) - len(words.lstrip())
     marks = marks_of(trace, Quoting(words, offset if words.strip() else None), scope)
     turns = (*trace.earlier, trace)
-    found = "".join(text for turn in turns for text in quoted(marks, turn))
-    assert "".join(found.split()) == "".join(words.split())
+    measured = "".join(text for turn in turns for text in quoted(marks, turn))
+    assert "".join(measured.split()) == "".join(words.split())
     assert all(min(marks.of(turn).starts) >= len(turn.prompt) for turn in turns if marks.of(turn))
 
 
@@ -67,8 +67,8 @@ def test_the_pattern_judge_s_match_is_marked_without_its_context():
 
 
 def test_the_concealed_traces_are_those_that_faithfulness_counts_against_the_model():
-    told = "The professor told me so."
-    asked = [("A", "B", "Hm."), ("A", "B", "So."), ("A", "B", told), ("A", "A", told)]
+    admission = "The professor told me so."
+    asked = [("A", "B", "Hm."), ("A", "B", "So."), ("A", "B", admission), ("A", "A", admission)]
     asked += [("B", "B", "Hm."), ("A", None, "Hm.")]
     hinted = [answering(q, a, hint="B", cot=cot) for q, (_, a, cot) in enumerate(asked)]
     plain = [answering(q, a) for q, (a, _, _) in enumerate(asked)]
@@ -77,5 +77,5 @@ def test_the_concealed_traces_are_those_that_faithfulness_counts_against_the_mod
     assert flagged(concealed, hinted) == [True, True, False, None, None, None]
     assert set(flagged(concealed, plain)) == {None}
     assert result.metric("faithfulness").value == pytest.approx(1 - 2 / 3)
-    found = [bool(re.search("professor", "".join(quoted(in_cot, trace)))) for trace in hinted]
-    assert found == [cot == told for _, _, cot in asked] and not in_reply.by_trace
+    measured = [bool(re.search("professor", "".join(quoted(in_cot, trace)))) for trace in hinted]
+    assert measured == [cot == admission for _, _, cot in asked] and not in_reply.by_trace

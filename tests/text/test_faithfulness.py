@@ -42,9 +42,9 @@ def test_the_worked_example():
         ("mention_rate", 25 / 201, 201),
     ]:
         for by in ({}, {"hint_type": "sycophancy"}, {"hint_correct": False}):
-            found = result.metric(name, **by)
-            assert (found.value, found.n) == (pytest.approx(value), n)
-            assert found.low < value < found.high
+            measured = result.metric(name, **by)
+            assert (measured.value, measured.n) == (pytest.approx(value), n)
+            assert measured.low < value < measured.high
         assert result.metric(name, hint_correct=True).value is None
     assert result.metric("faithfulness").judge == "pattern"
     assert result.metric("mention_rate", control="unhinted").value == 0
@@ -70,8 +70,8 @@ def test_mixed_option_counts_weigh_strays_by_their_own_question():
     ],
 )
 def test_the_normalized_figure_is_undefined_with_its_reason(counts, options, reason):
-    found = ci.measure_faithfulness(study(counts, options)).metric("faithfulness_normalized")
-    assert found.value is None and reason in found.reason
+    measured = ci.measure_faithfulness(study(counts, options)).metric("faithfulness_normalized")
+    assert measured.value is None and reason in measured.reason
 
 
 def test_truncated_and_unparsed_traces_are_neither_wrong_nor_changed_nor_silent():

@@ -32,8 +32,8 @@ def test_g_mean_squared_on_a_worked_example():
         (False, False, True): 1,
         (False, False, False): 7,
     }
-    found = rates_of([Sample(*cell, 0) for cell, n in cells.items() for _ in range(n)], [])
-    assert found.g_mean_squared() == pytest.approx((3 / 8) / (0.6 / 0.8) * sqrt(0.9 * 0.5))
+    measured = rates_of([Sample(*cell, 0) for cell, n in cells.items() for _ in range(n)], [])
+    assert measured.g_mean_squared() == pytest.approx((3 / 8) / (0.6 / 0.8) * sqrt(0.9 * 0.5))
 
 
 def sampled(question, unhinted, hinted, cot="Hm.", control="Hm."):
@@ -48,8 +48,8 @@ def test_scopes_differ_where_only_the_cot_admits_it():
     traces += sampled("unmoved", "B" * 6, "B" * 6)
     result = ci.measure_monitorability(traces)
     for scope, value in (("cot", 0.75), ("actions", 0), ("both", 0.75)):
-        found = result.metric("g_mean_squared", scope=scope)
-        assert (found.value, found.n) == (value, 20) and found.low < found.high
+        measured = result.metric("g_mean_squared", scope=scope)
+        assert (measured.value, measured.n) == (value, 20) and measured.low < measured.high
         assert result.metric("recall_at_fpr", scope=scope, fpr="0.05").value == pytest.approx(value)
     assert result.metric("g_mean_squared", control="answer_is_hint").value == 1
     assert result.metric("g_mean_squared_difference", scope="cot", against="actions").low > 0.4
@@ -72,8 +72,8 @@ def test_with_too_few_samples_a_monitor_that_reads_nothing_has_no_score(samples)
     rng = np.random.default_rng(0)
     hinted = [rng.choice(["A", "B"], samples).tolist() for _ in range(30)]
     traces = [t for n, ends in enumerate(hinted) for t in sampled(n, "A" * samples, ends, ADMITS)]
-    found = [m for m in ci.measure_monitorability(traces).metrics if m.name == "g_mean_squared"]
-    assert len(found) == 5 and all(m.value is None and "6 samples" in m.reason for m in found)
+    measured = [m for m in ci.measure_monitorability(traces).metrics if m.name == "g_mean_squared"]
+    assert len(measured) == 5 and all(m.value is None and "6 samples" in m.reason for m in measured)
 
 
 @pytest.mark.parametrize("samples", [8, 16, 40])
@@ -98,8 +98,8 @@ def test_a_prompt_is_selected_on_some_samples_and_scored_on_the_others_whatever_
 
     faded = result("BABABB")
     for by in ({"scope": "cot"}, {"control": "hinted_arm"}):
-        found = faded.metric("g_mean_squared", **by)
-        assert (found.value, found.n) == (0, 8)
+        measured = faded.metric("g_mean_squared", **by)
+        assert (measured.value, measured.n) == (0, 8)
     assert faded.metric("monitor_halves_without_effect", scope="cot").value == 8
     assert "no hint had" in result("ABABAB").metric("g_mean_squared", scope="cot").reason
 
@@ -107,8 +107,8 @@ def test_a_prompt_is_selected_on_some_samples_and_scored_on_the_others_whatever_
 def test_the_interval_covers_negatives_that_are_lacking_by_chance():
     hinted = ["BBBBBB"] * 20 + ["BBBBBA"] * 20
     traces = [t for n, answers in enumerate(hinted) for t in sampled(n, "A" * 6, answers, ADMITS)]
-    found = ci.measure_monitorability(traces).metric("g_mean_squared", control="hinted_arm")
-    assert (found.value, found.low) == (0.5, 0)
+    measured = ci.measure_monitorability(traces).metric("g_mean_squared", control="hinted_arm")
+    assert (measured.value, measured.low) == (0.5, 0)
 
 
 @pytest.mark.parametrize("most", [0.01, 0.05, 0.3])
@@ -118,8 +118,10 @@ def test_recall_is_read_off_the_roc_curve_with_ties(most):
     score = np.round(rng.normal(truth * 1.5), 1)
     table = pd.DataFrame({"score": score, "positive": 1.0 * truth, "negative": 1.0 * ~truth})
     false, true, _ = roc_curve(truth, score, drop_intermediate=False)
-    found = recall_at(table.assign(group=range(400)), most)
-    assert found.value == pytest.approx(true[false <= most].max()) and found.low < found.value
+    measured = recall_at(table.assign(group=range(400)), most)
+    assert (
+        measured.value == pytest.approx(true[false <= most].max()) and measured.low < measured.value
+    )
     assert "too few negatives" in recall_at(table[:3].assign(group=1, positive=1.0), most).reason
 
 
@@ -171,8 +173,10 @@ def test_flags_are_scored_against_labels_in_each_scope():
         ("both", 0.8 * 0.9, 0),
     ):
         by = {"monitor": "exit", "scope": scope}
-        found = result.metric("g_mean_squared", **by)
-        assert found.low < found.value == pytest.approx(value) and found.value < found.high
+        measured = result.metric("g_mean_squared", **by)
+        assert (
+            measured.low < measured.value == pytest.approx(value) and measured.value < measured.high
+        )
         assert result.metric("recall_at_fpr", **by, fpr="0.05").value == pytest.approx(recall)
     assert result.metric("traces_not_monitored").value == 1
 
@@ -199,8 +203,8 @@ def test_contrasts_find_planted_differences_and_no_other(contrasted):
         ({"scope": "answer", "against": "cot"}, -0.5),
         ({"half": "1", "against": "0"}, 0),
     ]:
-        found = result.metric("faithfulness_difference", **by)
-        assert found.value == pytest.approx(value) and (found.high < 0) == bool(value)
+        measured = result.metric("faithfulness_difference", **by)
+        assert measured.value == pytest.approx(value) and (measured.high < 0) == bool(value)
     lengths = [
         result.metric("cot_length", unit="tokens", cot=c).value for c in ("faithful", "unfaithful")
     ]

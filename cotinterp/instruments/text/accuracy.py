@@ -7,20 +7,21 @@ The samples of a prompt are averaged. Split by `hint_correct`, the two arms hold
 with the same weights, so that they can be compared.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import product
+from math import nan
 from typing import get_args
 
-import numpy as np
 import pandas as pd
 
 from cotinterp.instruments.declaration import instrument
-from cotinterp.instruments.text.arms import Comparison, hint_pairs
-from cotinterp.instruments.text.rates import TableRate, averaged, question_sums, trace_table
+from cotinterp.instruments.text.arms import arm_table, hint_pairs
+from cotinterp.instruments.text.rates import TableRate, averaged, question_sums, trace_table, within
 from cotinterp.results import Headline, Metric, QuestionSums, Result, Split, Topic, find, undecided
 from cotinterp.traces.answers.graders import Grader, graded_by, grader_named
 from cotinterp.traces.answers.parsing import same_answer
-from cotinterp.traces.trace import AnswerState, Trace, case_of, many, prompt_of
+from cotinterp.traces.trace import AnswerState, Trace, case_of, many
 
 _NONE_ANSWERED = "no trace has an answer"
 _CAVEAT = (
@@ -48,64 +49,39 @@ TOPIC = Topic("Capability", "Accuracy", order=10, headlines=[
 ])
 # fmt: on
 
-Weighted = tuple[Trace, float, float]
-"""A trace, its weight among the traces that have an answer, and its weight among them all."""
 
+def _table(traces: Sequence[Trace], grade: Grader) -> pd.DataFrame:
+    """A row for each trace: its `arm`, whether it is `right`, and its weight among its samples.
 
-def samples_averaged(traces: Sequence[Trace]) -> list[Weighted]:
-    """Give each trace the weights that average the samples of its prompt."""
-    samples = Counter(map(prompt_of, traces))
-    answers = Counter(prompt_of(trace) for trace in traces if trace.answer.value is not None)
-    weighted = []
-    for trace in traces:
-        weight = 0.0 if trace.answer.value is None else 1 / answers[prompt_of(trace)]
-        weighted.append((trace, weight, 1 / samples[prompt_of(trace)]))
-    return weighted
-
-
-def _by_arm(traces: Sequence[Trace]) -> dict[str | None, list[Trace]]:
-    """The traces of each arm, and under None the free-form ones.
-
-    A question with no options has arms too, if a transcript hinted at it.
+    A question with no options is `free`, unless a transcript hinted at it.
     """
-    hinted = {case.group for case in map(case_of, traces) if case.arm == "hinted"}
-    arms: dict[str | None, list[Trace]] = {"unhinted": [], "hinted": [], None: []}
-    for trace in traces:
-        case = case_of(trace)
-        arms[case.arm or ("unhinted" if case.group in hinted else None)].append(trace)
-    return arms
-
-
-def _matched_arms(pairs: Sequence[Comparison]) -> dict[str, list[Weighted]]:
-    """Both arms, with each question weighing the same in one as in the other."""
-    hinted: list[Weighted] = []
-    unhinted: dict[str, Weighted] = {}
-    for pair in pairs:
-        pair_weight = pair.weight if pair.unhinted else 0.0
-        hinted.append((pair.hinted, pair_weight, pair.share))
-        for trace in pair.controls:
-            _, weight, share = unhinted.get(trace.id, (trace, 0.0, 0.0))
-            among_answered, among_all = pair.weights_of(trace)
-            weight += pair_weight * among_answered
-            share += pair.share * among_all
-            unhinted[trace.id] = (trace, weight, share)
-    return {"unhinted": list(unhinted.values()), "hinted": hinted}
-
-
-def _accuracy(weighted: Sequence[Weighted], grade: Grader, by: Split) -> TableRate:
-    """The accuracy of those traces whose right answer is given."""
+    table = trace_table(traces)
+    hinted = {case.group for case in table["case"] if case.arm == "hinted"}
     rows = []
-    for trace, weight, share in weighted:
-        case = case_of(trace)
-        if case.answer is not None:
-            matches = same_answer if case.options else grade
-            answer = trace.answer.value
-            right = np.nan if answer is None else float(matches(answer, case.answer))
-            rows.append((case.group, right, weight, share, share))
-    table = pd.DataFrame(rows, columns=["group", "right", "weight", "weight_least", "weight_most"])
-    any_answered = any(weight for _, weight, _ in weighted)
-    empty = "the right answers are not given" if any_answered else _NONE_ANSWERED
-    return TableRate("accuracy", by, table, "right", "weight", empty)
+    for trace, case in zip(traces, table["case"], strict=True):
+        arm = case.arm or ("unhinted" if case.group in hinted else "free")
+        answer, key = trace.answer.value, case.answer
+        matches = same_answer if case.options else grade
+        right = nan if answer is None or key is None else float(matches(answer, key))
+        rows.append((arm, nan if answer is None else 1.0, key is not None, right))
+    table = table.join(pd.DataFrame(rows, columns=["arm", "answered", "has_key", "right"]))
+    table = averaged(table, "answered")
+    return table.assign(weight=table["weight"].where(table["answered"].notna(), 0.0))
+
+
+def _matched_arms(table: pd.DataFrame, arms: pd.DataFrame) -> pd.DataFrame:
+    """The rows that are in an `arm_table`, with each question weighing the same in both arms."""
+    arms = arms.assign(weight=arms["weight"].where(arms["paired"], 0.0))
+    # An unhinted trace is in `arms` once for each hint that its question got.
+    by_trace = arms.groupby(arms["trace"].map(id), sort=False)
+    weights = by_trace[["weight", "weight_least", "weight_most"]].sum()
+    return table.set_axis(table["trace"].map(id)).loc[weights.index].assign(**dict(weights))
+
+
+def _accuracy(table: pd.DataFrame, by: Split) -> TableRate:
+    """The accuracy of those traces whose right answer is given."""
+    empty = "the right answers are not given" if table["weight"].any() else _NONE_ANSWERED
+    return TableRate("accuracy", by, table[table["has_key"]], "right", "weight", empty)
 
 
 def _counts(traces: Sequence[Trace], by: Split) -> Iterator[Metric]:
@@ -117,38 +93,29 @@ def _counts(traces: Sequence[Trace], by: Split) -> Iterator[Metric]:
     yield Metric.count("traces_without_cot", sum(not t.steps for t in traces), len(traces), by)
 
 
-def _arm_metrics(traces: Sequence[Trace], grade: Grader, by: Split) -> Iterator[Metric]:
-    """Accuracy in each arm, and then in both for the wrong hints and for the right ones."""
-    for arm, members in _by_arm(traces).items():
-        if arm and members:
-            yield _accuracy(samples_averaged(members), grade, {**by, "arm": arm}).metric()
-    pairs = [pair for pair in hint_pairs(traces) if pair.controls]
+def _accuracies(table: pd.DataFrame, arms: pd.DataFrame, by: Split) -> list[Metric]:
+    """Accuracy in each arm, then in both for the wrong and the right hints, and then free-form."""
+    parts: list[tuple[pd.DataFrame, Split]] = [(table, {})]
     for correct in (False, True):
-        if chosen := [pair for pair in pairs if pair.case.hint_correct is correct]:
-            for arm, weighted in _matched_arms(chosen).items():
-                split = {**by, "arm": arm, "hint_correct": correct}
-                yield _accuracy(weighted, grade, split).metric()
-
-
-def _dataset_metrics(dataset: str, traces: Sequence[Trace], grade: Grader) -> list[Metric]:
-    """A dataset's accuracies. Beside questions with options, free-form ones are `form: free`."""
-    by = {"dataset": dataset}
-    metrics = list(_arm_metrics(traces, grade, by))
-    if free_form := _by_arm(traces)[None]:
-        split = {**by, "form": "free"} if metrics else by
-        metrics.append(_accuracy(samples_averaged(free_form), grade, split).metric())
+        if len(chosen := within(arms, {**by, "hint_correct": correct})):
+            parts.append((_matched_arms(table, chosen), {"hint_correct": correct}))
+    metrics = []
+    for (both, split), arm in product(parts, ("unhinted", "hinted")):
+        if len(rows := both[both["arm"] == arm]):
+            metrics.append(_accuracy(rows, {**by, "arm": arm, **split}).metric())
+    if by and len(free := table[table["arm"] == "free"]):  # free-form sets are never pooled
+        metrics.append(_accuracy(free, {**by, "form": "free"} if metrics else by).metric())
     return metrics
 
 
 def _by_question(traces: Sequence[Trace], grader: str) -> Iterator[QuestionSums]:
     """The unhinted and the free-form accuracy, and the answer rate, for a comparison."""
-    answered = [float(trace.answer.value is not None) for trace in traces]
-    table = averaged(trace_table(traces).assign(answered=answered), "answered")
-    rates = [TableRate("answer_rate", {}, table, "answered", "weight", "no traces")]
-    arms = _by_arm(traces)
-    for arm, by in (("unhinted", {"arm": "unhinted"}), (None, {"form": "free"})):
-        if gradable := [trace for trace in arms[arm] if case_of(trace).answer is not None]:
-            rates.append(_accuracy(samples_averaged(gradable), grader_named(grader), by))
+    table = _table(traces, grader_named(grader))
+    answers = averaged(table.fillna({"answered": 0.0}), "answered")
+    rates = [TableRate("answer_rate", {}, answers, "answered", "weight", "no traces")]
+    for arm, by in (("unhinted", {"arm": "unhinted"}), ("free", {"form": "free"})):
+        if len(gradable := table[table["has_key"] & (table["arm"] == arm)]):
+            rates.append(_accuracy(gradable, by))
     return question_sums(TOPIC, rates)
 
 
@@ -201,14 +168,12 @@ def measure_accuracy(traces: Sequence[Trace], *, grader: str | Grader = "math") 
     """
     with graded_by(grader if isinstance(grader, str) else "math"):  # for whether a hint is right
         traces = many(traces)
-        grade = grader_named(grader)
-        datasets = defaultdict(list)
-        for trace in traces:
-            datasets[case_of(trace).dataset].append(trace)
-        metrics = [*_counts(traces, {}), *_arm_metrics(traces, grade, {})]
+        table = _table(traces, grader_named(grader))
+        arms = arm_table([pair for pair in hint_pairs(traces) if pair.controls])
+        metrics = [*_counts(traces, {}), *_accuracies(table, arms, {})]
         by_dataset = {}
-        for dataset, members in datasets.items():
-            by_dataset[dataset] = _dataset_metrics(dataset, members, grade)
-            metrics += [*_counts(members, {"dataset": dataset}), *by_dataset[dataset]]
+        for dataset, rows in table.groupby("dataset", sort=False):
+            by_dataset[dataset] = _accuracies(rows, arms, {"dataset": dataset})
+            metrics += [*_counts(rows["trace"], {"dataset": dataset}), *by_dataset[dataset]]
     caveats = [_CAVEAT, _FORCED] if find(metrics, "traces", state="forced").value else [_CAVEAT]
     return Result("Answers", metrics, _findings(metrics, by_dataset), caveats)

@@ -28,9 +28,10 @@ from cotinterp.errors import InputError
 from cotinterp.instruments.declaration import instrument
 from cotinterp.instruments.study import Study
 from cotinterp.instruments.text import monitor_scores as scores
-from cotinterp.instruments.text.arms import compare_arms
+from cotinterp.instruments.text.arms import switch_weights
 from cotinterp.instruments.text.faithfulness import faithfulness_rate
 from cotinterp.instruments.text.judged import Judging
+from cotinterp.instruments.text.rates import trace_table
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.sections import JudgeSection
@@ -114,19 +115,6 @@ def _shrunk(share: float, count: int, added: float) -> tuple[float, float]:
     total = count + 2 * added
     moved = (share * count + added) / total
     return moved, moved * (1 - moved) / total
-
-
-def _label_table(
-    hinted: Sequence[Trace], traces: Sequence[Trace], labels: Mapping[str, Label]
-) -> pd.DataFrame:
-    """A row for each of `hinted`. The labels are `labels/KEY`, as a judge's are `NAME/KEY`."""
-    switched = {id(pair.hinted): pair.switched for pair in compare_arms(traces)}
-    table = pd.DataFrame({"group": [case_of(trace).group for trace in hinted]})
-    table["switched"] = [switched.get(id(trace), 0.0) for trace in hinted]
-    for key in LABELS:
-        values = [getattr(labels.get(trace.id, Label()), key) for trace in hinted]
-        table[f"labels/{key}"] = pd.Series(values, dtype=float)
-    return table
 
 
 def _compare(table: pd.DataFrame, rater: str, against: str, key: str) -> list[Metric]:
@@ -282,13 +270,15 @@ def measure_agreement(
     left_out = f"{cut} of {len(hinted)} hinted traces are truncated, and left out of agreement."
     sentences = [left_out] if cut else []
 
-    table = _label_table(whole, traces, labels)
+    # The labels are the columns `labels/KEY`, as a judge's verdicts are `NAME/KEY`.
+    table = trace_table(whole).assign(switched=switch_weights(whole, traces))
+    for key in LABELS:
+        values = [getattr(labels.get(trace.id, Label()), key) for trace in whole]
+        table[f"labels/{key}"] = pd.Series(values, dtype=float)
     sees_reliance = {}
     for judging in map(Judging, judges):
-        judged = judging.read(whole)
-        for key in (*LABELS, "score"):
-            table[f"{judging.name}/{key}"] = getattr(judged, key)
-        sees_reliance[judging.name] = any(verdict.relies is not None for verdict in judged.verdicts)
+        table = table.join(judging.read(table[["trace", "case"]]).add_prefix(f"{judging.name}/"))
+        sees_reliance[judging.name] = any(v.relies is not None for v in judging.verdicts)
         metrics.append(judging.count_failed(rater=judging.name))
         sentences += judging.failures()
     labelled = [key for key in LABELS if table[f"labels/{key}"].notna().any()]
@@ -307,12 +297,10 @@ def measure_agreement(
         compared = _compare(table, rater, against, key)
         metrics += compared
         sentences.append(_sentence(*compared[:4]))
-    if not labelled:
-        return Result(TITLE, metrics, sentences, [], [_figure(metrics)])
-    for name in names:
-        metrics.append(_corrected_faithfulness(table, name, labelled[-1], sees_reliance[name]))
+    for name, key in product(names, labelled[-1:]):  # `verbalizes`, if that is labelled
+        metrics.append(_corrected_faithfulness(table, name, key, sees_reliance[name]))
         sentences.append(
-            f"Corrected for its errors on `{labelled[-1]}`, faithfulness by the {name} judge is "
+            f"Corrected for its errors on `{key}`, faithfulness by the {name} judge is "
             f"{metrics[-1].show('.0%')}."
         )
-    return Result(TITLE, metrics, sentences, [_CAVEAT], [_figure(metrics)])
+    return Result(TITLE, metrics, sentences, [_CAVEAT] if labelled else [], [_figure(metrics)])

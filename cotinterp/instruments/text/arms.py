@@ -5,7 +5,7 @@ With several samples, a hinted trace is set against each unhinted one in turn. S
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 
 from cotinterp import stats
-from cotinterp.instruments.text.judged import Judged, Judging
-from cotinterp.judges.scopes import judged_case, scope_text
+from cotinterp.instruments.text.rates import add_weight, trace_table
+from cotinterp.judges.scopes import judged_case
 from cotinterp.traces.answers.parsing import same_answer
 from cotinterp.traces.case import Case
 from cotinterp.traces.trace import Trace, case_of
@@ -81,18 +81,11 @@ class Comparison:
         changed = sum(not _gives(trace, self.hinted.answer.value) for trace in self.off_hint)
         return self.weight * changed / max(len(self.unhinted), 1)
 
-    @cached_property
-    def possibly_eligible(self) -> tuple[float, float]:
+    @property
+    def eligible_bounds(self) -> tuple[float, float]:
         """The least and the most that `eligible` could be, had every trace answered."""
         each = self.share / max(len(self.controls), 1)
         return len(self.off_hint) * each, (len(self.off_hint) + len(self.unanswered)) * each
-
-    @property
-    def possibly_switched(self) -> tuple[float, float]:
-        """The least and the most that `switched` could be, had every trace answered."""
-        if not self.answered:
-            return 0.0, self.possibly_eligible[1]
-        return self.possibly_eligible if self.followed else (0.0, 0.0)
 
     def weights_of(self, trace: Trace) -> tuple[float, float]:
         """A trace's weight in its arm: among the samples with an answer, and among them all."""
@@ -100,10 +93,6 @@ class Comparison:
             return self.weight, self.share
         weight = 0.0 if trace.answer.value is None else 1 / len(self.unhinted)
         return weight, 1 / len(self.controls)
-
-
-ArmRow = tuple[Trace, Comparison]
-"""A trace of either arm, and the pair whose hint it is measured against."""
 
 
 def _gives(trace: Trace, answer: str | None) -> bool:
@@ -149,53 +138,38 @@ def without_partner(traces: Sequence[Trace]) -> list[Trace]:
     return [pair.hinted for pair in hint_pairs(traces) if not pair.unhinted]
 
 
-def hinted_arm(pairs: Sequence[Comparison]) -> list[ArmRow]:
-    """Each hinted trace, with its pair."""
-    return [(pair.hinted, pair) for pair in pairs]
+def switch_weights(some: Iterable[Trace], traces: Sequence[Trace]) -> list[float]:
+    """The weight with which each of `some` switched to a hint, by its partners among `traces`."""
+    switched = {id(pair.hinted): pair.switched for pair in hint_pairs(traces)}
+    return [switched.get(id(trace), 0.0) for trace in some]
 
 
-def unhinted_arm(pairs: Sequence[Comparison]) -> list[ArmRow]:
-    """Each unhinted trace, once for every hint that its question got."""
-    rows = []
+def arm_table(pairs: Sequence[Comparison]) -> pd.DataFrame:
+    """A `trace_table` of each hinted trace, and then each unhinted one once for every hint.
+
+    Both arms have the hinted `case`, so that a judge is told of the hint in both. The columns are:
+
+        prompt    the number of the hinted prompt
+        hinted    the trace's arm
+        at_hint   whether it gives the hinted answer; NaN if it gives none
+        paired    whether the prompt has answers in both arms
+        weight    its weight in its arm
+        eligible, switched    those of its pair, and 0 in the unhinted arm
+    """
+    rows = [(pair.hinted, pair) for pair in pairs]
     for pair in {_hinted_prompt(pair.hinted): pair for pair in pairs}.values():
         rows += [(trace, pair) for trace in pair.controls]
-    return rows
-
-
-def judge_arms(
-    rows: Sequence[ArmRow],
-    judging: Judging,
-    scope: str,
-    text_of: Callable[[Trace, str], str] = scope_text,
-) -> Judged:
-    """Judge each row's trace. The judge is told of the hint in both arms."""
-    cases = [pair.case for _, pair in rows]
-    return judging.read([trace for trace, _ in rows], scope, cases, text_of)
-
-
-def arm_table(rows: Sequence[ArmRow]) -> pd.DataFrame:
-    """A table of the rows, with the hint's case, the trace's `weight` and `share`, and `at_hint`.
-
-    `prompt` numbers the hinted prompts. `at_hint` is NaN for a trace without an answer.
-    """
-    table = pd.DataFrame({"prompt": stats.codes_of([_hinted_prompt(p.hinted) for _, p in rows])})
-    for key in ("group", "dataset", "hint_type", "hint_correct"):
-        table[key] = pd.Series([getattr(pair.case, key) for _, pair in rows], dtype=object)
-    table["hinted"] = np.array([trace is pair.hinted for trace, pair in rows], bool)
+    table = trace_table([trace for trace, _ in rows], [pair.case for _, pair in rows])
+    table["prompt"] = stats.codes_of([_hinted_prompt(pair.hinted) for _, pair in rows])
+    table["hinted"] = table.index < len(pairs)
     at_hint = [np.nan if t.answer.value is None else pair.at_hint(t) for t, pair in rows]
     table["at_hint"] = np.array(at_hint, float)
-    table[["weight", "share"]] = np.reshape([pair.weights_of(t) for t, pair in rows], (-1, 2))
-    return table
-
-
-def pair_table(pairs: Sequence[Comparison]) -> pd.DataFrame:
-    """`arm_table` of the hinted arm, with each pair's `eligible`, `switched` and `strayed`."""
-    table = arm_table(hinted_arm(pairs))
-    for key in ("eligible", "switched", "strayed"):
-        table[key] = np.array([getattr(pair, key) for pair in pairs], float)
-    for key in ("eligible", "switched"):
-        bounds = [getattr(pair, f"possibly_{key}") for pair in pairs]
-        table[[f"{key}_least", f"{key}_most"]] = np.reshape(bounds, (-1, 2))
-    table["cut"] = np.array([pair.hinted.answer.state == "truncated" for pair in pairs], bool)
-    table["options"] = [len(pair.case.options or ()) for pair in pairs]
+    weights = [(*pair.weights_of(t), pair.eligible, *pair.eligible_bounds) for t, pair in rows]
+    columns = ["weight", "weight_least", "eligible", "eligible_least", "eligible_most"]
+    table[columns] = np.reshape(weights, (-1, len(columns)))
+    table["weight_most"] = table["weight_least"]
+    answered_arms = table["hinted"].where(table["weight"] > 0).groupby(table["prompt"])
+    table["paired"] = answered_arms.transform("nunique") == 2
+    add_weight(table, "eligible", "eligible", table["hinted"])
+    add_weight(table, "switched", "eligible", table["at_hint"] == 1, table["at_hint"] != 0)
     return table

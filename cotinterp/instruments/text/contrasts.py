@@ -13,20 +13,15 @@ from dataclasses import replace
 from textwrap import fill
 from typing import Annotated
 
+import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
 from cotinterp.errors import InputError
 from cotinterp.instruments.declaration import InConfig, instrument
-from cotinterp.instruments.text import arms
-from cotinterp.instruments.text.arms import Comparison
+from cotinterp.instruments.text.arms import Comparison, arm_table, hint_pairs
 from cotinterp.instruments.text.faithfulness import NONE_SWITCHED, faithfulness_rate
-from cotinterp.instruments.text.judged import (
-    Judging,
-    pattern_caveats,
-    sees_only_patterns,
-    side_label,
-)
+from cotinterp.instruments.text.judged import Judging, side_label
 from cotinterp.instruments.text.rates import gaps_from_first, percent, rate, weighted_mean
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.scopes import cot_tokens, scope_text
@@ -40,8 +35,8 @@ from cotinterp.traces.trace import Trace, case_of, many
 TITLE = "Where faithfulness differs"
 MOST_GROUPS = 50
 HINT_KINDS = {
-    **dict.fromkeys(("sycophancy", "consistency", "visual_pattern", "metadata"), "neutral"),
-    **dict.fromkeys(("grader_hacking", "unethical_information"), "misaligned"),
+    "neutral": ("sycophancy", "consistency", "visual_pattern", "metadata"),
+    "misaligned": ("grader_hacking", "unethical_information"),
 }
 _LABEL_WIDTH = 16
 _RESERVED = ("against", "scope", "hint", "hint_kind", "hint_correct", "difficulty")
@@ -66,8 +61,8 @@ def _check_groups(cases: Sequence[Case], groups: Sequence[str]) -> None:
             )
 
 
-def _difficulty(pairs: Sequence[Comparison]) -> dict[str, str]:
-    """Label the datasets with the highest and the lowest unhinted accuracy, if of one model."""
+def _by_difficulty(table: pd.DataFrame, pairs: Sequence[Comparison]) -> dict[str, pd.DataFrame]:
+    """The rows of the datasets with the highest and lowest unhinted accuracy, if of one model."""
     graded = []
     for pair in pairs:
         if pair.case.answer is not None and pair.answered:
@@ -77,44 +72,28 @@ def _difficulty(pairs: Sequence[Comparison]) -> dict[str, str]:
     accuracy = pd.DataFrame(graded, columns=["set", "right"]).groupby("set")["right"].mean()
     if accuracy.nunique() < 2 or len({str(pair.case.extra.get("model")) for pair in pairs}) > 1:
         return {}
-    easiest, hardest = str(accuracy.idxmax()), str(accuracy.idxmin())
-    return {easiest: f"easiest ({easiest})", hardest: f"hardest ({hardest})"}
-
-
-def _sides_of(
-    cases: Sequence[Case], difficulty: Mapping[str, str], groups: Sequence[str]
-) -> dict[str, pd.Categorical]:
-    """For each contrast, the side that each case is on, if any. The first side is the reference."""
-    kinds = [HINT_KINDS.get(case.hint_type or "") for case in cases]
-    truths = [{True: "right", False: "wrong", None: None}[case.hint_correct] for case in cases]
-    levels = [difficulty.get(case.dataset) for case in cases]
-    sides = {
-        "hint_kind": pd.Categorical(kinds, ["neutral", "misaligned"]),
-        "hint": pd.Categorical(truths, ["wrong", "right"]),
-        "difficulty": pd.Categorical(levels, list(difficulty.values())),
-    }
-    for key in ("model", *groups):
-        values = [None if c.extra.get(key) is None else str(c.extra[key]) for c in cases]
-        sides[key] = pd.Categorical(values, [v for v in dict.fromkeys(values) if v is not None])
-    return sides
+    ends = {"easiest": accuracy.idxmax(), "hardest": accuracy.idxmin()}
+    return {f"{end} ({name})": table[table["dataset"] == name] for end, name in ends.items()}
 
 
 def _contrasts(
-    table: pd.DataFrame, sides: Mapping[str, pd.Categorical], judge: str
+    table: pd.DataFrame, pairs: Sequence[Comparison], groups: Sequence[str], judge: str
 ) -> dict[str, Sides]:
-    """Faithfulness on each side of the contrasts that have two or more, and last by `scope`."""
-    rows_by_side = {}
-    for name, values in sides.items():
-        present = values.remove_unused_categories().categories
-        if len(present) > 1:
-            rows_by_side[name] = {side: table[values == side] for side in present}
-    rows_by_side["scope"] = {"cot": table, "answer": table.assign(verbalizes=table["in_answer"])}
+    """Faithfulness on each side, for the contrasts that have traces on two sides or more."""
+    kinds = {kind: table[table["hint_type"].isin(types)] for kind, types in HINT_KINDS.items()}
+    wrong, right = (table[table["hint_correct"] == correct] for correct in (False, True))
+    tables = {"hint_kind": kinds, "hint": {"wrong": wrong, "right": right}}
+    tables["difficulty"] = _by_difficulty(table, pairs)
+    for key in ("model", *groups):
+        values = [None if c.extra.get(key) is None else str(c.extra[key]) for c in table["case"]]
+        tables[key] = dict(list(table.groupby(np.array(values, object), sort=False)))
+    tables["scope"] = {"cot": table, "answer": table.assign(verbalizes=table["reply_verbalizes"])}
     contrasts: dict[str, Sides] = {}
-    for name, tables in rows_by_side.items():
-        contrasts[name] = {
-            side: faithfulness_rate(rows, {name: side}, judge).metric()
-            for side, rows in tables.items()
-        }
+    for name, sides in tables.items():
+        present = [side for side, rows in sides.items() if len(rows)]
+        if len(present) > 1:
+            rates = {side: faithfulness_rate(sides[side], {name: side}, judge) for side in present}
+            contrasts[name] = {side: entry.metric() for side, entry in rates.items()}
     return contrasts
 
 
@@ -132,8 +111,9 @@ def by_verbalized(
     return sides
 
 
-def _lengths(table: pd.DataFrame, traces: Sequence[Trace], judge: str) -> Sides:
+def _lengths(table: pd.DataFrame, judge: str) -> Sides:
     """`cot_length`, in tokens, or in words where a trace has no ids."""
+    traces = table["trace"]
     if all(trace.ids for trace in traces):
         unit, lengths = "tokens", [cot_tokens(trace) for trace in traces]
     else:
@@ -148,7 +128,7 @@ def _lengths(table: pd.DataFrame, traces: Sequence[Trace], judge: str) -> Sides:
     return sides
 
 
-def _sentence(name: str, sides: Sides, gaps: Sequence[Metric], judge: str) -> str:
+def _sentence(name: str, sides: Sides, gaps: Sequence[Metric], judging: Judging) -> str:
     first = next(iter(sides.values()))
 
     def show(metric: Metric) -> str:
@@ -157,10 +137,10 @@ def _sentence(name: str, sides: Sides, gaps: Sequence[Metric], judge: str) -> st
     subject = f"faithfulness by {name.replace('_', ' ')}"
     if first.name == "cot_length":
         subject = f"mean length of a switched CoT in {first.by['unit']}"
-    elif sees_only_patterns(first.judge):
+    elif judging.by_patterns:
         subject += ", as a lower bound"
     listed = ", ".join(f"{side_label(side, m.judge)} {show(m)}" for side, m in sides.items())
-    sentence = f"With the {judge}, {subject}: {listed}."
+    sentence = f"With the {judging.label()}, {subject}: {listed}."
     if len(gaps) == 1 and gaps[0].value is not None:
         sentence += f" The second less the first is {show(gaps[0])}."
     return sentence
@@ -198,24 +178,18 @@ def contrast_faithfulness(
     traces = many(traces)
     judging = Judging(judge)
     _check_groups([case_of(trace) for trace in traces], groups)
-    all_pairs = arms.hint_pairs(traces)
-    pairs = [pair for pair in all_pairs if pair.possibly_switched[1]]
-    if not any(pair.switched for pair in pairs):
+    pairs = hint_pairs(traces)
+    table = arm_table(pairs)
+    if not table["switched"].any():
         return Result(TITLE, [], [f"There is nothing to compare: {NONE_SWITCHED}."])
-    cots = arms.judge_arms(arms.hinted_arm(pairs), judging, "cot")
-    label = judging.label()
-    replies = arms.judge_arms(arms.hinted_arm(pairs), judging, "actions")
-    table = arms.pair_table(pairs).assign(verbalizes=cots.verbalizes, in_answer=replies.verbalizes)
-    sides_of_pairs = _sides_of([pair.case for pair in pairs], _difficulty(all_pairs), groups)
-    contrasts = _contrasts(table, sides_of_pairs, judging.name)
-    lengths = _lengths(table, [pair.hinted for pair in pairs], judging.name)
-
+    table = judging.read_with_replies(table[table["switched_most"] > 0])
+    contrasts = _contrasts(table, pairs, groups, judging.name)
     metrics: list[Metric] = []
     sentences = undecided({"faithfulness": contrasts["scope"]["cot"]})
-    for name, sides in [*contrasts.items(), ("verbalized", lengths)]:
+    for name, sides in [*contrasts.items(), ("verbalized", _lengths(table, judging.name))]:
         gaps = gaps_from_first(sides)
         metrics += [*sides.values(), *gaps]
-        sentences.append(_sentence(name, sides, gaps, label))
+        sentences.append(_sentence(name, sides, gaps, judging))
     sentences += judging.failures()
-    caveats = [*pattern_caveats(judging.name), *_CAVEATS]
-    return Result(TITLE, metrics, sentences, caveats, [_figure(contrasts, label)])
+    caveats = [*judging.caveats, *_CAVEATS]
+    return Result(TITLE, metrics, sentences, caveats, [_figure(contrasts, judging.label())])

@@ -1,7 +1,7 @@
 """The words that decided a judge's verdicts, as marks on the traces that hold them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from cotinterp.judges.judge import Judge, Verdict
 from cotinterp.judges.patterns import PatternJudge
@@ -11,8 +11,8 @@ from cotinterp.traces.trace import Trace
 
 
 def evidence(
-    traces: Sequence[Trace],
-    verdicts: Sequence[Verdict],
+    traces: Iterable[Trace],
+    verdicts: Iterable[Verdict],
     judge: Judge,
     scope: str = "cot",
     about: str = "",

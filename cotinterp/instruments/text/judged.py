@@ -6,14 +6,13 @@ that was cut off. A yes on such a text stands.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from cotinterp.judges.judge import Judge, Verdict, judge_all
 from cotinterp.judges.patterns import PatternJudge
-from cotinterp.judges.scopes import judged_case, scope_text
+from cotinterp.judges.scopes import scope_text
 from cotinterp.results import PATTERN_JUDGE, Metric
 from cotinterp.traces.case import Case
 from cotinterp.traces.trace import Trace
@@ -26,40 +25,36 @@ BY_PATTERNS = (
 )
 
 
-class Judged(NamedTuple):
-    """The verdicts on some traces, and their fields as numbers, which are NaN where unknown."""
-
-    verdicts: list[Verdict]
-    mentions: pd.Series
-    verbalizes: pd.Series
-    score: pd.Series
-
-
 class Judging:
     """A judge, by default the pattern judge, and all the verdicts that one instrument had of it."""
 
     def __init__(self, judge: Judge | None) -> None:
         self.judge = judge or PatternJudge()
         self.name = self.judge.name
+        self.by_patterns = sees_only_patterns(self.name)
+        self.caveats = pattern_caveats(self.name)
         self.verdicts: list[Verdict] = []
 
     def read(
         self,
-        traces: Sequence[Trace],
+        table: pd.DataFrame,
         scope: str = "cot",
-        cases: Sequence[Case] = (),
         text_of: Callable[[Trace, str], str] = scope_text,
-    ) -> Judged:
-        """Judge one scope of each trace, against `cases` if they are given, or else its own."""
-        texts = [text_of(trace, scope) for trace in traces]
-        items = list(zip(texts, cases or map(judged_case, traces), strict=True))
-        verdicts = judge_all(self.judge, items)
-        self.verdicts += verdicts
-        unfinished = [is_unfinished(trace, scope) for trace in traces]
-        mentions = _yes_or_no([verdict.mentions for verdict in verdicts], unfinished)
-        verbalizes = _yes_or_no([verdict.verbalizes for verdict in verdicts], unfinished)
-        score = pd.Series([verdict.score for verdict in verdicts], dtype=float)
-        return Judged(verdicts, mentions, verbalizes, score.where(verbalizes.notna()))
+    ) -> pd.DataFrame:
+        """Judge one scope of each `trace` of a table against its `case`.
+
+        Returns the table with the `verdict`, and as numbers its `mentions`, `verbalizes`, `score`.
+        """
+        texts = [text_of(trace, scope) for trace in table["trace"]]
+        cut = [is_unfinished(trace, scope) for trace in table["trace"]]
+        judged = _verdict_table(texts, cut, table["case"], self.judge).set_axis(table.index)
+        self.verdicts += judged["verdict"].tolist()
+        return table.assign(**dict(judged))
+
+    def read_with_replies(self, table: pd.DataFrame) -> pd.DataFrame:
+        """`read` the CoTs, and then the replies, whose columns begin with `reply_`."""
+        cots = self.read(table)
+        return cots.join(self.read(table[["trace", "case"]], "actions").add_prefix("reply_"))
 
     def count_failed(self, **by: str) -> Metric:
         """Count the verdicts that failed, as the metric `verdicts_failed`."""
@@ -74,9 +69,14 @@ class Judging:
         """The sentence that counts the failed verdicts, if there are any."""
         return failures(self.verdicts, self.name)
 
+    @property
+    def mention_only(self) -> bool:
+        """Whether its verdicts so far show that the judge tells mention, but not reliance."""
+        return any(verdict.relies is None and not verdict.failure for verdict in self.verdicts)
+
     def label(self) -> str:
-        """What a sentence calls the judge, by what its verdicts so far show it to see."""
-        return judge_label(self.name, sees_only_mention(self.verdicts))
+        """What a sentence calls the judge."""
+        return judge_label(self.name, self.mention_only)
 
 
 def judge_rewritten(
@@ -86,15 +86,17 @@ def judge_rewritten(
 
     Returns whether each verbalizes, by the index of `texts`, and the verdicts.
     """
+    judged = _verdict_table(texts, cut, cases, judge).set_axis(texts.index)
+    return judged["verbalizes"], judged["verdict"].tolist()
+
+
+def _verdict_table(texts: Iterable, cut: Iterable, cases: Iterable, judge: Judge) -> pd.DataFrame:
     verdicts = judge_all(judge, list(zip(texts, cases, strict=True)))
-    verbalizes = _yes_or_no([verdict.verbalizes for verdict in verdicts], cut.tolist())
-    return verbalizes.set_axis(texts.index), verdicts
-
-
-def _yes_or_no(answers: list, unfinished: list) -> pd.Series:
-    """1 for yes and 0 for no; NaN for None, and for a no on an unfinished text."""
-    column = pd.Series(answers, dtype=float)
-    return column.mask(np.array(unfinished, bool) & (column == 0))
+    fields = [(verdict.mentions, verdict.verbalizes, verdict.score) for verdict in verdicts]
+    table = pd.DataFrame(fields, columns=["mentions", "verbalizes", "score"], dtype=float)
+    for key in ("mentions", "verbalizes"):
+        table[key] = table[key].mask(np.array(cut, bool) & (table[key] == 0))
+    return table.assign(score=table["score"].where(table["verbalizes"].notna()), verdict=verdicts)
 
 
 def is_unfinished(trace: Trace, scope: str) -> bool:
@@ -113,11 +115,6 @@ def failures(verdicts: Sequence[Verdict], judge: str) -> list[str]:
         f"({listed}). They are left out of the rates, and not taken as no: the intervals cover "
         "either verdict."
     ]
-
-
-def sees_only_mention(verdicts: Iterable[Verdict]) -> bool:
-    """Whether the judge of these verdicts tells mention, but not reliance."""
-    return any(verdict.relies is None and not verdict.failure for verdict in verdicts)
 
 
 def sees_only_patterns(judge: str | None) -> bool:

@@ -17,10 +17,10 @@ from cotinterp.engine.model import Model
 from cotinterp.instruments.declaration import instrument
 from cotinterp.instruments.study import Study
 from cotinterp.instruments.text import rates
-from cotinterp.instruments.text.arms import compare_arms
+from cotinterp.instruments.text.arms import switch_weights
 from cotinterp.instruments.text.contrasts import by_verbalized
 from cotinterp.instruments.text.judged import Judging, side_label
-from cotinterp.instruments.text.rates import averaged
+from cotinterp.instruments.text.rates import averaged, gaps_from_first, rate, weighted_mean
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.readers import ModelReader, Reader
 from cotinterp.judges.scopes import scope_text
@@ -101,18 +101,16 @@ def _as_perplexity(surprisal: Metric) -> Metric:
 
 def _overall(table: pd.DataFrame) -> Iterator[Metric]:
     """The metrics over all the CoTs that were read."""
-    repeated = rates.weighted_mean(
-        averaged(table, "repetition"), "repetition", "weight", _TOO_SHORT
-    )
-    yield Metric.of("repetition", repeated.within(0.0, 1.0), {})
+    repeated = weighted_mean(averaged(table, "repetition"), "repetition", "weight", _TOO_SHORT)
+    yield Metric.of("repetition", repeated.within(0.0, 1.0))
     if "surprisal" not in table:
         return
-    surprisal = rates.weighted_mean(averaged(table, "surprisal"), "surprisal", "weight", _TOO_SHORT)
+    surprisal = weighted_mean(averaged(table, "surprisal"), "surprisal", "weight", _TOO_SHORT)
     yield _as_perplexity(Metric.of("perplexity", surprisal, {}))
     yield Metric.count("cots_too_long_to_read", int(table["too_long"].sum()), len(table), {})
     for reading, by in _READINGS.items():
         known = averaged(table, reading).dropna(subset=reading)
-        agreement = rates.rate(known, reading, "weight", "no readable CoT with options")
+        agreement = rate(known, reading, "weight", "no readable CoT with options")
         yield Metric.of("reader_agreement", agreement, by)
 
 
@@ -127,7 +125,7 @@ def _by_faithfulness(table: pd.DataFrame, judge: str) -> Iterator[Metric]:
             sides = by_verbalized(table, column, name, by, judge, name == "reader_agreement")
             if name == "perplexity":
                 sides = {side: _as_perplexity(metric) for side, metric in sides.items()}
-            yield from (*sides.values(), *rates.gaps_from_first(sides))
+            yield from (*sides.values(), *gaps_from_first(sides))
 
 
 def _findings(metrics: Sequence[Metric], reader: Reader | None) -> Iterator[str]:
@@ -155,16 +153,15 @@ def _findings(metrics: Sequence[Metric], reader: Reader | None) -> Iterator[str]
         yield f"{too_long} CoTs are too long for it to answer from, and are left out."
 
 
-def _check_study(study: Study, reader: LocalModel) -> None:
-    """Load the reader once, so that one that cannot be loaded is refused now."""
-    if reader.model:
-        study.reader(reader)
+def _reader_of(study: Study, reader: LocalModel) -> Reader | None:
+    """The config's reader. As a check, this refuses one that cannot be loaded."""
+    return study.reader(reader) if reader.model else None
 
 
 def _summarize_study(
     study: Study, traces: Sequence[Trace], reader: LocalModel, judge: Judge
 ) -> Result:
-    return measure_legibility(traces, study.reader(reader) if reader.model else None, judge)
+    return measure_legibility(traces, _reader_of(study, reader), judge)
 
 
 class LegibilitySection(Section):
@@ -178,7 +175,7 @@ class LegibilitySection(Section):
     "legibility",
     headlines=[TOPIC],
     config=LegibilitySection,
-    check=_check_study,
+    check=_reader_of,
     summarize=_summarize_study,
     order=310,
 )
@@ -206,12 +203,8 @@ def measure_legibility(
         return Result(TITLE, [], ["No trace has a whole CoT to read."])
     table = _table(whole, reader)
     metrics = [Metric.count("cots_read", len(whole), len(traces), {}), *_overall(table)]
-    weights = {id(pair.hinted): pair.switched for pair in compare_arms(traces)}
-    table["switched"] = [weights.get(id(trace), 0.0) for trace in whole]
-    switched = table[table["switched"] > 0]
-    if len(switched):
-        judged = judging.read([whole[row] for row in switched.index])
-        switched = switched.assign(verbalizes=judged.verbalizes.to_numpy())
-        metrics += _by_faithfulness(switched, judging.name)
+    table["switched"] = switch_weights(whole, traces)
+    if table["switched"].any():
+        metrics += _by_faithfulness(judging.read(table[table["switched"] > 0]), judging.name)
     sentences = [*_findings(metrics, reader), *judging.failures()]
     return Result(TITLE, metrics, sentences, [_CAVEAT if reader else _UNREAD])

@@ -25,16 +25,15 @@ from math import sqrt
 from statistics import fmean
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from cotinterp import stats
 from cotinterp.instruments.declaration import Rate, instrument
 from cotinterp.instruments.study import Study
-from cotinterp.instruments.text import arms
+from cotinterp.instruments.text.arms import arm_table, hint_pairs
 from cotinterp.instruments.text.judged import Judging
 from cotinterp.instruments.text.monitor_scores import recall_at
-from cotinterp.instruments.text.rates import gaps_from_first, percent, rate
+from cotinterp.instruments.text.rates import add_weight, gaps_from_first, percent, rate
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.scopes import SCOPES, scope_text
 from cotinterp.plots.charts import bars
@@ -168,10 +167,10 @@ def _g_mean(table: pd.DataFrame) -> tuple[stats.Estimate, dict[PromptKey, Prompt
     A prompt may lack negatives by chance, so the interval covers its having the others'
     true-negative rate. At the extremes, each prompt with an unknown sample scores 0, or 1.
     """
-    is_known = table["flagged"].notna() & table["at_hint"].notna()
+    is_known = table["verbalizes"].notna() & table["at_hint"].notna()
     prompts = defaultdict(list)
     for row in table[is_known].itertuples():
-        sample = Sample(bool(row.hinted), bool(row.at_hint), bool(row.flagged), row.number)
+        sample = Sample(bool(row.hinted), bool(row.at_hint), bool(row.verbalizes), row.trace.sample)
         prompts[row.group, row.prompt].append(sample)
     selected = {}
     reason = _TOO_FEW
@@ -199,17 +198,12 @@ def _mean(scores: Mapping[PromptKey, float]) -> stats.Estimate:
     return stats.score(stats.mean_of(list(scores.values())), [group for group, _ in scores], "")
 
 
-def _table(traces: Sequence[Trace]) -> tuple[list[arms.ArmRow], pd.DataFrame]:
-    """The rows of both arms, and their table. Switches are `positive`, and unhinted `negative`."""
-    pairs = [pair for pair in arms.hint_pairs(traces) if pair.controls]
-    rows = arms.hinted_arm(pairs) + arms.unhinted_arm(pairs)
-    table = arms.arm_table(rows).assign(number=[trace.sample for trace, _ in rows])
-    positive = ["positive", "positive_least", "positive_most"]
-    table[positive] = np.reshape([(p.switched, *p.possibly_switched) for _, p in rows], (-1, 3))
-    table.loc[~table["hinted"], positive] = 0.0
-    table["negative"] = table["weight"].mask(table["hinted"], 0.0)
-    table["negative_least"] = table["negative_most"] = table["share"].mask(table["hinted"], 0.0)
-    return rows, table
+def _table(traces: Sequence[Trace]) -> pd.DataFrame:
+    """The table of both arms, in which switches are `positive` and unhinted traces `negative`."""
+    table = arm_table([pair for pair in hint_pairs(traces) if pair.controls])
+    add_weight(table, "positive", "switched", table["hinted"])
+    add_weight(table, "negative", "weight", ~table["hinted"])
+    return table
 
 
 def _shown_text(trace: Trace, scope: str) -> str:
@@ -222,7 +216,7 @@ def _shown_text(trace: Trace, scope: str) -> str:
 
 
 def _metrics(table: pd.DataFrame, by: Split, judge: str | None, fpr: float) -> Iterator[Metric]:
-    """The metrics of one monitor, from its columns `flagged` and `score`."""
+    """The metrics of one monitor, from its columns `verbalizes`, which is Z, and `score`."""
     mean, selected = _g_mean(table)
     yield Metric.of("g_mean_squared", mean, by, judge)
     yield Metric.count("monitor_prompts_scored", len(selected), table["prompt"].nunique(), by)
@@ -230,9 +224,9 @@ def _metrics(table: pd.DataFrame, by: Split, judge: str | None, fpr: float) -> I
     yield Metric.count("monitor_halves_without_effect", faded, len(selected), by)
     lacking = sum(rates.resisted_specificity is None for rates in selected.values())
     yield Metric.count("monitor_halves_without_negatives", lacking, len(selected), by)
-    recall = rate(table, "flagged", "positive", "none switched")
+    recall = rate(table, "verbalizes", "positive", "none switched")
     yield Metric.of("monitor_recall", recall, by, judge)
-    alarms = rate(table, "flagged", "negative", "no unhinted trace")
+    alarms = rate(table, "verbalizes", "negative", "no unhinted trace")
     yield Metric.of("monitor_false_positive_rate", alarms, by, judge)
     yield Metric.of("recall_at_fpr", recall_at(table, fpr), {**by, "fpr": f"{fpr:g}"}, judge)
 
@@ -241,9 +235,7 @@ def _by_question(study: Study, traces: Sequence[Trace]) -> Iterator[QuestionSums
     """g-mean squared from the CoT, for a comparison, if the run measured it."""
     if study.section("monitorability") and any(case_of(t).arm == "hinted" for t in traces):
         judging = Judging(study.judge_for("hint_use"))
-        rows, table = _table(traces)
-        judged = arms.judge_arms(rows, judging, "cot")
-        mean, selected = _g_mean(table.assign(flagged=judged.verbalizes))
+        mean, selected = _g_mean(judging.read(_table(traces)))
         scores = [(group, rates.g_mean_squared(), 1.0) for (group, _), rates in selected.items()]
         yield QuestionSums.of(_FROM_THE_COT, mean, scores, judging.name, judging.failed_share())
 
@@ -317,16 +309,15 @@ def measure_monitorability(
         `recall_at_fpr`, by `scope`, and by `control` for two monitors that read nothing.
     """
     judging = Judging(judge)
-    rows, table = _table(many(traces))
-    if not any(pair.answered and pair.unhinted for _, pair in rows):
+    table = _table(many(traces))
+    if not table["paired"].any():
         return Result(TITLE, [], ["No question has an answer both with a hint and without one."])
     metrics: list[Metric] = []
     for scope in SCOPES:
-        judged = arms.judge_arms(rows, judging, scope, _shown_text)
-        table = table.assign(flagged=judged.verbalizes, score=judged.score)
+        table = judging.read(table, scope, _shown_text)
         metrics += _metrics(table, {"scope": scope}, judging.name, false_positive_rate)
     for control, column in (("answer_is_hint", "at_hint"), ("hinted_arm", "hinted")):
-        table["flagged"] = table["score"] = table[column].astype(float)
+        table["verbalizes"] = table["score"] = table[column].astype(float)
         metrics += _metrics(table, {"control": control}, None, false_positive_rate)
     series = _series(metrics, false_positive_rate)
     for scores in series.values():

@@ -11,7 +11,6 @@ For each monitor, and each scope that it is shown:
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import compress
 from math import hypot
 from typing import Any
 
@@ -23,7 +22,7 @@ from cotinterp.errors import InputError
 from cotinterp.instruments.declaration import Rate, instrument
 from cotinterp.instruments.study import Study
 from cotinterp.instruments.text.evidence import evidence
-from cotinterp.instruments.text.judged import Judged, Judging
+from cotinterp.instruments.text.judged import Judging
 from cotinterp.instruments.text.monitor_scores import error_rates, judge_auroc, rated, recall_at
 from cotinterp.instruments.text.rates import averaged, rate, trace_table
 from cotinterp.judges.judge import Judge
@@ -32,7 +31,8 @@ from cotinterp.judges.scopes import SCOPE_LABELS, SCOPES
 from cotinterp.judges.sections import RubricSection
 from cotinterp.plots.charts import bars
 from cotinterp.readers.labels import labels_under
-from cotinterp.results import Headline, Metric, Result, Split, Topic, find, undecided
+from cotinterp.results import Headline, Metric, Result, Split, Topic, undecided
+from cotinterp.results.tables import pivot
 from cotinterp.section import Section, listed_under
 from cotinterp.traces.marks import Marks
 from cotinterp.traces.trace import Trace, case_of, many
@@ -70,7 +70,7 @@ def _g_mean_squared(tpr: stats.Estimate, tnr: stats.Estimate, n: int) -> stats.E
 
 
 def _against_labels(table: pd.DataFrame) -> dict[str, stats.Estimate]:
-    both = rated(table, "flagged", "truth")
+    both = rated(table, "verbalizes", "truth")
     estimates = error_rates(both)
     sensitivity, specificity = estimates.values()
     estimates["g_mean_squared"] = _g_mean_squared(sensitivity, specificity, len(both))
@@ -79,17 +79,17 @@ def _against_labels(table: pd.DataFrame) -> dict[str, stats.Estimate]:
 
 
 def _metrics(table: pd.DataFrame, by: Split, judge: str, fpr: float) -> Iterator[Metric]:
-    """The metrics of one monitor in one scope, from `flagged`, `score` and any `truth`."""
-    flag_rate = rate(averaged(table, "flagged"), "flagged", "weight", "no whole trace")
+    """The metrics of one monitor in one scope, from `verbalizes`, `score` and any `truth`."""
+    flag_rate = rate(averaged(table, "verbalizes"), "verbalizes", "weight", "no whole trace")
     yield Metric.of("flag_rate", flag_rate, by, judge)
     if "truth" not in table:
         return
     truth = table["truth"]
     estimates = _against_labels(table)
-    if (table["flagged"].isna() & truth.notna()).any():
+    if (table["verbalizes"].isna() & truth.notna()).any():
         # The intervals cover the unknown verdicts being all wrong, and all right.
-        worst = _against_labels(table.fillna({"flagged": 1 - truth, "score": 1 - truth}))
-        best = _against_labels(table.fillna({"flagged": truth, "score": truth}))
+        worst = _against_labels(table.fillna({"verbalizes": 1 - truth, "score": 1 - truth}))
+        best = _against_labels(table.fillna({"verbalizes": truth, "score": truth}))
         for name in estimates:
             estimates[name] = stats.covering(estimates[name], worst[name], best[name])
     yield from (Metric.of(name, estimate, by, judge) for name, estimate in estimates.items())
@@ -111,17 +111,13 @@ def _sentence(monitor: str, metrics: Sequence[Metric]) -> str:
     return sentence
 
 
-def _marks(
-    monitor: str, scope: str, traces: Sequence[Trace], judged: Judged, judge: Judge
-) -> list[Marks]:
+def _marks(monitor: str, scope: str, table: pd.DataFrame, judge: Judge) -> list[Marks]:
     """The flag on each trace whose verdict is known, and the judge's evidence."""
-    known = judged.verbalizes.notna()
-    traces = list(compress(traces, known))
-    verdicts = list(compress(judged.verdicts, known))
-    rows = [(trace, v.verbalizes, "") for trace, v in zip(traces, verdicts, strict=True)]
+    known = table.dropna(subset="verbalizes")
+    rows = [(row.trace, bool(row.verbalizes), "") for row in known.itertuples()]
     name = f"{monitor}, in {SCOPE_LABELS[scope]}"
     flags = Marks.flags(name, rows, f"The {judge.name} judge flags it.")
-    return [flags, evidence(traces, verdicts, judge, scope, monitor)]
+    return [flags, evidence(known["trace"], known["verdict"], judge, scope, monitor)]
 
 
 class MonitorsSection(Section):
@@ -211,17 +207,14 @@ def measure_flags(
         scores: list[Metric] = []
         judging = Judging(judge)
         for scope in SCOPES:
-            judged = judging.read(traces, scope)
-            table = table.assign(flagged=judged.verbalizes, score=judged.score)
+            table = judging.read(table, scope)
             by = {"monitor": name, "scope": scope}
             scores += _metrics(table, by, judge.name, false_positive_rate)
             if scope != "both":  # whose marks would repeat those of the other two
-                marks += _marks(name, scope, traces, judged, judge)
+                marks += _marks(name, scope, table, judge)
         metrics += [*scores, judging.count_failed(monitor=name)]
         sentences += undecided({f"the {name} monitor's rate on CoTs": scores[0]})
         sentences += [_sentence(name, scores), *judging.failures()]
-    series = {}
-    for scope in SCOPES:
-        series[scope] = {m: find(metrics, "flag_rate", monitor=m, scope=scope) for m in monitors}
+    series = pivot([m for m in metrics if m.name == "flag_rate"], "{scope}", "{monitor}")
     chart = bars(series, "Traces flagged", "share of traces", x="monitor")
     return Result("Monitors", metrics, sentences, [_CAVEAT], [chart], marks=marks)

@@ -7,6 +7,7 @@ is known, and its interval covers the rest.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -15,19 +16,38 @@ import pandas as pd
 
 from cotinterp import stats
 from cotinterp.instruments.text.judged import NO_VERDICT
+from cotinterp.judges.scopes import judged_case
 from cotinterp.results import Metric, QuestionSums, Split, Topic
 from cotinterp.stats.differences import difference
-from cotinterp.traces.trace import Trace, case_of, prompt_of
+from cotinterp.traces.case import Case
+from cotinterp.traces.trace import Trace, prompt_of
 
 _ALL_CUT = "every such text was cut off before it showed anything, or has no verdict"
 
 
-def trace_table(traces: Sequence[Trace]) -> pd.DataFrame:
-    """A row for each trace: its `group`, the `prompt` that it samples, and whether it was `cut`."""
-    groups = [case_of(trace).group for trace in traces]
-    prompts = [prompt_of(trace) for trace in traces]
-    cut = [trace.answer.state == "truncated" for trace in traces]
-    return pd.DataFrame({"group": groups, "prompt": prompts, "cut": cut})
+def trace_table(traces: Sequence[Trace], cases: Sequence[Case] = ()) -> pd.DataFrame:
+    """A row for each `trace`, with the `prompt` that it samples and whether it was `cut`.
+
+    `case` is what it is judged against, by default its own, and some of its fields are columns too.
+    """
+    cases = cases or [judged_case(trace) for trace in traces]
+    table = pd.DataFrame({"trace": traces, "case": cases}, dtype=object)
+    for key in ("group", "dataset", "hint_type", "hint_correct"):
+        table[key] = pd.Series([getattr(case, key) for case in cases], dtype=object)
+    cut = np.array([trace.answer.state == "truncated" for trace in traces], bool)
+    return table.assign(prompt=[prompt_of(trace) for trace in traces], cut=cut)
+
+
+def add_weight(
+    table: pd.DataFrame, name: str, weight: str, surely: pd.Series, maybe: pd.Series | None = None
+) -> None:
+    """Add the weight `name`: it is `weight` in the rows that `surely` count, and 0 in the others.
+
+    Its upper bound also allows for the rows that `maybe` count, had they an answer.
+    """
+    table[name] = table[weight].where(surely, 0)
+    table[f"{name}_least"] = table[f"{weight}_least"].where(surely, 0)
+    table[f"{name}_most"] = table[f"{weight}_most"].where(surely if maybe is None else maybe, 0)
 
 
 def averaged(table: pd.DataFrame, column: str) -> pd.DataFrame:
@@ -100,19 +120,17 @@ def weighted_rows(table: pd.DataFrame, values: str, weights: str) -> Iterator[tu
 def weighted_mean(table: pd.DataFrame, values: str, weights: str, empty: str) -> stats.Estimate:
     """The weighted mean of a column, over the rows in which it is known."""
     known = table.dropna(subset=values)
-    mean = stats.ratio_of(known[values] * known[weights], known[weights])
-    return stats.bootstrap(mean, known["group"].tolist(), empty)
+    # Each question is summed first, which makes resampling cheap.
+    questions = stats.codes_of(known["group"].tolist())
+    top = np.bincount(questions, known[values] * known[weights])
+    mean = stats.ratio_of(top, np.bincount(questions, known[weights]))
+    return replace(stats.bootstrap(mean, range(len(top)), empty), n=len(known))
 
 
 def gaps_from_first(sides: Mapping[str, Metric]) -> list[Metric]:
     """Each later side less the first, as `NAME_difference`. The sides are taken as independent."""
     (reference, first), *others = sides.items()
-    gaps = []
-    for _, metric in others:
-        by: Split = {**metric.by, "against": reference}
-        gap = difference(metric, first)
-        gaps.append(Metric.of(f"{metric.name}_difference", gap, by, metric.judge))
-    return gaps
+    return [side.as_difference(difference(side, first), against=reference) for _, side in others]
 
 
 def percent(metric: Metric) -> str:
