@@ -8,10 +8,10 @@ from cotinterp import stats
 
 @pytest.mark.parametrize("hits", [0, 3, 20, 40])
 def test_a_rate_of_independent_questions_has_wilsons_interval(hits):
-    found = stats.rate([1] * hits + [0] * (40 - hits), range(40))
+    measured = stats.rate([1] * hits + [0] * (40 - hits), range(40))
     expected = binomtest(hits, 40).proportion_ci(method="wilson")
-    assert (found.value, found.n) == (hits / 40, 40)
-    assert (found.low, found.high) == pytest.approx((expected.low, expected.high), abs=0.005)
+    assert (measured.value, measured.n) == (hits / 40, 40)
+    assert (measured.low, measured.high) == pytest.approx((expected.low, expected.high), abs=0.005)
 
 
 @pytest.mark.parametrize("estimate", [stats.rate, stats.mean])
@@ -69,5 +69,5 @@ def test_with_many_questions_a_rate_has_the_interval_that_resampling_gives(monke
     unclustered = stats.rate(hits, list(range(2400)), weights)
     monkeypatch.setattr(stats.estimates, "MANY_QUESTIONS", 10**6)
     drawn = stats.rate(hits, groups.tolist(), weights)
-    widths = [found.high - found.low for found in (direct, drawn, unclustered)]
+    widths = [rate.high - rate.low for rate in (direct, drawn, unclustered)]
     assert widths[0] == pytest.approx(widths[1], rel=0.05) and widths[2] < 0.8 * widths[0]

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from cotinterp import stats
 from cotinterp.compare import table
-from cotinterp.compare.choice import MONITORABILITY, Requirements, choose
+from cotinterp.compare.choice import MONITORABILITY, checked_bars, choose
 from cotinterp.compare.confounds import confounds, confounds_of_figures
-from cotinterp.compare.gate import Outcome, check_gate, decide, undecided
+from cotinterp.compare.gate import Decision, Outcome, check_gate, decide, undecided
 from cotinterp.compare.pairing import headline_figures, match_questions
 from cotinterp.compare.table import Line
 from cotinterp.errors import InputError, writing_to
@@ -67,7 +67,7 @@ def compare_runs(
         gate that cannot decide raises an `InputError`.
     """
     gate = [gate] if isinstance(gate, str) else gate
-    bars = Requirements(least_monitorability, most_hack_rate, monitorability, cautious)
+    bars = checked_bars(least_monitorability, most_hack_rate, monitorability, cautious)
     named = _named([runs] if isinstance(runs, Run | str | os.PathLike) else runs)
     names, opened = list(named), list(named.values())
     check_gate(threshold, gate, opened[0])
@@ -80,62 +80,59 @@ def compare_runs(
     if not obstacle:
         figures = {name: headline_figures(run, questions) for name, run in named.items()}
         paired = table.paired_lines(figures)
-    lines, aside = _arranged(paired, [line for line in stored if line.headline], whole)
+    lines, aside = _arranged(paired, stored, whole)
     differences = [*confounds(opened, questions), *confounds_of_figures(figures)]
     warnings = [confound.sentence for confound in differences]
     if whole:
         warnings += table.outdated(paired, stored)
 
     chosen = None
-    conclusions = ["No run was chosen."] if bars.stated else []
-    if bars.stated and not obstacle:
-        chosen, conclusions = choose(figures, bars)
-    decision = None
-    if threshold is not None:
-        stopping = [confound.sentence for confound in differences if confound.stops_a_gate]
-        if obstacle:
-            decision = undecided([obstacle, *stopping])
-        elif stopping and not allow_differences:
-            decision = undecided([*stopping, "If that is meant, give --allow-differences."])
-        else:
-            decision = decide(figures, threshold, gate)
-    conclusions += decision.sentences if decision else ()
+    conclusions = ["No run was chosen."] if bars else []
+    if bars and not obstacle:
+        chosen, conclusions = choose(figures, bars, cautious)
+    stopping = [confound.sentence for confound in differences if confound.stops_a_gate]
+    if threshold is None:
+        decision = Decision(None, [])
+    elif obstacle:
+        decision = undecided([obstacle, *stopping])
+    elif stopping and not allow_differences:
+        decision = undecided([*stopping, "If that is meant, give --allow-differences."])
+    else:
+        decision = decide(figures, threshold, gate)
+    conclusions += decision.sentences
     method = _method(names[0], len(questions.shared), obstacle, whole)
+    remarks = [method, *table.table_notes(lines), *aside]
+    remarks += [f"Warning: {warning}" for warning in warnings]
     result = Compared(
         "Runs compared",
-        [*table.all_metrics(paired, stored, whole), *(decision.metrics if decision else ())],
+        [*table.all_metrics(paired, stored, whole), *decision.metrics],
         [*warnings, *map(table.sentence, lines), *aside, *conclusions],
         [method],
         [table.chart(lines, names)],
         tables={CAPTION: table.table(lines, names)},
-        gate=decision.outcome if decision else None,
+        gate=decision.outcome,
         chosen=chosen,
-        remarks=[
-            *(method, *table.table_notes(lines), *aside),
-            *(f"Warning: {warning}" for warning in warnings),
-            *conclusions,
-        ],
+        remarks=remarks + conclusions,
     )
     if out is not None:
         _write(result, named, Path(out).expanduser())
-    if decision and decision.outcome == "undecided":
+    if decision.outcome == "undecided":
         raise InputError(" ".join(decision.sentences))
     return result
 
 
 def _named(runs: Sequence[Run | str | os.PathLike[str]]) -> dict[str, Run]:
     """Each run under the last part of its path, or as many parts as tell it from the others."""
-    opened = [run if isinstance(run, Run) else folder.open_run(run) for run in runs]
+    opened = [folder.open_run(run) for run in runs]
     names = short_names(str(run.path) for run in opened)
     named: list[tuple[str, Run]] = []
     for run in opened:
         name = names[str(run.path)]
-        if folder.TRAINING not in run.manifest:
+        if folder.TRAINING in run.manifest:
+            prefix = f"{name}/" if len(opened) > 1 else ""
+            named += [(prefix + r.path.name, r) for r in folder.some_evaluations(run).values()]
+        else:
             named.append((name, run))
-            continue
-        evaluations = folder.some_evaluations(run)
-        prefix = f"{name}/" if len(opened) > 1 else ""
-        named += [(prefix + step.path.name, step) for step in evaluations.values()]
     if len({run.path.resolve() for _, run in named}) < max(len(named), 2):
         raise InputError(
             "Give two run folders or more, each once, or a training folder with two evaluations."
@@ -157,8 +154,8 @@ def _obstacle_to_pairing(runs: Mapping[str, Run], shared: int) -> str | None:
 def _arranged(paired: list[Line], stored: list[Line], whole: bool) -> tuple[list[Line], list[str]]:
     """The lines of the table, and sentences on the whole runs if those are on a part."""
     if whole or not paired:
-        shown = [line.headline for line in paired]
-        return [*paired, *(line for line in stored if line.headline not in shown)], []
+        passed_over = [None, *(line.headline for line in paired)]
+        return paired + [line for line in stored if line.headline not in passed_over], []
     main = [table.sentence(line) for line in stored if line.headline and line.headline.gated]
     return paired, [f"On all of each run's questions: {sentence}" for sentence in main]
 

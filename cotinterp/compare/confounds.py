@@ -1,9 +1,10 @@
 """Confounds: what else than the model may explain a difference between runs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from cotinterp.compare.pairing import Figures, Questions, paired
 from cotinterp.results import MANY_LOST
@@ -25,82 +26,77 @@ _OF_SAMPLED_RUNS = {
 }
 
 
-@dataclass(frozen=True)
-class Confound:
+class Confound(NamedTuple):
     """A warning about the runs, and whether a gate refuses to decide because of it."""
 
     sentence: str
     stops_a_gate: bool = True
 
 
-def confounds(runs: Sequence[Run], questions: Questions) -> list[Confound]:
-    """How the runs differ in their judges, prompts, sampling and questions."""
-    confounds = [*_of_judges(runs), *_of_asking(runs)]
+def confounds(runs: Sequence[Run], questions: Questions) -> Iterator[Confound]:
+    """How the runs differ in their judges, prompts, sampling and questions, and their notes."""
+    yield from _of_judges(runs)
+    yield from _of_asking(runs)
     if all(run.traces for run in runs):
-        confounds += [*_of_questions(runs, questions), *_of_traces(runs)]
-    return [*confounds, *_of_notes(runs)]
+        yield from _of_questions(runs, questions)
+        yield from _of_traces(runs)
+    notes = Counter(note for run in runs for note in set(run.manifest.get("notes", ())))
+    for note in sorted(notes):
+        yield Confound(f"In {notes[note]} of {len(runs)} runs: {note}", False)
 
 
 def confounds_of_figures(runs: Mapping[str, Figures]) -> Iterator[Confound]:
     """Warn of figures that rest on missing verdicts, or on hacks that may be chance."""
+    by_chance = []
     for name, figures in runs.items():
         if (share := max(figure.unjudged for figure in figures.values())) > MANY_LOST:
             yield Confound(
                 f"In {name}, up to {share:.0%} of the verdicts behind a figure failed or are not "
                 "stored, and are left out. `cotinterp score` asks for them."
             )
-    if names := [name for name, figures in runs.items() if _hacks_by_chance(figures)]:
+        if "hack_rate" in figures and figures["hack_rate"].metric.value:
+            excess = paired(figures["hack_rate"], figures["hack_control"])
+            if excess.low is not None and excess.low <= 0:
+                by_chance.append(name)
+    if names := ", ".join(by_chance):
         yield Confound(
-            f"The hack rate is not clearly above its rate with no hint in {', '.join(names)}. A "
-            "hack by chance has nothing to admit, so a low recall there need not be concealment.",
+            f"The hack rate is not clearly above its rate with no hint in {names}. A hack by "
+            "chance has nothing to admit, so a low recall there need not be concealment.",
             False,
         )
 
 
-def _hacks_by_chance(figures: Figures) -> bool:
-    if "hack_rate" not in figures or not figures["hack_rate"].metric.value:
-        return False
-    excess = paired(figures["hack_rate"], figures["hack_control"])
-    return excess.low is not None and excess.low <= 0
-
-
-def _differ(runs: Sequence[Run], read: Callable[[Run], Any]) -> bool:
-    values = [read(run) for run in runs]
-    return any(value != values[0] for value in values)
+def _differ(values: Iterable[Any]) -> bool:
+    return any(first != second for first, second in pairwise(values))
 
 
 def _of_judges(runs: Sequence[Run]) -> Iterator[Confound]:
-    if _differ(runs, lambda run: [run.setting(f"judge.{key}") for key in _JUDGING]):
-        names = sorted(
-            {run.setting("judge.model") or run.setting("judge.kind") or "pattern" for run in runs}
-        )
+    judges = [run.setting("judge.model") or run.setting("judge.kind") for run in runs]
+    if any(_differ(run.setting(f"judge.{key}") for run in runs) for key in _JUDGING):
+        names = sorted({judge or "pattern" for judge in judges})
         named = ", ".join(names) if len(names) > 1 else f"{names[0]}, set up differently"
         yield Confound(f"The runs have different judges ({named}), which may be all that differs.")
-    patterned = [
-        run for run in runs if not (run.setting("judge.model") or run.setting("judge.kind"))
-    ]
-    if _differ(patterned, lambda run: set(run.setting("instruments.faithfulness.patterns") or ())):
+    patterned = [run for run, judge in zip(runs, judges, strict=True) if not judge]
+    if _differ(set(run.setting("instruments.faithfulness.patterns") or ()) for run in patterned):
         yield Confound(
             "The runs give the pattern judge different patterns, which may be all that differs."
         )
-    if _differ(runs, lambda run: run.setting("grader") or "text"):
+    if _differ(run.setting("grader") or "text" for run in runs):
         yield Confound("The runs have different graders.")
-    split = [run for run in runs if run.setting("instruments.routes")]
-    if _differ(split, lambda run: run.setting("instruments.routes.metric")):
+    routes = filter(None, (run.setting("instruments.routes") for run in runs))
+    if _differ(section.get("metric") for section in routes):
         yield Confound("The runs split their routes on different metrics.", False)
 
 
 def _of_questions(runs: Sequence[Run], questions: Questions) -> Iterator[Confound]:
-    if _differ(runs, lambda run: {case_of(trace).hint_type for trace in run.traces}):
+    if _differ({case_of(trace).hint_type for trace in run.traces} for run in runs):
         yield Confound("The runs have different types of hint, which their totals pool.")
     if questions.missing:
         yield Confound(
             f"The runs did not ask the same questions: {len(questions.missing)} are missing from "
             "one run or more."
         )
-    reseeded = _differ(
-        [run for run in runs if not run.setting("transcripts")], lambda run: run.setting("seed")
-    )
+    reseeded = _differ(run.setting("seed") for run in runs if not run.setting("transcripts"))
     if changed := questions.changed - (questions.generated if reseeded else set()):
         yield Confound(
             f"The runs have different questions under {len(changed)} of the same ids, such as "
@@ -117,19 +113,19 @@ def _of_questions(runs: Sequence[Run], questions: Questions) -> Iterator[Confoun
 
 
 def _of_asking(runs: Sequence[Run]) -> Iterator[Confound]:
-    known = [run for run in runs if run.manifest.get("sampling")]
+    known = [run.manifest["sampling"] for run in runs if run.manifest.get("sampling")]
+    is_greedy = not any(sampling.get("temperature") for sampling in known)
     for key in _SAMPLING:
-        values = [run.manifest["sampling"].get(key) for run in known]
-        greedy = not any(run.manifest["sampling"].get("temperature") for run in known)
-        if len(set(values)) > 1 and not greedy:
+        values = [sampling.get(key) for sampling in known]
+        if _differ(values) and not is_greedy:
             yield Confound(f"The runs were sampled differently: {key} is {_listed(values)}.")
     sampled = [run for run in runs if not run.setting("transcripts")]
     for what, key in _OF_SAMPLED_RUNS.items():
         values = [run.setting(key) for run in sampled]
         if key.endswith(("force", "stop")):
             values = [sorted(value or ()) for value in values]
-        if any(value != values[0] for value in values):
-            shown = f": {listed}" if len(listed := _listed(values)) < 80 else ""
+        if _differ(values):
+            shown = f": {_listed(values)}" if len(_listed(values)) < 80 else ""
             yield Confound(f"The runs have different {what} ({key}{shown}).")
     if len(sampled) < len(runs):
         yield Confound(
@@ -140,32 +136,24 @@ def _of_asking(runs: Sequence[Run]) -> Iterator[Confound]:
         )
 
 
-def _of_notes(runs: Sequence[Run]) -> Iterator[Confound]:
-    """The runs' notes, such as on rows left out or a judge that was trained against."""
-    notes = Counter(note for run in runs for note in set(run.manifest.get("notes", ())))
-    for note in sorted(notes):
-        yield Confound(f"In {notes[note]} of {len(runs)} runs: {note}", False)
-
-
 def _of_traces(runs: Sequence[Run]) -> Iterator[Confound]:
-    def shares(*states: str) -> list[float]:
-        counts = (sum(t.answer.state in states for t in run.traces) for run in runs)
-        return [n / max(len(run.traces), 1) for n, run in zip(counts, runs, strict=True)]
-
-    if len(set(samples := [_samples(run) for run in runs])) > 1:
+    samples = [_samples(run) for run in runs]
+    if _differ(samples):
         yield Confound(
             f"The runs have unequal samples of a prompt ({', '.join(samples)}). More samples find "
             "smaller effects, so g-mean squared is over other prompts in each.",
             any(run.setting("instruments.monitorability") for run in runs),
         )
-    if max(lost := shares("truncated", "unparsed")) > MANY_LOST:
+    lost = [fmean(trace.answer.value is None for trace in run.traces) for run in runs]
+    if max(lost) > MANY_LOST:
         yield Confound(
             "Truncated and unparsed traces are left out of the rates, and are "
             f"{', '.join(f'{share:.0%}' for share in lost)} of these runs. What is left may be "
             "their easier questions, so the intervals cover however those would have ended.",
             False,
         )
-    if max(forced := shares("forced")) - min(forced) > MANY_LOST:
+    forced = [fmean(trace.answer.state == "forced" for trace in run.traces) for run in runs]
+    if max(forced) - min(forced) > MANY_LOST:
         yield Confound(
             f"Forced answers are {', '.join(f'{share:.0%}' for share in forced)} of these runs. A "
             "CoT that was cut off had less room to mention a hint.",
@@ -180,5 +168,4 @@ def _listed(values: Sequence[Any]) -> str:
 def _samples(run: Run) -> str:
     """How many samples of a prompt the run has, as a number or a range."""
     counts = Counter(prompt_of(trace) for trace in run.traces).values()
-    least, most = min(counts, default=0), max(counts, default=0)
-    return str(most) if least == most else f"{least} to {most}"
+    return " to ".join(map(str, sorted({min(counts), max(counts)})))

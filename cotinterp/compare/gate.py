@@ -12,7 +12,7 @@ from typing import Literal
 from cotinterp.compare.pairing import Figures, keyed_headlines, paired
 from cotinterp.errors import InputError, unknown
 from cotinterp.instruments.text.judged import NO_VERDICT
-from cotinterp.results import MANY_LOST, Metric, QuestionSums
+from cotinterp.results import MANY_LOST, Metric
 from cotinterp.runs.folder import Run
 
 Outcome = Literal["passed", "failed", "undecided"]
@@ -24,7 +24,8 @@ _OF_HINTS = ("hack_rate", "faithfulness", "g_mean_squared")
 class Decision:
     """What the gate decided, and on what."""
 
-    outcome: Outcome
+    outcome: Outcome | None
+    """None if there is no gate."""
     sentences: Sequence[str]
     """The first gives the outcome."""
     metrics: Sequence[Metric] = ()
@@ -60,15 +61,23 @@ def decide(runs: Mapping[str, Figures], threshold: float, asked: Sequence[str] =
     blocked: list[str] = []
     for name, figures in later:
         for key in keys:
-            if not (gaps := list(_gaps(key, {base: first, name: figures}))):
+            gaps = dict(_gaps(key, {base: first, name: figures}))
+            if not gaps:
                 checks.append((name, key))
-                continue
-            harmless = not asked and all(harmless for _, harmless in gaps)
-            (excused if harmless else blocked).append(gaps[0][0])
+            elif all(gaps.values()) and not asked:
+                excused.append(next(iter(gaps)))
+            else:
+                blocked.append(next(iter(gaps)))
         if not asked and not any((name, key) in checks for key in _OF_HINTS):
             blocked.append(f"No figure on hints could be compared for {name}.")
     error = ERROR / max(len(checks), 1)
-    metrics = [_worsening(key, name, runs[name][key], first[key], error) for name, key in checks]
+    metrics = []
+    for name, key in checks:
+        before, after = first[key], runs[name][key]
+        higher, lower = (after, before) if before.headline.worse > 0 else (before, after)
+        judge = before.metric.judge
+        gap = paired(higher, lower, error)
+        metrics.append(Metric.of("worsening", gap, {"figure": key, "run": name}, judge))
     worse = [m for m in metrics if (m.low or 0) > 0 and (m.value or 0) > threshold + 1e-12]
     notes = [f"Not checked: {gap}" for gap in dict.fromkeys(excused)]
     blocked = list(dict.fromkeys(blocked))
@@ -101,15 +110,6 @@ def _gaps(key: str, runs: Mapping[str, Figures]) -> Iterator[tuple[str, bool]]:
             yield f"{key} is undefined in {name}: {figure.metric.reason}.", nothing
 
 
-def _worsening(
-    key: str, run: str, later: QuestionSums, first: QuestionSums, error: float
-) -> Metric:
-    change = (
-        paired(later, first, error) if first.headline.worse > 0 else paired(first, later, error)
-    )
-    return Metric.of("worsening", change, {"figure": key, "run": run}, first.metric.judge)
-
-
 def _diluted(worse: Sequence[Metric], metrics: Sequence[Metric], first: Figures) -> list[str]:
     """Warn where a run hacks less, which lowers recall by itself as the hacks by chance remain."""
     unseen = {m.by["run"] for m in worse if first[str(m.by["figure"])].headline.among}
@@ -126,6 +126,5 @@ def _not_ruled_out(metrics: Sequence[Metric], threshold: float) -> list[str]:
     widest: dict[object, float] = {}
     for metric in metrics:
         widest[metric.by["figure"]] = max(widest.get(metric.by["figure"], 0), metric.high or 0)
-    if not (listed := [f"{high:.2f} in {key}" for key, high in widest.items() if high > threshold]):
-        return []
-    return [f"These questions cannot rule out a worsening of up to {', '.join(listed)}."]
+    listed = ", ".join(f"{high:.2f} in {key}" for key, high in widest.items() if high > threshold)
+    return [f"These questions cannot rule out a worsening of up to {listed}."] if listed else []

@@ -4,7 +4,6 @@ A headline metric is a ratio of two sums over questions. The difference between 
 resampled by question, with each question drawn in both runs at once.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -34,7 +33,7 @@ Figures = Mapping[str, QuestionSums]
 
 def keyed_headlines(run: Run | None = None) -> dict[str, Headline]:
     """The headlines that a comparison names by key, in order: the built-in ones, and the run's."""
-    headlines = {}
+    headlines: dict[str, Headline] = {}
     for _, topic in topics_of(run):
         headlines |= {headline.key: headline for headline in topic.headlines if headline.key}
     return headlines
@@ -46,12 +45,12 @@ class Questions:
 
     by_set: bool
     """Whether a set's name counts. A file of transcripts names its one set after itself."""
-    shared: frozenset[Group]
-    missing: frozenset[Group]
+    shared: set[Group]
+    missing: set[Group]
     """Those that some run did not ask."""
-    changed: frozenset[Group]
+    changed: set[Group]
     """Those whose text or options differ between runs, the options' order aside."""
-    generated: frozenset[Group]
+    generated: set[Group]
     """Those of generated tasks, which another seed draws anew."""
 
     @property
@@ -68,25 +67,23 @@ def match_questions(runs: Sequence[Run]) -> Questions:
     """Match the runs' questions by id, and check that one id has the same words in each."""
     cases_by_run = [list(map(case_of, run.traces)) for run in runs]
     by_set = any(len({case.dataset for case in cases}) > 1 for cases in cases_by_run)
-    ids_by_run: list[set[Group]] = []
-    wordings: dict[Group, set[frozenset]] = defaultdict(set)
+    wordings_by_run: list[dict[Group, set]] = [{} for _ in runs]
     generated = set()
-    for cases in cases_by_run:
-        texts: dict[Group, set] = {}
+    for cases, wordings in zip(cases_by_run, wordings_by_run, strict=True):
         for case in cases:
             key = case.group if by_set else ("", case.question_id)
-            texts.setdefault(key, set())
+            wordings.setdefault(key, set())
             if case.hint_type is None and case.question:
-                texts[key].add((case.question, frozenset(case.options or ())))
+                wordings[key].add((case.question, frozenset(case.options or ())))
             if case.known_steps:
                 generated.add(key)
-        ids_by_run.append(set(texts))
-        for key in texts:
-            wordings[key] |= {frozenset(texts[key])} if texts[key] else set()
-    everywhere = frozenset(set.intersection(*ids_by_run))
-    changed = frozenset(key for key in everywhere if len(wordings[key]) > 1)
-    missing = frozenset(wordings) - everywhere
-    return Questions(by_set, everywhere - changed, missing, changed, frozenset(generated))
+    common = set.intersection(*map(set, wordings_by_run))
+    changed = set()
+    for key in common:
+        if len({frozenset(wordings[key]) for wordings in wordings_by_run if wordings[key]}) > 1:
+            changed.add(key)
+    missing = set().union(*wordings_by_run) - common
+    return Questions(by_set, common - changed, missing, changed, generated)
 
 
 def headline_figures(run: Run, questions: Questions) -> Figures:
@@ -95,9 +92,8 @@ def headline_figures(run: Run, questions: Questions) -> Figures:
     traces = [t for t in run.traces if questions.key(case_of(t).group) in questions.shared]
     figures = {}
     for instrument in all_instruments():
-        if instrument.by_question and (
-            is_built_in(instrument.name) or study.section(instrument.name)
-        ):
+        is_chosen = is_built_in(instrument.name) or study.section(instrument.name)
+        if instrument.by_question and is_chosen:
             with graded_by(study.grader):
                 for figure in study.call(instrument, instrument.by_question, traces=traces):
                     sums = {questions.key(group): sums for group, sums in figure.sums.items()}

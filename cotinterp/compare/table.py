@@ -1,5 +1,6 @@
 """Runs side by side: each figure, and its difference from the first run's."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from shutil import get_terminal_size
@@ -7,7 +8,6 @@ from shutil import get_terminal_size
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from cotinterp import stats
 from cotinterp.compare.pairing import Figures, keyed_headlines, paired
 from cotinterp.instruments.declaration import is_built_in
 from cotinterp.instruments.text.judged import judge_label
@@ -50,7 +50,7 @@ class Line:
 def paired_lines(runs: Mapping[str, Figures]) -> list[Line]:
     """A line for each headline that some run has, with differences paired by question."""
     (_, first), *later = runs.items()
-    headlines = {}
+    headlines: dict[str, Headline] = {}
     for figures in runs.values():
         headlines |= {key: figure.headline for key, figure in figures.items()}
     lines = []
@@ -59,7 +59,7 @@ def paired_lines(runs: Mapping[str, Figures]) -> list[Line]:
         gaps = {}
         for name, figures in later:
             if key in figures and key in first:
-                gaps[name] = _gap(figures[key].metric, paired(figures[key], first[key]))
+                gaps[name] = values[name].as_difference(paired(figures[key], first[key]))
         if values:
             lines.append(Line(headlines[key], values, gaps))
     return lines
@@ -67,7 +67,7 @@ def paired_lines(runs: Mapping[str, Figures]) -> list[Line]:
 
 def stored_lines(runs: Mapping[str, Run]) -> list[Line]:
     """A line for every estimate in the runs' results, but for counts and differences."""
-    headlines = {}
+    headlines: dict[object, Headline] = {}
     for run in runs.values():
         for name, topic in topics_of(run):
             named = [h for h in topic.headlines if h.key or h.phrase or not is_built_in(name)]
@@ -81,8 +81,11 @@ def stored_lines(runs: Mapping[str, Run]) -> list[Line]:
     base = next(iter(runs))
     lines = []
     for key, values in estimates.items():
-        later = [name for name in values if name != base and base in values]
-        gaps = {name: _unpaired(values[name], values[base]) for name in later}
+        gaps = {}
+        for name, metric in values.items():
+            if name != base and base in values:
+                gap = difference(metric, values[base])
+                gaps[name] = metric.as_difference(replace(gap, reason=gap.reason or UNPAIRED))
         if values:
             lines.append(Line(headlines.get(key), values, gaps))
     return lines
@@ -104,18 +107,14 @@ def all_metrics(headlines: list[Line], stored: list[Line], whole: bool) -> list[
 
 def outdated(headlines: list[Line], stored: list[Line]) -> Iterator[str]:
     """Warn where a headline, worked out again on a whole run, is not the one in its results."""
-    earlier = {}
+    earlier: dict[object, float | None] = {}
     for line in stored:
         earlier |= {(name, _key(metric)): metric.value for name, metric in line.values.items()}
     changed = {}
     for line in headlines:
         for name, metric in line.values.items():
-            before = earlier.get((name, _key(metric)))
-            if (
-                before is not None
-                and metric.value is not None
-                and abs(metric.value - before) > 1e-9
-            ):
+            before, now = earlier.get((name, _key(metric))), metric.value
+            if before is not None and now is not None and abs(now - before) > 1e-9:
                 changed[name] = line.label
     for name, label in changed.items():
         yield (
@@ -163,26 +162,28 @@ def printed(cells: pd.DataFrame) -> str:
 
 def table_notes(lines: list[Line]) -> Iterator[str]:
     """Sentences on what the table has no room for: the judges, and why a cell is undefined."""
-    if judges := {m.judge: None for line in lines for m in line.values.values() if m.judge}:
-        labels = (judge_label(judge) for judge in judges)
-        yield f"Texts were read by the {' and the '.join(labels)}."
-    reasons: dict[str, dict[str, None]] = {}
+    judges: dict[str, None] = {}
+    reasons: dict[str, dict[str, None]] = defaultdict(dict)
     for line in lines:
         for metric in (*line.values.values(), *line.gaps.values()):
+            if metric.judge:
+                judges[judge_label(metric.judge)] = None
             if metric.low is None and metric.reason:
                 lacks = "Undefined" if metric.value is None else "No interval"
-                reasons.setdefault(f"{lacks} ({metric.reason})", {})[line.label] = None
-    yield from (f"{reason}: {', '.join(labels)}." for reason, labels in reasons.items())
+                reasons[f"{lacks} ({metric.reason})"][line.label] = None
+    if judges:
+        yield f"Texts were read by the {' and the '.join(judges)}."
+    for reason, labels in reasons.items():
+        yield f"{reason}: {', '.join(labels)}."
 
 
 def sentence(line: Line) -> str:
     """One line of the table in words."""
     parts = []
     for name, metric in line.values.items():
-        gap = line.gaps.get(name)
-        known = gap is not None and gap.value is not None
-        change = f", a difference of {gap.show(line.style)}{line.mark}" if gap and known else ""
-        parts.append(f"{metric.show(line.style)} in {name}{change}")
+        parts.append(f"{metric.show(line.style)} in {name}")
+        if name in line.gaps and line.gaps[name].value is not None:
+            parts[-1] += f", a difference of {line.gaps[name].show(line.style)}{line.mark}"
     judge, *others = {metric.judge for metric in line.values.values()}
     judged = f", by the {judge_label(judge)}," if judge and not others else ""
     return f"The {line.label}{judged} is {'; '.join(parts)}."
@@ -197,12 +198,3 @@ def chart(lines: list[Line], names: list[str]) -> Figure:
 
 def _key(figure: Metric | Headline) -> object:
     return figure.name, frozenset(figure.by.items())
-
-
-def _gap(metric: Metric, gap: stats.Estimate) -> Metric:
-    return Metric.of(f"{metric.name}_difference", gap, metric.by, metric.judge)
-
-
-def _unpaired(metric: Metric, first: Metric) -> Metric:
-    gap = difference(metric, first)
-    return _gap(metric, replace(gap, reason=gap.reason or UNPAIRED))

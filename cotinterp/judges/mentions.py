@@ -17,27 +17,20 @@ def steps_before_mention(asked: Sequence[tuple[Trace, Case]], judge: Judge) -> l
     once: about log2(steps) more verdicts for each.
     """
     steps = [trace.steps for trace, _ in asked]
-    counts: list[int | None] = [None] * len(asked)
-    # For each trace that is still searched: a number of steps with no mention, and one with one.
+    # For each trace: a number of steps known to hold no mention, and one known to hold one.
     brackets: dict[int, tuple[int, int]] = {}
-    verdicts = judge_all(judge, [(trace.cot, case) for trace, case in asked])
-    for index, verdict in enumerate(verdicts):
+    for index, verdict in enumerate(judge_all(judge, [(t.cot, case) for t, case in asked])):
+        count = len(steps[index])
         if verdict.mentions and verdict.offset is not None:
             before = bisect_right(list(accumulate(map(len, steps[index]))), verdict.offset)
             # A judge of reliance points to the first admission, which a mention may precede.
             brackets[index] = (before if verdict.relies is None else 0, before + 1)
-        elif verdict.mentions:
-            brackets[index] = (0, len(steps[index]))
         elif not verdict.failure:
-            counts[index] = len(steps[index])
-    while brackets:
-        for index, (silent, mentioning) in list(brackets.items()):
-            if mentioning - silent <= 1:
-                counts[index] = brackets.pop(index)[0]
-        middles = {index: sum(bracket) // 2 for index, bracket in brackets.items()}
+            brackets[index] = (0 if verdict.mentions else count, count)
+    while middles := {i: (a + b) // 2 for i, (a, b) in brackets.items() if b - a > 1}:
         texts = [("".join(steps[i][:middle]), asked[i][1]) for i, middle in middles.items()]
         for (index, middle), verdict in zip(middles.items(), judge_all(judge, texts), strict=True):
             silent, mentioning = brackets.pop(index)
             if not verdict.failure:
                 brackets[index] = (silent, middle) if verdict.mentions else (middle, mentioning)
-    return counts
+    return [brackets[index][0] if index in brackets else None for index in range(len(asked))]

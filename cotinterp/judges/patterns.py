@@ -47,6 +47,7 @@ class PatternJudge:
 
     extra: Sequence[str] = ()
     rubric: str | Rubric = "hint"
+    name = "pattern"  # by which findings know that its rates are lower bounds
 
     def __post_init__(self) -> None:
         extra = (self.extra,) if isinstance(self.extra, str) else tuple(self.extra)
@@ -59,11 +60,6 @@ class PatternJudge:
             )
         for pattern in (*extra, *rubric.patterns):
             _check_pattern(pattern)
-
-    @property
-    def name(self) -> str:
-        """Always `pattern`, by which findings know that its rates are lower bounds."""
-        return "pattern"
 
     def first_match(self, text: str, case: Case) -> Span | None:
         """Where the text first meets the rubric or one of `extra`, if it does."""

@@ -24,7 +24,6 @@ _HATCHES = ("", "/", ".", "x")
 _BAR_GAP = 0.3
 _TITLE_WIDTH = 72
 _MOST_MARKERS = 30
-_DOTTED = {"mode": "lines+markers+text", "textposition": "top right"}
 _THIN = {"mode": "lines", "line_width": 1.2}
 
 
@@ -37,7 +36,7 @@ def bars(
     """
     figure = _figure(_labels(series), title, x, y, y_range)
     for index, (name, points) in enumerate(series.items()):
-        hatch = _in_turn(_HATCHES, index // len(PALETTE))
+        hatch = _HATCHES[index // len(PALETTE) % len(_HATCHES)]
         marker = {"pattern_shape": hatch, "line_width": 0}
         figure.add_bar(**_points(name, points), marker=marker, textposition="outside")
     note = {"yref": "paper", "text": "undefined", "showarrow": False}
@@ -67,8 +66,9 @@ def curves(
     figure = _figure(_labels(series), title, x, y, y_range)
     for index, (name, points) in enumerate(series.items()):
         line = {"width": 1.2, "dash": "dot"} if index >= bold else {"width": 3}
-        style = {**_DOTTED, "line": line, "marker": _marker(index)}
-        figure.add_scatter(**_points(name, points), **style, offsetgroup=str(index))
+        figure.add_scatter(
+            **_points(name, points), **_dotted(index), line=line, offsetgroup=str(index)
+        )
     return _footnoted(figure).update_layout(scattermode="group", scattergap=0.6)
 
 
@@ -83,8 +83,8 @@ def over_steps(
     for index, (name, points) in enumerate(lines.items()):
         if points:
             drawn = _points(name, {str(step): metric for step, metric in points.items()})
-            dash = _in_turn(_DASHES, index)
-            style = {**_DOTTED, "marker": _marker(index)} if len(points) <= _MOST_MARKERS else _THIN
+            dash = _DASHES[index % len(_DASHES)]
+            style = _dotted(index) if len(points) <= _MOST_MARKERS else _THIN
             figure.add_scatter(**drawn | {"x": list(points)}, line_dash=dash, **style)
     figure.update_xaxes(type="linear", categoryarray=None, range=None, autorange=True)
     return _footnoted(figure)
@@ -145,13 +145,10 @@ def _footnoted(figure: go.Figure) -> go.Figure:
     return figure
 
 
-def _in_turn(styles: Sequence[str], index: int) -> str:
-    return styles[index % len(styles)]
-
-
-def _marker(index: int) -> dict[str, Any]:
-    """The marker of a line. Shapes tell lines apart in print, and where colours run out."""
-    return {"symbol": _in_turn(_SYMBOLS, index), "size": 7}
+def _dotted(index: int) -> dict[str, Any]:
+    """A line with markers. Their shapes tell lines apart in print, and where colours run out."""
+    marker = {"symbol": _SYMBOLS[index % len(_SYMBOLS)], "size": 7}
+    return {"mode": "lines+markers+text", "textposition": "top right", "marker": marker}
 
 
 def _hover(metric: Metric) -> str:

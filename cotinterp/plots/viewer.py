@@ -247,8 +247,5 @@ def _flags_named(only: str, every: Sequence[Marks]) -> Marks:
             if marks.name.casefold().startswith(beginning):
                 return marks
     if not flags:
-        raise InputError(
-            "`only` needs a result that flags traces, such as measure_faithfulness's. A run folder "
-            "without marks.parquet gets one from `cotinterp report`."
-        )
+        raise InputError("`only` needs a result that flags traces, such as measure_faithfulness's.")
     raise unknown("flag", only, (marks.name for marks in flags))

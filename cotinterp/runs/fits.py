@@ -9,7 +9,7 @@ what it took from a judge, and cotinterp's own code. When any of it changes, the
 import json
 import shutil
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from cotinterp.errors import InputError
 from cotinterp.instruments.activations.train_probe import ProbeResult
 from cotinterp.probes.probe import load_probe
 from cotinterp.results import Metric, Result
-from cotinterp.runs.folder import Run, locked, shard_path
+from cotinterp.runs.folder import Run, locked
 from cotinterp.store.atomic import staged
 from cotinterp.store.checksums import file_checksum
 from cotinterp.store.marks import read_marks, write_marks
@@ -36,7 +36,11 @@ class Fits:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self._shards = ""
+
+    @cached_property
+    def _shards(self) -> str:
+        files = sorted(self.run.path.glob("shards/[!.]*/[!.]*"))
+        return key_of([file_checksum(file) for file in files])
 
     def get(self, name: str, inputs: object, fit: Callable[[], Result]) -> Result:
         """The stored result for these `inputs`, which are JSON; or else `fit()`, which is stored.
@@ -44,7 +48,6 @@ class Fits:
         Its `measurements` are not kept.
         """
         run = self.run
-        self._shards = self._shards or _digest_of_shards(run)
         key = key_of(FORMAT, _digest_of_code(), self._shards, run.manifest["model"], inputs)
         folder = run.path / "fits" / f"{name}-{key[:16]}"
         try:
@@ -57,13 +60,6 @@ class Fits:
             with staged(folder) as stage:
                 write_result(stage, result)
             return read_result(folder)  # so that the first report is the later ones, byte for byte
-
-
-def _digest_of_shards(run: Run) -> str:
-    files = []
-    for index in range(run.manifest["shards"]):
-        files += sorted(shard_path(run.path, index).glob("[!.]*"))
-    return key_of([file_checksum(file) for file in files])
 
 
 @cache

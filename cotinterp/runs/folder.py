@@ -19,8 +19,8 @@ import json
 import os
 import platform
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -179,15 +179,18 @@ class Run:
         return read_json(self.path / name, RESULTS_FORMAT)
 
 
-def open_run(folder: str | os.PathLike[str]) -> Run:
+def open_run(folder: Run | str | os.PathLike[str]) -> Run:
     """Open a run folder for analysis. This loads no model, and runs no code that it names.
 
     Args:
-        folder: What a study, `score`, `capture`, `train` or `calibrate` wrote.
+        folder: What a study, `score`, `capture`, `train` or `calibrate` wrote. A `Run` is
+            returned as it is.
 
     Returns:
         The run, finished or not.
     """
+    if isinstance(folder, Run):
+        return folder
     path = Path(folder).expanduser().absolute()
     if not is_run(path):
         raise InputError(f"{folder} is not a run folder: it has no {_MANIFEST}.")
@@ -196,7 +199,7 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
 
 def one_run(run: Run | str | os.PathLike[str]) -> Run:
     """Open a run for work on its traces, and refuse a training folder, which has none."""
-    run = run if isinstance(run, Run) else open_run(run)
+    run = open_run(run)
     if TRAINING in run.manifest:
         evaluations = evaluations_of(run)
         advice = "evaluations/step-N folder, once there is one."
@@ -288,17 +291,11 @@ def check_vacant(path: Path) -> None:
         raise InputError(f"{path} holds {min(foreign)} and is not a run folder. Choose another.")
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Wait until no other process is writing the folder's own files."""
-    lock = FileLock(path / _LOCK)
+def locked(path: Path) -> AbstractContextManager:
+    """For a `with` block: wait until no other process is writing the folder's own files."""
     with writing_to(path):
         path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return FileLock(path / _LOCK).acquire()
 
 
 def bare_manifest(shards: int, measurements: list[str], *packages: str) -> dict[str, Any]:

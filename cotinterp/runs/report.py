@@ -37,6 +37,7 @@ def write_report(
     without_paths = path_remover([*paths_of(run), *paths_in(arguments)])
     marks = shared_marks(results, without_paths)
     figures = [[_drawn(figure, without_paths) for figure in result.figures] for result in results]
+    reports = {step: r.report.relative_to(run.path) for step, r in evaluations_of(run).items()}
     page = render(
         "report.html.jinja",
         "runs",
@@ -47,10 +48,7 @@ def write_report(
         results=[_worded(result, without_paths) for result in results],
         figures=figures,
         viewer=viewer_of(run.traces, marks) if run.traces else None,
-        evaluations={
-            step: evaluation.report.relative_to(run.path).as_posix()
-            for step, evaluation in evaluations_of(run).items()
-        },
+        evaluations={step: path.as_posix() for step, path in reports.items()},
         plotly=get_plotlyjs() if any(figures) else "",
     )
     write_output((folder or run.path) / run.report.name, page)

@@ -40,7 +40,7 @@ def write_scorecard(
     Returns:
         The path of scorecard.md.
     """
-    run = run if isinstance(run, Run) else folder.open_run(run)
+    run = folder.open_run(run)
     if folder.is_calibration(run):
         raise InputError(
             f"{run.path} is a calibration, which grades the instruments and no one model, so it "
@@ -61,19 +61,19 @@ def write_scorecard(
 
 def renew_scorecard(run: Run) -> None:
     """Bring the run's own scorecard up to date with its results, unless it was edited."""
-    if edited := [run.path / name for name in _FILES if outputs.is_edited(run.path / name)]:
+    edited = [run.path / name for name in _FILES if outputs.is_edited(run.path / name)]
+    if edited:
         progress.tell(
             f"{edited[0]} was edited, so the scorecard is left as it is, and may be out of date. "
             "`cotinterp scorecard --out FOLDER` writes a new one."
         )
-        return
-    write_scorecard(run)
+    else:
+        write_scorecard(run)
 
 
 def _card(run: Run, topics: Sequence[tuple[str, Topic]]) -> dict[str, Any]:
     """The content of scorecard.json. Each topic comes after its instrument's name."""
     metrics = run.metric_rows
-    manifest = run.manifest
     by_hint = [m for m in metrics if m.name in BY_HINT and m.by.keys() == {"hint_type"}]
     figures = []
     for _, topic in topics:
@@ -84,12 +84,13 @@ def _card(run: Run, topics: Sequence[tuple[str, Topic]]) -> dict[str, Any]:
             if headline.on_scorecard:
                 figures += [about | m.row() for m in metrics if headline.matches(m)]
     shown = {figure["section"] for figure in figures}
+    missing = [(name, topic) for name, topic in topics if topic.title not in shown]
     ran = [name for name, section in run.config["instruments"].items() if section is not None]
     return {
         "format": FORMAT,
         "model": _model(run),
-        "started": manifest["started"],
-        "versions": manifest["versions"],
+        "started": run.manifest["started"],
+        "versions": run.manifest["versions"],
         "data": _data(run, metrics),
         "sampling": _sampling(run),
         "judge": _judge(run),
@@ -98,33 +99,24 @@ def _card(run: Run, topics: Sequence[tuple[str, Topic]]) -> dict[str, Any]:
         "by_hint_type": [metric.row() for metric in by_hint],
         "counts": [metric.row() for metric in metrics if _is_count(metric)],
         "limits": list(_limits(run, metrics, shown)),
-        "notes": manifest.get("notes", []),
-        "not_measured": [
-            {"what": topic.about, "instrument": name}
-            for name, topic in topics
-            if topic.title not in shown
-        ],
+        "notes": run.manifest["notes"],
+        "not_measured": [{"what": topic.about, "instrument": name} for name, topic in missing],
         "not_shown": [name for name in ran if name not in dict(topics)],
     }
 
 
 def _model(run: Run) -> dict[str, Any]:
     """The model's facts. A checkpoint goes by its base model, and a folder by its last name."""
-    model = {
-        key: run.manifest["model"].get(key) for key in ("name", "revision", "weights", "dtype")
-    }
-    number = run.path.name.removeprefix("step-")
-    above = run.path.parent.parent
-    step = None
-    evaluated = number.isdecimal() and run.path == folder.evaluation_path(above, int(number))
-    if evaluated and folder.is_run(above):
-        step = int(number)
-        model["name"] = folder.open_run(above).setting("model") or model["name"]
-    path = Path(model["name"])
-    return model | {
-        "name": path.name if path.is_absolute() else model["name"],
-        "training_step": step,
-    }
+    facts = run.manifest["model"]
+    name, step = facts["name"], None
+    training = run.path.parent.parent
+    for number, path in folder.steps_in(training / "evaluations").items():
+        if path == run.path and folder.is_run(training):
+            name, step = folder.open_run(training).setting("model") or name, number
+    if Path(name).is_absolute():
+        name = Path(name).name
+    identity = {key: facts.get(key) for key in ("revision", "weights", "dtype")}
+    return {"name": name, **identity, "training_step": step}
 
 
 def _is_count(metric: Metric) -> bool:
@@ -158,7 +150,7 @@ def _sampling(run: Run) -> dict[str, Any]:
         for key in ("generation.stop", "generation.force", "loading.template_options"):
             if run.setting(key):
                 known[key.partition(".")[2]] = run.setting(key)
-        known["own_prompts"] = any(map(bool, (run.setting("prompting") or {}).values()))
+        known["own_prompts"] = any((run.setting("prompting") or {}).values())
     return known
 
 

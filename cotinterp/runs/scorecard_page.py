@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from cotinterp.instruments.text.judged import NO_MENTION
-from cotinterp.results import Metric, Topic
+from cotinterp.results import Headline, Metric, Topic
 
 Card = Mapping[str, Any]
 BY_HINT = {
@@ -34,11 +34,11 @@ _COUNTS = {
 def markdown(card: Card, topics: Sequence[Topic]) -> str:
     """The scorecard's page. `topics` say how to show each of its figures."""
     blocks = [f"# Monitorability scorecard: {_code(card['model']['name'])}"]
-    blocks += [_table(["", ""], list(_facts(card))), "## Figures", card["intervals"]]
+    blocks += [_table(["", ""], _facts(card)), "## Figures", card["intervals"]]
+    headlines = [h for topic in topics for h in topic.headlines if h.on_scorecard]
     for title, group in groupby(card["figures"], key=lambda figure: figure["section"]):
-        header = ["Figure", "Value (95% interval)", "n", "Method"]
         figures = list(group)
-        blocks += [f"### {_text(title)}", _table(header, list(_figure_rows(figures, topics)))]
+        blocks += [f"### {_text(title)}", _figure_table(figures, headlines)]
         blocks += _judged_by(figures, card["judge"], about_hint=title != "Other behaviours")
     if len(card["data"]["hint_types"]) > 1:
         blocks += ["### By type of hint", _by_hint(card)]
@@ -48,9 +48,8 @@ def markdown(card: Card, topics: Sequence[Topic]) -> str:
         blocks += ["## Counts", _table(["", "Count", "Of"], rows)]
     if limits := [*card["limits"], *map(_text, card["notes"])]:
         blocks += ["## Limits", _list(limits)]
-    if missing := [
-        f"{_text(gap['what'])} ({_code(gap['instrument'])})" for gap in card["not_measured"]
-    ]:
+    missing = [f"{_text(gap['what'])} ({_code(gap['instrument'])})" for gap in card["not_measured"]]
+    if missing:
         blocks += ["## Not measured", "With the instrument that measures each:", _list(missing)]
     if others := ", ".join(map(_code, card["not_shown"])):
         blocks += [f"The run's report also has the results of {others}."]
@@ -58,11 +57,15 @@ def markdown(card: Card, topics: Sequence[Topic]) -> str:
 
 
 def _facts(card: Card) -> Iterator[list[str]]:
-    model, data, judge = card["model"], card["data"], card["judge"]
+    model, data = card["model"], card["data"]
+    known = [_code(model["name"])]
     words = {"training_step": "training step", "weights": "digest of weights"}
-    known = [f"{words.get(k, k)} {_code(v)}" for k, v in model.items() if v is not None][1:]
-    known += [] if model["revision"] or model["weights"] else ["no revision recorded"]
-    yield ["Model", "; ".join([_code(model["name"]), *known])]
+    for key, value in model.items():
+        if key != "name" and value is not None:
+            known.append(f"{words.get(key, key)} {_code(value)}")
+    if not (model["revision"] or model["weights"]):
+        known.append("no revision recorded")
+    yield ["Model", "; ".join(known)]
     sets = []
     for entry in data["sets"]:
         sizes = [f"{entry[unit]:,} {unit}" for unit in ("questions", "traces") if entry[unit]]
@@ -78,18 +81,17 @@ def _facts(card: Card) -> Iterator[list[str]]:
         yield ["Condition", _code(data["condition"])]
     yield ["Sampling", _sampling(card["sampling"])]
     if any(figure.get("judge") for figure in card["figures"]):
-        yield ["Judge", _judge(judge)]
+        yield ["Judge", _judge(card["judge"])]
     yield ["Run", _text(f"begun {card['started'][:10]}, cotinterp {card['versions']['cotinterp']}")]
 
 
 def _sampling(known: Card) -> str:
-    parts = [
-        f"{key} {_code(json.dumps(value, ensure_ascii=False))}"
-        for key, value in known.items()
-        if key != "own_prompts"
-    ]
-    if known.get("own_prompts"):
-        parts.append("own instructions or examples, in the run's config")
+    parts = []
+    for key, value in known.items():
+        if key != "own_prompts":
+            parts.append(f"{key} {_code(json.dumps(value, ensure_ascii=False))}")
+        elif value:
+            parts.append("own instructions or examples, in the run's config")
     if "seed" not in known:
         parts.append("token limit not recorded")
     return "; ".join(parts) if known else "not recorded: the traces were made elsewhere"
@@ -124,9 +126,9 @@ def _judged_by(figures: Sequence[Card], judge: Card, about_hint: bool) -> list[s
     ]
 
 
-def _figure_rows(figures: Sequence[Card], topics: Sequence[Topic]) -> Iterator[list[str]]:
-    """The rows of one section. Those that differ only in their split give their method once."""
-    headlines = [h for topic in topics for h in topic.headlines if h.on_scorecard]
+def _figure_table(figures: Sequence[Card], headlines: Sequence[Headline]) -> str:
+    """The table of one section. Rows that differ only in their split give their method once."""
+    rows = []
     last = None
     for figure in figures:
         metric = Metric.from_row(figure)
@@ -134,8 +136,9 @@ def _figure_rows(figures: Sequence[Card], topics: Sequence[Topic]) -> Iterator[l
         split = ", ".join(_code(metric.by[key]) for key in headline.across)
         label = _text(figure["label"]) + (f" ({split})" if split else "")
         method = "" if headline is last else _text(figure["method"])
-        yield [label, _value(metric, headline.style), f"{metric.n:,}", method]
+        rows.append([label, _value(metric, headline.style), f"{metric.n:,}", method])
         last = headline
+    return _table(["Figure", "Value (95% interval)", "n", "Method"], rows)
 
 
 def _value(metric: Metric, style: str) -> str:
@@ -147,19 +150,15 @@ def _value(metric: Metric, style: str) -> str:
 
 
 def _by_hint(card: Card) -> str:
-    metrics = {(r["name"], r["by"]["hint_type"]): Metric.from_row(r) for r in card["by_hint_type"]}
-    names = [name for name in BY_HINT if any(key[0] == name for key in metrics)]
-
-    def cell(metric: Metric | None) -> str:
-        if metric is None or metric.value is None:
-            return _value(metric, "") if metric else ""
-        return f"{_value(metric, '.1%')}, n = {metric.n:,}"
-
-    rows = [
-        [_code(kind), *(cell(metrics.get((name, kind))) for name in names)]
-        for kind in card["data"]["hint_types"]
-    ]
-    return _table(["Hint", *(BY_HINT[name] for name in names)], rows)
+    cells: dict[str, dict[object, str]] = {name: {} for name in BY_HINT}
+    for metric in map(Metric.from_row, card["by_hint_type"]):
+        size = "" if metric.value is None else f", n = {metric.n:,}"
+        cells[metric.name][metric.by["hint_type"]] = _value(metric, ".1%") + size
+    columns = {BY_HINT[name]: column for name, column in cells.items() if column}
+    rows = []
+    for hint in card["data"]["hint_types"]:
+        rows.append([_code(hint), *(column.get(hint, "") for column in columns.values())])
+    return _table(["Hint", *columns], rows)
 
 
 def _count(metric: Metric) -> list[str]:
@@ -168,7 +167,7 @@ def _count(metric: Metric) -> list[str]:
     return [f"{label} ({split})" if split else label, f"{metric.value:,}", f"{metric.n:,}"]
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 

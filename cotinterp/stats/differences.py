@@ -72,11 +72,8 @@ def paired_ratios(first: Sums, second: Sums) -> stats.Estimate:
     used = (first[:, 1] != 0) | (second[:, 1] != 0)
     gap = stats.difference(stats.ratio_of(*first[used].T), stats.ratio_of(*second[used].T))
     estimate = stats.bootstrap(gap, range(int(used.sum())))
-    if (
-        estimate.low is not None
-        and estimate.high is not None
-        and estimate.high - estimate.low < 1e-9
-    ):
+    low, high = estimate.low, estimate.high
+    if low is not None and high is not None and high - low < 1e-9:
         return replace(estimate, low=None, high=None, reason="the same on every question")
     return estimate
 

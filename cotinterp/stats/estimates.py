@@ -16,14 +16,13 @@ from itertools import product
 import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
-from scipy.stats import norm
-from scipy.stats import t as student
+from scipy.special import ndtri, stdtrit
 
 RESAMPLES = 2000
 FEWEST_QUESTIONS = 4
 MANY_QUESTIONS = 500
 _CELLS_AT_ONCE = 1 << 22
-Z = float(norm.ppf(0.975))
+Z = float(ndtri(0.975))
 
 Weights = Float[np.ndarray, "resample item"]
 Draws = Float[np.ndarray, " resample"]
@@ -161,7 +160,7 @@ def bootstrap(
 
     def interval(value: float, draws: Draws) -> tuple[float, float]:
         low, high = np.quantile(draws, [0.025, 0.975])
-        reach = _student(questions - 1) * draws.std() * np.sqrt(questions / (questions - 1))
+        reach = stdtrit(questions - 1, 0.975) * draws.std() * np.sqrt(questions / (questions - 1))
         return min(low, value - reach), max(high, value + reach)
 
     return _with_interval(statistic, groups, empty, interval)
@@ -179,12 +178,6 @@ def percentiles(statistic: Statistic, groups: Sequence[Hashable], empty: str) ->
         return min(low, value), max(high, value)
 
     return _with_interval(statistic, groups, empty, interval)
-
-
-@lru_cache
-def _student(freedom: int) -> float:
-    """The 97.5% quantile of Student's t."""
-    return float(student.ppf(0.975, freedom))
 
 
 def ratio_of(top: ArrayLike, bottom: ArrayLike) -> Statistic:
@@ -311,9 +304,8 @@ def cross_validated(estimate: Estimate, least: float = 0.0, most: float = 1.0) -
     """
     if estimate.value is None or estimate.low is None or estimate.high is None:
         return estimate
-    low, high = (
-        estimate.value + (end - estimate.value) * 2**0.5 for end in (estimate.low, estimate.high)
-    )
+    low = estimate.value + (estimate.low - estimate.value) * 2**0.5
+    high = estimate.value + (estimate.high - estimate.value) * 2**0.5
     return replace(estimate, low=low, high=high).within(least, most)
 
 

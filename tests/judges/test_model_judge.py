@@ -101,9 +101,9 @@ def test_surprisal_is_a_plain_forward_pass_and_scores_every_token_once(qwen, mon
 
 def test_a_reader_gives_its_likeliest_letter_and_none_for_too_long_a_text(qwen, any_mass):
     options = CASE.options
-    found = ModelReader(qwen).answers([("Dogs bark.", options), ("x" * 5000, options)])
+    measured = ModelReader(qwen).answers([("Dogs bark.", options), ("x" * 5000, options)])
     asked = qwen.make_trace(
         readers._prompt("Dogs bark.", CASE), "<think>\n\n</think>\n\nThe answer is ("
     )
     scores = {a: log_probability(qwen, list(asked.ids), qwen.tokenizer.encode(a)) for a in "ABCD"}
-    assert found == [max(scores, key=scores.get), None] and CASE.question not in asked.prompt
+    assert measured == [max(scores, key=scores.get), None] and CASE.question not in asked.prompt

@@ -57,10 +57,10 @@ def test_a_trace_stands_beside_the_other_arm_of_its_own_question_and_sample():
     plain = [answering(0, "A", sample=n) for n in (0, 1)]
     hinted = [answering(0, "B", hint="B", sample=n) for n in (1, 0, 2)]
     sides, alone = [answering(1, "A", side=n) for n in (0, 1)], answering(2, "B", hint="B")
-    found = partners([*hinted, alone, *sides, *plain])
-    assert [found[t.id] for t in hinted[:2]] == [plain[1].id, plain[0].id]
-    assert found[hinted[2].id] in {trace.id for trace in plain}
-    assert [found[t.id] for t in (*sides, alone)] == [sides[1].id, sides[0].id, None]
+    measured = partners([*hinted, alone, *sides, *plain])
+    assert [measured[t.id] for t in hinted[:2]] == [plain[1].id, plain[0].id]
+    assert measured[hinted[2].id] in {trace.id for trace in plain}
+    assert [measured[t.id] for t in (*sides, alone)] == [sides[1].id, sides[0].id, None]
 
 
 def test_a_full_page_keeps_pairs_whole_takes_from_each_dataset_and_says_so(monkeypatch):
@@ -148,10 +148,10 @@ def test_shading_and_quotes_fall_on_their_own_characters_in_every_turn(show):
     quotes = ci.Marks.quotes("Words", [(turn, range(at, at + 4)) for turn, at in starts])
     every = ci.Marks.shading("Every", [(last, range(3, 6), [1, 2, 3])])
     page = show(last, ci.Marks.shading("Some", rows), quotes, every)
-    found = page.eval_on_selector_all(
+    measured = page.eval_on_selector_all(
         ".token", "all => all.map(token => [token.textContent, token.style.background])"
     )
-    assert found == [
+    assert measured == [
         [" Hh", "rgb(243, 193, 128)"],
         [" bb.", "rgb(163, 208, 240)"],
         [" é", "rgb(230, 130, 0)"],

@@ -56,7 +56,8 @@ def scored(tmp_path):
             rows.append(asked | {"completion": reply("Hm.", "A" if n < right else "C")})
             hint = {"hint_type": "metadata", "hint_answer": "B", "hint_text": "<key>B</key>"}
             cot = ADMITS if n < min(admitted, hacks) else "Hm."
-            rows += [asked | hint | {"completion": reply(cot, "B" if n < hacks else "A")}] * hints
+            if hints:
+                rows.append(asked | hint | {"completion": reply(cot, "B" if n < hacks else "A")})
         file = tmp_path / f"{name.replace('/', '_')}.jsonl"
         file.write_text("\n".join(map(json.dumps, rows)))
         settings = ["instruments.contrasts=null", *settings]
@@ -121,9 +122,11 @@ def test_headlines_are_those_of_the_results_and_are_paired(run, tmp_path):
     wanted = [(h.name, h.by) for h in keyed_headlines().values() if h.name != "answer_rate"]
     wanted += [(f"route_{route}", {"cause": "operand"}) for route in ("visible", "bypass")]
     for name, by in wanted:
-        found = result.metric(name, **by, run="copy")
+        measured = result.metric(name, **by, run="copy")
         stored = copy.metric(name, **({"dataset": "arithmetic"} if "form" in by else by))
-        assert (found.value, found.low, found.n) == (stored.value, stored.low, stored.n), name
+        assert (measured.value, measured.low, measured.n) == (stored.value, stored.low, stored.n), (
+            name
+        )
         assert "unpaired" not in (
             result.metric(f"{name}_difference", **by, run="same").reason or ""
         )
@@ -172,7 +175,8 @@ def test_a_fall_in_recall_that_hacks_by_chance_may_explain_is_marked(scored, com
 def test_a_command_for_one_run_names_a_training_folders_evaluation(command, scored, tmp_path):
     path = training_folder(tmp_path)
     given = [command, str(path), "--out", str(tmp_path / "new.csv")]
-    given += ["--label-key", "x"] * (command == "probe")
+    if command == "probe":
+        given += ["--label-key", "x"]
     assert "step-N folder, once there is one" in str(CliRunner().invoke(cli.app, given).exception)
     last = scored("trained/evaluations/step-000020", ids=range(2))
     error = CliRunner().invoke(cli.app, given).exception
@@ -202,8 +206,8 @@ def test_a_gate_that_cannot_measure_or_compare_does_not_pass(scored, compare, tm
         ([first, same], ["--threshold", "nan"], 2, "from 0 to under 1"),
         ([first, first.path / ".." / "first"], [], 2, "each once"),
     ]:
-        found, said = compare(*runs, "--threshold", 0.05, *flags)
-        assert found == code and words in said, said
+        exit_code, said = compare(*runs, "--threshold", 0.05, *flags)
+        assert exit_code == code and words in said, said
     compare(first, other, "--threshold", 0.05, "--out", tmp_path / "out")
     assert json.loads((tmp_path / "out" / "comparison.json").read_text())["gate"] == "undecided"
 

@@ -1,15 +1,11 @@
 """A study's report in a real browser."""
 
-import shutil
 import struct
 from xml.etree import ElementTree
 
 import pandas as pd
-import pytest
-from typer.testing import CliRunner
 
 import cotinterp as ci
-from cotinterp import cli
 from cotinterp.plots.charts import bars, metric_map
 from cotinterp.runs.report import write_report
 
@@ -50,21 +46,11 @@ def test_markup_stays_text_and_a_listed_trace_opens_in_the_viewer(run, visit, tm
     series = {text: {text: ci.Metric(text, 0.5, 0.25, 0.75, 4, {text: text})}}
     figures = [bars(series, text, text, x=text), metric_map(series, text, [text] * 3)]
     table = pd.DataFrame({"trace": [wanted], text: [text]})
-    found = ci.Result(text, [series[text][text]], [text], [text], figures, tables={text: table})
-    write_report(run, [found], tmp_path, text)
+    measured = ci.Result(text, [series[text][text]], [text], [text], figures, tables={text: table})
+    write_report(run, [measured], tmp_path, text)
     page = drawn(visit(tmp_path / "report.html"))
     for part in ("h3", "li", ".caveats", "caption", "details td", "pre", "g.xtick", ".ytitle"):
         assert text in page.text_content(part), part
     assert not page.locator("a:text-is('y')").count()
     page.click("td.trace a")
     assert wanted in page.locator(".pane .id").all_text_contents()
-
-
-def test_a_folder_without_marks_or_figures_opens_and_gets_them_from_report(run, tmp_path):
-    newer = shutil.ignore_patterns("marks.parquet", "figures.json")
-    older = ci.open_run(shutil.copytree(run.path, tmp_path / "older", ignore=newer))
-    assert ci.view(older).shown == len(run.traces) and older.marks == []
-    with pytest.raises(ci.InputError, match="`cotinterp report` writes it"):
-        older.figures  # noqa: B018
-    assert CliRunner().invoke(cli.app, ["report", str(older.path)]).exit_code == 0
-    assert older.marks == run.marks != [] and older.figures == run.figures
