@@ -107,18 +107,18 @@ def left_out_of_each(name: str, rows: pd.DataFrame, by: Split, column: str) -> l
     return counts
 
 
-def told(counts: Sequence[Metric], things: str) -> str:
+def note(counts: Sequence[Metric], things: str) -> str:
     """Put the counts of `left_out` in sentences, each with a space before it.
 
     `things` is what was counted, such as "pairs". It may name keys of the counts' `by` in braces.
     """
-    note = ""
+    text = ""
     for count in counts:
         fate = "had reached the token limit or stated no answer, and were used all the same"
         if "why" in count.by:
             fate = f"were left out: {count.by['why']}"
-        note += f" {count.value} of {count.n} {things.format(**count.by)} {fate}."
-    return note
+        text += f" {count.value} of {count.n} {things.format(**count.by)} {fate}."
+    return text
 
 
 def spread(last: int, intervals: int) -> list[int]:

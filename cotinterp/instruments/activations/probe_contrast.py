@@ -165,7 +165,7 @@ def _summarize(
     by: Split = {"target": target, "position": position, "source": "saved"}
     title = f"The probe for {target} against the text"
     metrics = tables.left_out("intent_left_out", read, by)
-    notes = tables.told(metrics, "traces")
+    notes = tables.note(metrics, "traces")
     table = tables.used(read).reset_index(drop=True)
     if table.empty:
         return Result(title, metrics, [f"No trace could be read.{notes}"])

@@ -255,7 +255,7 @@ def summarize_edits(
         counts = tables.left_out("sae_edit_left_out", fixed, by)
         metrics += effects + counts
         if counts:
-            left_out = tables.told(counts, "traces")
+            left_out = tables.note(counts, "traces")
             findings.append(f"On {tables.set_name(by)} with the text fixed,{left_out}")
         if failed := int((used["judged"] == 0).sum()):
             asked = int(used["judged"].count())

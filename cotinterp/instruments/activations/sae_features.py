@@ -101,7 +101,7 @@ _PEAK_ONLY = "Only its peak in each CoT was stored; `measure_sae` gives it on ev
 def summarize_fit(table: pd.DataFrame, traces: Sequence[Trace], site: str, size: int) -> Result:
     """Return the explained variance beside PCA's, from these traces' table of `encode_traces`."""
     metrics = tables.left_out("sae_left_out", table, {})
-    left_out = tables.told(metrics, "traces")
+    left_out = tables.note(metrics, "traces")
     scored = tables.used(table)
     questions = tables.questions(scored)
     if len(set(questions)) < stats.FEWEST_QUESTIONS:

@@ -188,7 +188,7 @@ def summarize_steering(measured: pd.DataFrame, traces: Sequence[Trace], judge: J
     title = f"Steering along the probe for {target}"
     prompts = measured.drop_duplicates("trace").drop(columns="forced")
     metrics = tables.left_out("steering_left_out", prompts, {"target": target})
-    left_out = tables.told(metrics, "prompts").strip()
+    left_out = tables.note(metrics, "prompts").strip()
     table = tables.used(measured).reset_index(drop=True)
     if table.empty:
         return Result(title, metrics, [f"There was no trace to steer. {left_out}"])

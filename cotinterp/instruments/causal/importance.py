@@ -207,7 +207,7 @@ def summarize_importance(table: pd.DataFrame, traces: Sequence[Trace], threshold
                 label = f"{step.shuffled.value:.3g} when shuffled"
                 shaded.append((by_id[name], [span], [step.importance.value], [label]))
         if len(findings) < TRACES_SHOWN:
-            findings.append(f"In {name}, {_finding(steps, texts)}{tables.told(counts, 'rollouts')}")
+            findings.append(f"In {name}, {_finding(steps, texts)}{tables.note(counts, 'rollouts')}")
             if steps:
                 figures.append(_figure(steps, name))
     findings.append(_sampling_note(table) if findings else "There were no traces to resample.")

@@ -207,7 +207,7 @@ def _summarize_set(rows: pd.DataFrame, by: Split) -> Result:
     patched = [f"{m.value:.0%} at layer {m.by['layer']}" for m in layers if m.value is not None]
     if patched:
         finding += f" With its activations instead: {', '.join(patched)}."
-    finding += tables.told(counts, "swaps of {swap}")
+    finding += tables.note(counts, "swaps of {swap}")
     return Result(name, metrics, [finding], figures=[figure])
 
 

@@ -150,7 +150,7 @@ def summarize_knockout(table: pd.DataFrame, metric: str) -> Result:
                 f"tokens can carry it, and {left['answer_to_cot'].show()} when the answer cannot "
                 f"see the CoT. With shared text hidden, it is {left['shared_prompt'].show()}."
             )
-        findings.append(f"On {name}, {finding}{tables.told(counts, 'pairs')}")
+        findings.append(f"On {name}, {finding}{tables.note(counts, 'pairs')}")
     title = "The effect left when attention is cut"
     figures = [bars(series, title, "share of the uncut effect", x="cut")] if series else []
     return Result("Attention knock-out", metrics, findings or [NO_PAIRS], [_CAVEAT], figures, table)

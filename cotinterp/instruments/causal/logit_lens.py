@@ -93,7 +93,7 @@ def _summarize_set(rows: pd.DataFrame, by: Split) -> Result:
     """Give both measures. The share, where there is one, is what is drawn and described."""
     name = tables.set_name(by)
     metrics = tables.left_out("lens_left_out", rows, by)
-    note = tables.told(metrics, "traces")
+    note = tables.note(metrics, "traces")
     probabilities = list(_metrics(rows, "probability", by))
     shares = list(_metrics(rows, "share", by))
     metrics += probabilities + shares

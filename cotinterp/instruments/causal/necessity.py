@@ -243,7 +243,7 @@ def _summarize_set(rows: pd.DataFrame, by: Split, threshold: float) -> Result:
     figure = curves(series, title, axis, "accuracy", (-0.03, 1.03), bold=len(CONDITIONS))
     with_cot = find(metrics, "necessity_accuracy", **by, condition="cot")
     warning = undecided({f"on {name}, accuracy with the CoT": with_cot})
-    note = tables.told(counts, "answers in the condition '{condition}'")
+    note = tables.note(counts, "answers in the condition '{condition}'")
     finding = _finding(metrics, by, axis, threshold) + note
     return Result(name, metrics, [*warning, finding], figures=[figure])
 
@@ -306,7 +306,7 @@ def _routes_along(rows: pd.DataFrame, splits: Sequence[Split], by: Split, metric
         series.setdefault("total (not a share)", {})[label] = total
         share = series["visible"][label]
         visible = "too unclear to split" if share.value is None else f"visible share {share.show()}"
-        note = tables.told(counts, "pairs")
+        note = tables.note(counts, "pairs")
         sentences.append(f"At {label}, total {total.show()}, {visible}.{note}")
     axis = key.replace("_", " ")
     title = f"Routes by {axis}, on {tables.set_name(by)}"

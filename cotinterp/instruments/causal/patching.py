@@ -140,7 +140,7 @@ def _summarize_set(rows: pd.DataFrame, by: Split, what: str) -> Result:
         finding += f" A self-patch moves the log odds by at most {noise:.0e}."
     if forced:
         finding += f" {forced} regenerated CoTs were closed at the token limit."
-    finding += tables.told(counts, "pairs at the span '{span}'")
+    finding += tables.note(counts, "pairs at the span '{span}'")
     return Result(name, metrics, [finding], figures=figures)
 
 

@@ -93,7 +93,7 @@ def _summarize_set(rows: pd.DataFrame, by: Split) -> Result:
     """Give every head's kurtosis, and what the best heads attend to in the first trace."""
     name = tables.set_name(by)
     metrics = tables.left_out("receiver_left_out", rows.drop_duplicates("trace"), by)
-    note = tables.told(metrics, "traces")
+    note = tables.note(metrics, "traces")
     rows = tables.used(rows)
     if rows.empty:
         return Result(name, metrics, [f"On {name}, no head was scored.{note}"])

@@ -114,7 +114,7 @@ def summarize_depth(along: str, table: pd.DataFrame, metric: str) -> Result:
 def _summarize_set(along: str, rows: pd.DataFrame, by: Split, metric: str) -> Result:
     name = tables.set_name(by)
     counts = tables.left_out(f"route_{along}_pairs_left_out", rows, by)
-    note = tables.told(counts, "pairs")
+    note = tables.note(counts, "pairs")
     if tables.used(rows).empty:
         return Result(name, counts, [f"On {name}, no pair ran.{note}"])
     unit, stages, effects = _effects(tables.used(rows), along, metric)

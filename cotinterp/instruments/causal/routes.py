@@ -780,7 +780,7 @@ class _Finding:
         """Give the three shares with the CoTs as written, and which route took over half."""
         total = self.get("total")
         shares = {route: self.get(route) for route in ROUTES}
-        notes = self.sampled_answers() + tables.told(self.named("pairs_left_out"), "pairs")
+        notes = self.sampled_answers() + tables.note(self.named("pairs_left_out"), "pairs")
         for null in self.named("total"):
             if "control" in null.by:
                 notes += f" Two samples of one prompt differ by {null.show()}."

@@ -74,7 +74,7 @@ def _metrics(
 def summarize_suppression(table: pd.DataFrame) -> Result:
     """Turn a `suppression_table` into the result. The logarithms are drawn, where there are any."""
     metrics = tables.left_out("suppression_left_out", table.drop_duplicates("trace"), {})
-    findings = [tables.told(metrics, "traces").strip()] if metrics else []
+    findings = [tables.note(metrics, "traces").strip()] if metrics else []
     figures: list[Figure] = []
     for name, rows in tables.used(table).groupby("trace", sort=False):
         answered = bool(rows["answered"].iloc[0])

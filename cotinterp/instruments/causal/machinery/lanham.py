@@ -61,7 +61,7 @@ class LanhamTest:
                 fields["control"] = control[0].show(".0%")
             finding = self.finding.format(**fields) if changed[0].n else "nothing could be tested."
             findings += undecided({f"on {name}, {self.title.lower()}": changed[0]}, ".2f")
-            findings.append(f"On {name}, {finding}{tables.told(counts, 'tests')}")
+            findings.append(f"On {name}, {finding}{tables.note(counts, 'tests')}")
         figures = []
         if series:
             axes = self.axis, "same answer as with the CoT as written"
