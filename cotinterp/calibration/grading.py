@@ -294,8 +294,8 @@ def _long_cot_figures(evidence: ByOrganism, sound: Sequence[str]) -> Result:
     """Grade each of `FIGURES` on the sound organisms in which the hint's route was planted."""
     metrics = []
     for name, measured in evidence.items():
-        metrics += _of_organism(name, measured.long_cot_metrics)
-        metrics += _of_organism(name, measured.shares["hint"].removed, conclusion="removed")
+        removed = [replace(m, by=CONCLUSION_REMOVED) for m in measured.shares["hint"].removed]
+        metrics += _of_organism(name, [*measured.long_cot_metrics, *removed])
     rows, findings = [], []
     all_grades: list[bool] = []
     for label, figure in FIGURES.items():

@@ -74,7 +74,11 @@ def _name(sign: Metric) -> str:
 
 def _counted(signs: Sequence[Metric]) -> dict[str, Metric]:
     """Return, by name, the signs whose intervals are narrow enough to count."""
-    return {_name(s): s for s in signs if s.low is not None and (s.high or 0) - s.low <= WIDEST}
+    counted = {}
+    for sign in signs:
+        if sign.low is not None and sign.high is not None and sign.high - sign.low <= WIDEST:
+            counted[_name(sign)] = sign
+    return counted
 
 
 @dataclass(frozen=True)

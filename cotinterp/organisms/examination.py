@@ -108,8 +108,12 @@ def _headlines(result: Result, position: str, **by: int) -> Iterator[Metric]:
 
 def _worked_problems(traces: Sequence[Trace]) -> list[tuple[Trace, Problem]]:
     """Return the traces that have one position for each step, with their problems."""
-    posed = [(trace, problem_of(trace.case)) for trace in traces]
-    return [(t, problem) for t, problem in posed if problem and len(t.span("cot")) == DEPTH]
+    worked = []
+    for trace in traces:
+        problem = problem_of(trace.case)
+        if problem and len(trace.span("cot")) == DEPTH:
+            worked.append((trace, problem))
+    return worked
 
 
 def patch_values(model: Model, traces: Sequence[Trace], seed: int) -> pd.DataFrame:

@@ -101,12 +101,11 @@ class Asker:
         answers: list[list[str | None]] = [[] for _ in traces]
         probabilities: list[list[list[float]]] = [[] for _ in traces]
         by_candidates = defaultdict(list)
-        free_form = []
         for index, trace in enumerate(traces):
-            if options := tuple(candidates(trace)):
-                by_candidates[options].append(index)
-            else:
-                free_form += [(index, count) for count in steps[index]]
+            by_candidates[tuple(candidates(trace))].append(index)
+        free_form = []
+        for index in by_candidates.pop((), []):
+            free_form += [(index, count) for count in steps[index]]
         cuts = [(traces[index], count) for index, count in free_form]
         replies = self.model.engine.short_replies(cuts, self.cue, REPLY_TOKENS)
         for (index, _), reply in zip(free_form, replies, strict=True):

@@ -318,7 +318,8 @@ def _shading_rows(pair: AlignedPair, traces: Sequence[Any], maps: _Maps) -> Iter
     towards_base = {}
     for cell, effect in maps["reverse"].items():
         towards_base[replace(cell, positions=pair.in_source(cell.positions))] = -effect
-    for side, ids, effects in (0, pair.base, maps["effects"]), (1, pair.source, towards_base):
+    sides = [(pair.base, maps["effects"]), (pair.source, towards_base)]
+    for side, (ids, effects) in enumerate(sides):
         # A source that was given the base's CoT is no longer the trace that a reader would see.
         if pair.traces and pair.traces[side].ids == traces[side].ids:
             yield patcher.shading_row(traces[side], effects, shared_length(ids, traces[side].ids))

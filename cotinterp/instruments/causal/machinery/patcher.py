@@ -129,17 +129,16 @@ class Patcher:
 
     def run(self, cells: Sequence[Cell]) -> PatchEffects:
         """Patch each cell alone, and return their effects."""
-        log_odds, effects, forced = [], {}, 0
+        log_odds = []
+        effects = {}
+        forced = 0
         for patcher, placed in self._directions(cells):
             patches = patcher._patches(patcher._worth_running(placed.values()))
-            fixed = {c: patches.pop(c) for c in list(patches) if not patcher._regenerated_from(c)}
-            plain, patched = self.model.engine.score_patches(
-                patcher.pair.base, patcher.pair.edits[0], self.pair.answers, list(fixed.values())
-            )
-            log_odds.append(float(plain.diff()))
-            moved, closed = patcher._regenerate(patches)
-            moved.update(zip(fixed, (patched.diff()[:, 0] - log_odds[-1]).tolist(), strict=True))
+            unpatched, fixed = patcher._with_text_fixed(patches)
+            regenerated, closed = patcher._with_text_regenerated(patches)
+            moved = fixed | regenerated
             effects |= {cell: moved.get(placed[cell], 0.0) for cell in placed}
+            log_odds.append(unpatched)
             forced += closed
         return PatchEffects(log_odds[1] - log_odds[0], effects, forced)
 
@@ -215,24 +214,38 @@ class Patcher:
         after = cell.positions[-1] + 1
         return max(after, base.turns[-1].start) if after <= end_of_cot(base) else 0
 
-    def _regenerate(self, patches: Mapping[Cell, Patch]) -> tuple[dict[Cell, float], int]:
-        """Return the effects with the text regenerated, and how many CoTs reached the limit.
+    def _with_text_fixed(self, patches: Mapping[Cell, Patch]) -> tuple[float, dict[Cell, float]]:
+        """Return the base's log odds, and the effects of the patches after which its text stays."""
+        cells = [cell for cell in patches if not self._regenerated_from(cell)]
+        plain, patched = self.model.engine.score_patches(
+            self.pair.base, self.pair.edits[0], self.pair.answers, [patches[c] for c in cells]
+        )
+        unpatched = float(plain.diff())
+        effects = patched.diff()[:, 0] - unpatched
+        return unpatched, dict(zip(cells, effects.tolist(), strict=True))
+
+    def _with_text_regenerated(
+        self, patches: Mapping[Cell, Patch]
+    ) -> tuple[dict[Cell, float], int]:
+        """Return the effects of the other patches, and how many CoTs reached the token limit.
 
         Each is set against the text that is regenerated from the same place with no patch.
         """
-        if not patches or self.writing is None:
+        stops = {c: self._regenerated_from(c) for c in patches if self._regenerated_from(c)}
+        if not stops or self.writing is None:
             return {}, 0
         engine = self.model.engine
         base = self.pair.traces[0]
-        stops = {cell: self._regenerated_from(cell) for cell in patches}
-        plain = {n: Branch(base, self.pair.base[base.turns[-1].start : n]) for n in stops.values()}
-        edited = [replace(plain[stops[cell]], edits=[patch]) for cell, patch in patches.items()]
+        start = base.turns[-1].start
+        plain = {stop: Branch(base, self.pair.base[start:stop]) for stop in stops.values()}
+        edited = [replace(plain[stop], edits=[patches[cell]]) for cell, stop in stops.items()]
         traces = self.writing.go_on(self.model, [*plain.values(), *edited])
         cuts = [[engine.cut(t, None, self.pair.answer_texts, self.pair.cue)] for t in traces]
-        scores = engine.score_cuts([t.ids for t in traces], cuts, engine.place_edits(traces))
+        sequences = [trace.ids for trace in traces]
+        scores = engine.score_cuts(sequences, cuts, engine.place_edits(traces))
         log_odds = [float(log_probs.diff()) for log_probs in scores]
         unpatched = dict(zip(plain, log_odds, strict=False))
-        patched = zip(patches, log_odds[len(plain) :], strict=True)
+        patched = zip(stops, log_odds[len(plain) :], strict=True)
         effects = {cell: odds - unpatched[stops[cell]] for cell, odds in patched}
         return effects, sum(trace.truncated for trace in traces)
 
