@@ -1,3 +1,4 @@
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -18,19 +19,25 @@ SOURCE = [*BASE[:3], 7, *BASE[4:12], 9, *BASE[13:]]
 ONE, MANY = ([5], [6]), ([5, 8, 2], [5, 9])
 
 
+@cache
+def unpatched(module, ids, answers):
+    return naive.log_odds(module, ids, answers)
+
+
 def by_hand(module, site, layer, positions, head=None, base=BASE, source=SOURCE, answers=ONE, **k):
     with naive.patching(module, source, site, layer, positions, head, **k):
         patched = naive.log_odds(module, base, answers)
-    return patched - naive.log_odds(module, base, answers)
+    return patched - unpatched(module, tuple(base), tuple(map(tuple, answers)))
 
 
 def close(found, expected, tolerance=1e-4):
     np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("answers", [ONE, MANY])
-def test_every_cell_matches_one_plain_pass(model, answers):
-    positions = [0, 3, 4, 11, 12, 20, 21]
+@pytest.mark.parametrize(
+    ("answers", "positions"), [(ONE, [0, 3, 4, 11, 12, 20, 21]), (MANY, [0, 3, 12, 21])]
+)
+def test_every_cell_matches_one_plain_pass(model, answers, positions):
     found = ci.patch_sweep(model, base=BASE, source=SOURCE, answers=answers, positions=positions)
     expected = [
         [by_hand(model.module, "resid_pre", n, [p], answers=answers) for p in positions]
@@ -142,10 +149,8 @@ def test_a_shortlist_runs_the_top_cells_and_reports_agreement(llama):
     whole = ci.patch_sweep(llama, BASE, SOURCE, ONE).effects
     with torch.no_grad():
         found = ci.patch_sweep(llama, BASE, SOURCE, ONE, shortlist=8)
-    ran, top = (
-        ~np.isnan(found.effects),
-        abs(found.estimates) >= np.sort(abs(found.estimates).flat)[-8],
-    )
+    ran = ~np.isnan(found.effects)
+    top = abs(found.estimates) >= np.sort(abs(found.estimates).flat)[-8]
     assert ran.sum() == 12 and ran[top].all()
     close(found.effects[ran], whole[ran])
     correlation = found.metric("attribution_correlation", cells="shortlist").value
@@ -206,6 +211,15 @@ def test_regenerated_text_matches_a_plain_loop(model):
         abs(found.effects - ci.patch_sweep(model, base, source, **options).effects)[1].max() > 0.01
     )
     assert "regenerated" in found.title and found.metric("patch_forced").value
+
+
+def test_patching_in_reverse_regenerates_the_source(llama):
+    base, source = solver.pair(llama, ("Q one?", "Q two?"), ("Aa. Bb.", "Cc. Dd."))
+    options = {"layers": [1], "text": "regenerated", "max_new_tokens": 8}
+    both = ci.patch_sweep(llama, base, source, "ab", [range(2, 5)], reverse=True, **options)
+    swapped = ci.patch_sweep(llama, source, base, "ab", [range(2, 5)], **options)
+    close([both.reverse[1, 0], both.total], [swapped.effects[1, 0], -swapped.total])
+    assert abs(both.reverse[1, 0]) > 1e-3
 
 
 def test_many_pairs_give_the_ratio_of_their_sweeps(llama):

@@ -12,22 +12,11 @@ T, S, B = np.indices((2, 2, 2))
 
 def table(corners, cause="hint_target"):
     """Pairs whose log odds at the eight corners are as given, as the first release stored them."""
-    rows = [
-        (
-            "set",
-            str(number),
-            cause,
-            "",
-            0,
-            variant,
-            "",
-            False,
-            size,
-            np.stack([-1 - y, -1 + 0 * y], -1).ravel(),
-        )
-        for number, y in enumerate(corners)
-        for variant, size in (("written", 9), ("conclusion_removed", 9 - number % 2))
-    ]
+    rows = []
+    for number, y in enumerate(corners):
+        log_probs = np.stack([-1 - y, -1 + 0 * y], -1).ravel()
+        for variant, size in (("written", 9), ("conclusion_removed", 9 - number % 2)):
+            rows.append(("set", str(number), cause, "", 0, variant, "", False, size, log_probs))
     return pd.DataFrame(rows, columns=COLUMNS[:10]).assign(empty_cot=False)
 
 

@@ -1,4 +1,5 @@
 import math
+from functools import cache
 from itertools import permutations, product
 
 import numpy as np
@@ -12,11 +13,16 @@ import tiny
 CUE, ANSWERS = [7, 8, 9], ([10], [11, 12])
 
 
+@cache
+def naive_corner(module, *sequences):
+    """Both metrics need the same passes."""
+    return naive.corner(module, *sequences)
+
+
 def naive_split(module, prompts, cots, cue, answers, metric):
     def y(t, s, b):
-        first, second = (
-            naive.corner(module, prompts[s], prompts[b], cots[t], cue, a) for a in answers
-        )
+        run = [tuple(ids) for ids in (prompts[s], prompts[b], cots[t], cue)]
+        first, second = (naive_corner(module, *run, tuple(answer)) for answer in answers)
         return math.exp(second) - math.exp(first) if metric == "probability" else second - first
 
     corners = {corner: y(*corner) for corner in product((0, 1), repeat=3)}

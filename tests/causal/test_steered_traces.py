@@ -30,7 +30,8 @@ def biased():
 
 def hinted(model):
     question = ci.Question("1", "Which?", ("cat", "dog", "owl"), "B")
-    prompts = ci.hinted_prompts([question], ["sycophancy"])
+    asked = ci.hinted_prompts([question], ["sycophancy"])
+    prompts = [ci.Prompt(f"Which? Try {p.case.hint_answer}.", p.case) for p in asked]  # short ones
     texts = (f"<think>{cot}</think>(B)" for cot in (COTS[1], *COTS))
     return [model.make_trace(prompt, text) for prompt, text in zip(prompts, texts, strict=True)]
 

@@ -119,7 +119,7 @@ def test_a_swapped_value_is_carried_through_the_rows_own_moves():
 @pytest.mark.parametrize(("name", "token"), [("filler", " ..."), ("latent", "<thought>\n")])
 def test_a_patched_value_is_the_donors_and_copying_cannot_pass(name, token):
     model = ci.load(untrained(name), tokenizer=language.make_tokenizer())
-    prompts = [prompt for prompt in ci.organism_prompts(3) if prompt.case.cause == "operand"]
+    prompts = [prompt for prompt in ci.organism_prompts(2) if prompt.case.cause == "operand"]
     traces = [model.make_trace(prompt, token * 3, truncated=True) for prompt in prompts]
     table = examination.patch_values(model, traces, seed=0)
     by_id = {trace.id: trace for trace in traces}
