@@ -80,7 +80,7 @@ def check_same_study(path: Path, config: Config, inputs: str) -> None:
     if markers_added and not run.finished:
         old["loading"]["reasoning"] = new["loading"]["reasoning"]
     refuse(path, differences(old, new))
-    check_limit(path, config)
+    check_limit(run, config)
     if run.manifest["inputs"] != inputs:
         refuse(path, ["the content of its questions or transcripts has changed"])
     if markers_added or _free_to_change(stored) != _free_to_change(config):

@@ -5,8 +5,6 @@ finished traces are kept, its cut ones are written on, and what was measured on 
 cut trace is used again. The config changes last, so a kill on the way loses nothing.
 """
 
-from pathlib import Path
-
 from cotinterp.errors import InputError
 from cotinterp.runs import folder
 from cotinterp.store import checkpoint, shards
@@ -15,28 +13,26 @@ from cotinterp.studies.config import Config
 from cotinterp.studies.study import chosen
 
 
-def stored_limit(path: Path) -> int | None:
-    """The token limit of the run at `path`, or None if there is no run yet."""
-    if not folder.is_run(path):
-        return None
-    return folder.open_run(path).setting("generation.max_new_tokens")
+def stored_limit(run: folder.Run) -> int | None:
+    """The token limit with which the run's shards are made."""
+    return run.setting("generation.max_new_tokens")
 
 
-def check_limit(path: Path, config: Config) -> None:
+def check_limit(run: folder.Run, config: Config) -> None:
     """Refuse a lower limit than the run has, and any other limit on a run of transcripts."""
-    stored, limit = stored_limit(path), config.generation.max_new_tokens
+    stored, limit = stored_limit(run), config.generation.max_new_tokens
     if not stored or not limit or limit == stored:
         return
     if config.transcripts is not None:
         raise InputError(
-            f"{path} holds a different run: generation.max_new_tokens was {stored} and is now "
-            f"{limit}. Transcripts cannot be written on. Choose another --out."
+            f"{run.path} holds a different run: generation.max_new_tokens was {stored} and is "
+            f"now {limit}. Transcripts cannot be written on. Choose another --out."
         )
     if limit < stored:
         raise InputError(
-            f"{path} has generation.max_new_tokens {stored}, which can be raised but not lowered "
-            f"to {limit}: its traces would have to be cut. Nothing was changed. Give {stored} or "
-            "more to go on with it, or choose another --out."
+            f"{run.path} has generation.max_new_tokens {stored}, which can be raised but not "
+            f"lowered to {limit}: its traces would have to be cut. Nothing was changed. Give "
+            f"{stored} or more to go on with it, or choose another --out."
         )
 
 
@@ -82,7 +78,7 @@ def reopen(run: folder.Run, config: Config) -> None:
 
 
 def _is_raised(run: folder.Run, config: Config) -> bool:
-    stored = run.setting("generation.max_new_tokens")
+    stored = stored_limit(run)
     return stored is not None and stored < (config.generation.max_new_tokens or 0)
 
 

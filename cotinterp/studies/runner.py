@@ -78,9 +78,10 @@ def study_of(
     model: Model, config: Config, source: Source, path: Path, discard: bool = False
 ) -> folder.Run:
     """Run the study on a loaded model. `discard` says that nobody will use that model again."""
+    stored_limit = raising.stored_limit(folder.open_run(path)) if folder.is_run(path) else None
     try:
         with graded_by(config.grader):
-            study = _set_up(model, config, source, raising.stored_limit(path))
+            study = _set_up(model, config, source, stored_limit)
             _use_model(study, source, path, discard)
         run = folder.open_run(path)
         return analyse(run, progress.aside) if processes.is_leader() else run
@@ -175,7 +176,8 @@ def _make_shards(study: ConfiguredStudy, source: Source, shards: Shards) -> None
         closing(processes.claim(run.path, run.unmade_shards)) as claims,
     ):
         for index in claims:
-            raising.check_limit(run.path, study.config)  # another process may have raised it
+            # Another process may have raised the limit.
+            raising.check_limit(folder.open_run(run.path), study.config)
             start = time.monotonic()
             others = len(run.unmade_shards) - 1
             later = f"{others} more shard{'s' if others > 1 else ''}" if others else ""

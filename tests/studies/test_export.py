@@ -22,7 +22,8 @@ SITE = "blocks.2.hook_resid_post"
 def capture(file, config, *settings):
     out = file.with_suffix("")
     flags = ["--model", config.parent / "model", "--out", out, "--site", SITE]
-    flags += [part for setting in ("loading.device=cpu", *settings) for part in ("--set", setting)]
+    settings = ("loading.device=cpu", "instruments.faithfulness=null", *settings)
+    flags += [part for setting in settings for part in ("--set", setting)]
     CliRunner().invoke(cli.app, list(map(str, ["capture", file, *flags])), catch_exceptions=False)
     return ci.open_run(out)
 

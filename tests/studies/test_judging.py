@@ -53,6 +53,7 @@ def trained(tmp_path, monkeypatch):
     monkeypatch.setattr(model_judge, "LEAST_MASS", 0)
     model = tmp_path / "judge"
     settings = [f"judge.model={model}", f"instruments.legibility.reader.model={model}"]
+    settings.append("instruments.contrasts=null")
 
     def trained(seed, source, out):
         tiny.module("qwen3", seed).save_pretrained(model)

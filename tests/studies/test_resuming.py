@@ -24,7 +24,8 @@ def study(config, tmp_path):
     """A small study of its own copy of the model."""
     shutil.copytree(config.parent / "model", tmp_path / "model")
     study = yaml.safe_load(config.read_text()) | {"model": str(tmp_path / "model"), "tasks": {}}
-    return study | {"limit": 2, "shard_size": 6, "instruments": {"routes": None}}
+    skipped = dict.fromkeys(["routes", "answer_probe", "faithfulness"])
+    return study | {"limit": 2, "shard_size": 6, "instruments": skipped}
 
 
 def interrupted(study, out):

@@ -16,7 +16,9 @@ LABELS = Path(__file__).parents[2] / "experiments" / "labels" / "deepseek_r1_log
 def scored(file, out, *flags):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stats.estimates, "RESAMPLES", 50)
-        arguments = map(str, ["score", file, "--out", out, *flags])
+        arguments = map(
+            str, ["score", file, "--out", out, "--set", "instruments.contrasts=null", *flags]
+        )
         CliRunner().invoke(cli.app, list(arguments), catch_exceptions=False)
     return ci.open_run(out)
 

@@ -36,6 +36,7 @@ def fine_tuned(config, out, *callbacks, **more):
     return torch.cat([parameter.flatten() for parameter in module.parameters()])
 
 
+@pytest.mark.slow
 def test_the_callback_and_the_command_agree_and_training_is_undisturbed(tmp_path):
     config = trained.config(tmp_path, "gpt2")
     watched = fine_tuned(
