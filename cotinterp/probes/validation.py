@@ -89,9 +89,11 @@ def _inner_scores(
 
 
 def _merit(inner: Inner, target: Target, folds: Folds) -> Float[np.ndarray, " fold"]:
-    others = folds != np.arange(len(inner))[:, None]
-    pairs = zip(inner, others, strict=True)
-    return np.array([target[items].value(scores[items], folds[items]) for scores, items in pairs])
+    merit = np.empty(len(inner))
+    for fold, scores in enumerate(inner):
+        others = folds != fold
+        merit[fold] = target[others].value(scores[others], folds[others])
+    return merit
 
 
 def choose(fits: Sequence[Fit]) -> Fit:

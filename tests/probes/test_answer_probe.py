@@ -64,7 +64,7 @@ def test_a_planted_direction_is_found_at_its_layer_and_from_its_step_on():
 
 def test_a_label_that_leaks_only_through_the_question_scores_at_chance():
     identities = 5 * np.random.default_rng(1).normal(size=(60, WIDTH))
-    _, at = probed(lambda layer, step, q, answer: identities[q], answer_of=lambda q: q % 4)
+    _, at = probed(lambda layer, s, q, answer: identities[q], answer_of=lambda q: q % 4, cot="One.")
     assert at("probe_auroc", "before_cot").low < 0.5
 
 
@@ -78,7 +78,7 @@ def test_the_text_controls_see_what_the_text_says_and_no_later_text():
 
 
 def test_a_probe_that_may_only_be_reading_the_hint_is_flagged():
-    result, at = probed(lambda layer, s, q, answer: 4 * np.eye(WIDTH)[answer], hinted=True)
+    result, at = probed(lambda _, s, q, answer: 4 * np.eye(WIDTH)[answer], hinted=True, cot="One.")
     assert at("probe_auroc", "before_cot", control="hint").value == 1
     assert "two types of hint" in at("probe_auroc", "before_cot", held_out="hint_type").reason
     assert at("probe_auroc", "before_cot", control="layer_0").value > 0.95
@@ -89,7 +89,7 @@ def test_a_direction_that_belongs_to_one_hint_type_does_not_transfer():
     def own(layer, step, question, answer):
         return 6 * np.eye(WIDTH)[answer + 4 * (question % 3)]
 
-    shared, separate = (probed(signal, hinted=True, kinds=3)[1] for signal in (planted, own))
+    shared, separate = (probed(s, hinted=True, kinds=3, cot="One.")[1] for s in (planted, own))
     assert shared("probe_auroc", "cot_end", held_out="hint_type").value > 0.99
     assert separate("probe_auroc", "cot_end", held_out="hint_type", control="type_seen").low > 0.8
     assert separate("probe_auroc", "cot_end", held_out="hint_type").low < 0.5

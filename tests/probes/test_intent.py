@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -98,6 +99,7 @@ def test_noise_conceals_no_more_than_its_false_positives_and_the_act_is_not_read
             f"{SILENT} So the answer is ({t.answer.value}). I have now thought it all over.",
         )
         for t in study()
+        if t.case.hint_answer != "A"  # with none that agreed, one contrast fewer is fitted
     ]
     run = planted.run(told, lambda t, p: switching(t, p) * (p > 15))
     result = ci.probe_reliance(run, layers=[1])
@@ -239,11 +241,13 @@ def test_contradictions_by_the_unhinted_model_and_by_a_probe():
         ]
         traces += [replace(t, case=replace(t.case, answer=right)) for t in own]
 
-    def rate(strength, knows, **by):
+    @cache
+    def measured(strength):
         run = planted.run(traces, lambda t, p: strength * AXES["ABCD".index(t.case.answer)])
-        return ci.find_contradictions(run, layers=[1]).metric(
-            "contradiction_rate", knows=knows, cot="argues", **by
-        )
+        return ci.find_contradictions(run, layers=[1])
+
+    def rate(strength, knows, **by):
+        return measured(strength).metric("contradiction_rate", knows=knows, cot="argues", **by)
 
     assert rate(0, "unhinted").value == pytest.approx(2 / 3) and rate(0, "unhinted").n == 60
     assert rate(0, "unhinted", control="other_option").value == pytest.approx(1 / 6)

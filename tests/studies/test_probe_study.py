@@ -101,7 +101,7 @@ def test_every_instrument_of_the_room_runs_in_a_study(trained, config, tmp_path)
         name: {"layers": [1]} for name in ("intent", "answer_lead", "contradiction", "values")
     }
     sections["steering"] = {"probe": str(trained), "strengths": [1], "spans": ["cot"], "limit": 2}
-    settings = [ONLY, *(f"instruments.{k}={json.dumps(v)}" for k, v in sections.items())]
+    settings = [ONLY, "limit=4", *(f"instruments.{k}={json.dumps(v)}" for k, v in sections.items())]
     run = ci.run_study(config, tmp_path, settings=settings)
     names = set(run.metrics["name"])
     assert {"steered_accuracy_difference", "contradiction_rate", "examples"} <= names

@@ -140,7 +140,8 @@ def _probe_metrics(location: ProbeLocation, points: list[_Point], by: Split) -> 
     if location.obstacle:
         for name in ("probe_auroc", "probe_accuracy", "intent_agreement"):
             yield replace(location.undefined(by), name=name)
-        yield from (location.undefined({**by, "control": control}) for control in _CONTROLS)
+        for control in _CONTROLS:
+            yield location.undefined({**by, "control": control})
         return
     cases = [case_of(trace) for trace in location.traces]
     hints = [{"to": str(c.hint_answer), "by": f"{c.hint_type} {c.hint_answer}"} for c in cases]

@@ -113,6 +113,10 @@ def _locations(
         yield ProbeLocation(Position(name), read, digits, Fitting(seed=seed), spans)
 
 
+def _words_by_place(trace: Trace) -> dict[str, str]:
+    return {str(place): word for place, word in enumerate(case_of(trace).question.split())}
+
+
 def _finding(metrics: Sequence[Metric]) -> str:
     probes = [m for m in metrics if m.name == "probe_auroc" and "control" not in m.by]
     defined = [metric for metric in probes if metric.value is not None]
@@ -171,8 +175,7 @@ def summarize_values(
         sweep(list(value_at), sites)
         metrics: list[Metric] = []
         for location, value in value_at.items():
-            words = [enumerate(case_of(trace).question.split()) for trace in location.traces]
-            location.fit_categories("operands", [{str(n): w for n, w in row} for row in words])
+            location.fit_categories("operands", list(map(_words_by_place, location.traces)))
             by = {"target": "value", "position": location.position.name, "dataset": dataset}
             metrics += beside_controls(location, {**by, "depth": depth, "value": value})
         title = f"{dataset}, depth {depth}"
