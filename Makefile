@@ -2,15 +2,16 @@ PYTHON ?= python3
 OUT ?= runs/demo
 BIN := .venv/bin
 
-.PHONY: install demo test notebooks benchmark check-installs
+.PHONY: install demo test test-slow notebooks benchmark check-installs
 
 install: .venv/installed
 
-# torch goes first, so that nothing else pulls in another build of it.
+# torch goes first, so that nothing else pulls in another build of it. Python compiles the few
+# modules that are used when they are first imported.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[adapters,benchmark,dev,inspect,judges,training]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt torch
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[adapters,benchmark,dev,inspect,judges,training]"
 	touch $@
 
 demo: install
@@ -20,7 +21,10 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -q -n 2 --dist loadfile --check-every-call
 
 notebooks: install
 	$(BIN)/python experiments/notebooks.py $(NOTEBOOKS)

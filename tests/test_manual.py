@@ -2,19 +2,25 @@
 
 import json
 import re
+import shlex
+import subprocess
 from functools import partial
 from pathlib import Path
 from typing import get_args
 
 import pytest
+from typer.main import get_command
 
 import cotinterp as ci
 from cotinterp import stats
+from cotinterp.cli import app
 from cotinterp.organisms.training import train_organism
 from cotinterp.studies.config import instruments_section
+from cotinterp.studies.config_file import read_config
 from cotinterp.training.config import TrainingConfig
 
 ROOT = Path(__file__).parents[1]
+RELEASE = "a657e05"
 PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
     for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -76,10 +82,9 @@ def reader(tmp_path, monkeypatch, qwen, registries):
     )
 
 
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```py" in text])
-def test_the_examples_run(page, reader):
+def run_blocks(page, text):
     """A page's blocks share their names, and an error gives its line in the page."""
-    text, names = PAGES[page], {}
+    names = {}
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == text.count("```py"), "a block is indented, and would not be run"
     for block in blocks:
@@ -87,8 +92,43 @@ def test_the_examples_run(page, reader):
         exec(compile(code, ROOT / page, "exec"), names)
     if "traces" in names:
         assert {type(trace) for trace in names["traces"]} == {ci.Trace}
+    return names
+
+
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```py" in text])
+def test_the_examples_run(page, reader):
+    names = run_blocks(page, PAGES[page])
     if page in CHECKS:
         CHECKS[page](names)
+
+
+@pytest.fixture(scope="module")
+def released_pages():
+    git = partial(subprocess.run, cwd=ROOT, capture_output=True, encoding="utf-8")
+    listed = git(["git", "ls-tree", "-r", "--name-only", RELEASE, "README.md", "docs"])
+    if listed.returncode:
+        pytest.skip("this copy lacks the repository's history")
+    pages = [page for page in listed.stdout.split() if page.endswith(".md")]
+    return {page: git(["git", "show", f"{RELEASE}:{page}"]).stdout for page in pages}
+
+
+@pytest.mark.slow
+def test_the_examples_of_the_released_manual_run(released_pages, reader):
+    names = [run_blocks(page, text) for page, text in released_pages.items()]
+    assert sum("traces" in defined for defined in names) >= 5
+
+
+def test_the_commands_of_the_released_manual_are_understood(released_pages):
+    text = "".join(released_pages.values()).replace("\\\n", "")
+    lines, commands = (
+        re.findall(r"^(?:\.venv/bin/)?cotinterp (.*)", text, re.MULTILINE),
+        get_command(app).commands,
+    )
+    assert len(lines) > 35
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        given = commands[name].make_context(name, arguments).params
+        if name == "run":
+            assert read_config(given["config"], {}, given["settings"] or ()).model
 
 
 def test_the_registries_that_the_released_manual_showed_still_take_entries(qwen, registries):

@@ -13,6 +13,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
+import torch
 import yaml
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
@@ -25,7 +26,7 @@ from cotinterp.judges import server_judge
 ROOT = Path(__file__).parents[1]
 ROOMS = """errors progress registry section stats traces results store plots tasks readers engine
     judges probes sae instruments runs organisms calibration studies compare training cli"""
-MOST_MODULES = 16
+MOST_MODULES = 15
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 ONLY_IN_JUPYTER = ["IPython"]
 MODULES = sorted((ROOT / "cotinterp").rglob("*.py"))
@@ -221,6 +222,13 @@ def test_every_public_name_resolves_and_the_command_line_starts_without_torch():
     assert [getattr(ci, name).__name__ for name in ci.__all__] == ci.__all__
     code = "import sys, cotinterp.cli; print({'torch', 'pandas', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_wrong_shape_is_caught_while_the_tests_run():
+    from cotinterp.engine.edits import Patch, Site
+
+    with pytest.raises(TypeError, match="values"):
+        Patch.of(Site(0, "resid_pre"), torch.zeros(2, 3, 4), [0, 1])
 
 
 def test_a_result_shows_its_findings_as_text_in_a_notebook():

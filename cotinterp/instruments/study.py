@@ -20,6 +20,8 @@ class Study(ABC):
     its attributes, and take parameters of those names.
     """
 
+    config: Any
+    """The whole config."""
     seed: int
     grader: str
     """How free-form answers are compared: "math" or "text"."""

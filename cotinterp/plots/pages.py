@@ -1,6 +1,7 @@
 """What the viewer's page and the report share: templates that escape, and JSON that stays text."""
 
 import json
+from functools import cache
 from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
@@ -12,9 +13,13 @@ def render(template: str, room: str = "plots", **values: Any) -> str:
 
     The template may be of another room, and extend or include those of this one.
     """
+    return _templates(room).get_template(template).render(**values)
+
+
+@cache
+def _templates(room: str) -> Environment:
     loaders = [PackageLoader(f"cotinterp.{name}", "") for name in (room, "plots")]
-    pages = Environment(loader=ChoiceLoader(loaders), autoescape=True, undefined=StrictUndefined)
-    return pages.get_template(template).render(**values)
+    return Environment(loader=ChoiceLoader(loaders), autoescape=True, undefined=StrictUndefined)
 
 
 def as_json(content: Any) -> str:

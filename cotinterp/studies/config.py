@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Iterable
 from functools import cache, partial
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, create_model, field_validator
 
@@ -225,7 +225,7 @@ class Config(Section):
     shard_size: int = Field(48, ge=1)
     """About how many traces are generated, measured and stored at a time."""
 
-    def changed(self, section: str, **keys: Any) -> Self:
+    def changed(self, section: str, **keys: Any) -> "Config":
         """A copy with these keys of one section replaced. They are not validated."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
 
