@@ -107,18 +107,18 @@ def left_out_of_each(name: str, rows: pd.DataFrame, by: Split, column: str) -> l
     return counts
 
 
-def told(counts: Sequence[Metric], things: str) -> str:
+def note(counts: Sequence[Metric], things: str) -> str:
     """Put the counts of `left_out` in sentences, each with a space before it.
 
     `things` is what was counted, such as "pairs". It may name keys of the counts' `by` in braces.
     """
-    note = ""
+    text = ""
     for count in counts:
         fate = "had reached the token limit or stated no answer, and were used all the same"
         if "why" in count.by:
             fate = f"were left out: {count.by['why']}"
-        note += f" {count.value} of {count.n} {things.format(**count.by)} {fate}."
-    return note
+        text += f" {count.value} of {count.n} {things.format(**count.by)} {fate}."
+    return text
 
 
 def spread(last: int, intervals: int) -> list[int]:
@@ -139,3 +139,11 @@ def chosen_layers(layers: Iterable[int] | None, count: int, most: int | None = N
     if not chosen or chosen[0] < 0 or chosen[-1] >= count:
         raise InputError(f"Give some layers from 0 to {count - 1}, not {chosen}.")
     return chosen
+
+
+def pivot(metrics: Iterable[Metric], row: str, column: str) -> dict[str, dict[str, Metric]]:
+    """Arrange metrics for a chart. `row` and `column` are labels with keys of `by` in braces."""
+    series: dict[str, dict[str, Metric]] = {}
+    for metric in metrics:
+        series.setdefault(row.format(**metric.by), {})[column.format(**metric.by)] = metric
+    return series
