@@ -31,6 +31,7 @@ notebooks: install
 
 benchmark: install
 	$(BIN)/python experiments/benchmark.py
+	$(BIN)/python experiments/steered_benchmark.py
 
 check-installs: install
 	$(BIN)/python experiments/installs.py

@@ -24,6 +24,7 @@ import cotinterp as ci
 
 import contenders
 import hardware
+from gpu_memory import ARCHITECTURES
 
 CONTENDERS = {
     "cotinterp": contenders.cotinterp,
@@ -33,15 +34,7 @@ CONTENDERS = {
     "nnsight": contenders.nnsight_tracing,
     "TransformerLens": contenders.transformer_lens,
 }
-QWEN3_8B = {
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-}
+SHAPES = {"qwen3-8b-shape": "Qwen/Qwen3-8B", "gpt-oss-20b-shape": "openai/gpt-oss-20b"}
 
 
 @dataclass(frozen=True)
@@ -60,13 +53,13 @@ SCENARIOS = {
 
 
 def open_model(name: str, layers: int | None) -> ci.Model:
-    """`qwen3-8b-shape` has random weights, and so needs no download."""
-    if name != "qwen3-8b-shape":
+    """One of `SHAPES` has random weights, and so needs no download."""
+    if name not in SHAPES:
         model = ci.load(name)
     else:
-        config = transformers.Qwen3Config(
-            **QWEN3_8B | ({"num_hidden_layers": layers} if layers else {})
-        )
+        config = ARCHITECTURES[SHAPES[name]]
+        if layers:
+            config.num_hidden_layers, config.layer_types = layers, config.layer_types[:layers]
         gpu = torch.cuda.is_available()
         with torch.device("cuda" if gpu else "cpu"):
             dtype = torch.bfloat16 if gpu else torch.float32
@@ -162,7 +155,7 @@ def measure(model: ci.Model, scenario: Scenario, repeats: int) -> dict[str, Any]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--layers", type=int, help="fewer layers of qwen3-8b-shape, to try it out")
+    parser.add_argument("--layers", type=int, help="fewer layers of a shape, to try it out")
     parser.add_argument("--scenario", choices=SCENARIOS, action="append")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--out", type=Path, help="where to write the figures as JSON")

@@ -39,7 +39,7 @@ def cotinterp_not_capturing(model: ci.Model, prompts: Prompts, new: int) -> Outp
 
 def transformers(model: ci.Model, prompts: Prompts, new: int) -> Output:
     output = model.module.generate(
-        **_padded(model, prompts),
+        **padded(model, prompts),
         max_new_tokens=new,
         do_sample=False,
         output_hidden_states=True,
@@ -57,7 +57,7 @@ def transformers_on_our_products(model: ci.Model, prompts: Prompts, new: int) ->
 
 def nnsight_tracing(model: ci.Model, prompts: Prompts, new: int) -> Output:
     wrapped = _wrapped(model)
-    with wrapped.generate(**_padded(model, prompts), max_new_tokens=new, do_sample=False) as tracer:
+    with wrapped.generate(**padded(model, prompts), max_new_tokens=new, do_sample=False) as tracer:
         steps = nnsight.save([])
         for _ in tracer.iter[:new]:
             steps.append([layer.output for layer in wrapped.model.layers])
@@ -92,7 +92,7 @@ def _site(layer: int) -> str:
     return f"blocks.{layer}.hook_resid_post"
 
 
-def _padded(model: ci.Model, prompts: Prompts) -> dict[str, Int[Tensor, "batch position"]]:
+def padded(model: ci.Model, prompts: Prompts) -> dict[str, Int[Tensor, "batch position"]]:
     width = max(map(len, prompts))
     ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]

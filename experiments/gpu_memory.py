@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers as hf
 
-from cotinterp.engine.memory import FREE_PER_CACHE, position_bytes
+from cotinterp.engine.memory import FREE_PER_CACHE, bytes_by_window
 from cotinterp.studies.config_file import read_config
 
 PROMPT_TOKENS = 512
@@ -65,7 +65,8 @@ def table() -> Iterator[str]:
         config = read_config(name, {})
         module = skeleton(str(config.model))
         weights = sum(parameter.nbytes for parameter in module.parameters())
-        cache = position_bytes(module) * (PROMPT_TOKENS + WRITTEN[name])
+        length = PROMPT_TOKENS + WRITTEN[name]
+        cache = sum(size * min(length, kept) for kept, size in bytes_by_window(module).items())
         whole = weights + FREE_PER_CACHE * ROWS * cache
         sizes = f"{weights / 1e9:.1f} GB | {cache / 1e9:.2f} GB | {whole / 1e9:.0f} GB"
         yield f"| `{name}` | {module.num_parameters():,} | {sizes} |"

@@ -5,7 +5,8 @@ one that dies. So any number of them can begin or resume a run, and a fast one t
 """
 
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -46,23 +47,17 @@ def any_at_work(run: Path) -> bool:
     return False
 
 
-def claim(run: Path, shards: Sequence[int]) -> Generator[int, None, None]:
-    """Yields each shard that nobody has made or is making, and holds its lock meanwhile.
+@contextmanager
+def claim(run: Path, index: int, wait: bool) -> Iterator[bool]:
+    """Lock a shard, and yield whether it is this process's to make.
 
-    The leader then waits for the shards that others hold, and makes any that they left undone.
+    It is not if it has been made, or if another process holds it and this one does not `wait`.
     """
     (run / ".claims").mkdir(exist_ok=True)
-    for wait in (False, True) if is_leader() else (False,):
-        for index in shards:
-            if shard_path(run, index).is_dir():
-                continue
-            lock = FileLock(run / ".claims" / str(index), blocking=wait)
-            try:
-                lock.acquire()
-            except Timeout:
-                continue
-            try:
-                if not shard_path(run, index).is_dir():
-                    yield index
-            finally:
-                lock.release()
+    with ExitStack() as lock:
+        try:
+            lock.enter_context(FileLock(run / ".claims" / str(index), blocking=wait))
+            is_free = not shard_path(run, index).is_dir()
+        except Timeout:
+            is_free = False
+        yield is_free

@@ -3,11 +3,10 @@
 import os
 import shutil
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from rich.filesize import decimal
@@ -15,18 +14,19 @@ from rich.filesize import decimal
 from cotinterp import progress
 from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
-from cotinterp.errors import InputError, WriteError, writing_to
+from cotinterp.errors import InputError, WriteError
 from cotinterp.runs import added, folder
-from cotinterp.store.shards import writing_shard
+from cotinterp.store.shards import ShardWriter, writing_shard
 from cotinterp.studies import identity, measuring, processes, raising
 from cotinterp.studies.analysis import analyse
 from cotinterp.studies.config import Config
 from cotinterp.studies.config_file import ConfigSource, read_config
 from cotinterp.studies.models import fitted_to, load_for, prompted_for
 from cotinterp.studies.scoring import score
-from cotinterp.studies.sources import Sampled, Source, estimate, source_of
+from cotinterp.studies.sources import Sampled, Shard, Source, estimate, source_of
 from cotinterp.studies.study import ConfiguredStudy, chosen
 from cotinterp.traces.answers.graders import graded_by
+from cotinterp.traces.trace import Trace
 
 Shards = Sequence[Sequence[Any]]
 """The prompts or transcripts of each shard."""
@@ -168,55 +168,87 @@ def _open_folder(study: ConfiguredStudy, source: Source, shards: Shards, path: P
 
 
 def _make_shards(study: ConfiguredStudy, source: Source, shards: Shards) -> None:
-    """Make each shard that no other process has claimed."""
-    run = study.source
-    seconds: list[float] = []
-    with (
-        progress.metering(source.activity, processes.is_leader()) as meter,
-        closing(processes.claim(run.path, run.unmade_shards)) as claims,
-    ):
-        for index in claims:
+    """Make each shard that no other process has claimed.
+
+    The leader then waits for the shards that others hold, and makes any that they left undone. It
+    takes those one at a time, since it must hold no shard while it waits for another.
+    """
+    with progress.metering(source.activity, processes.is_leader()) as meter:
+        maker = _ShardMaker(study, source, shards, meter)
+        maker.make(study.source.unmade_shards, wait=False)
+        for index in study.source.unmade_shards if processes.is_leader() else ():
+            maker.make([index], wait=True)
+
+
+class _ShardMaker:
+    """Generates, measures and stores shards. The next is begun while the last is still written."""
+
+    def __init__(
+        self, study: ConfiguredStudy, source: Source, shards: Shards, meter: progress.Meter
+    ) -> None:
+        self.study, self.source, self.shards, self.meter = study, source, shards, meter
+        self.run = study.source
+        self.instruments = [instrument for instrument in chosen(study.config) if instrument.table]
+        self.stages = [source.activity, *(i.name.replace("_", " ") for i in self.instruments)]
+        self.begun: dict[Path, tuple[int, ShardWriter, ExitStack]] = {}
+        """By the folder of its unfinished work: each shard's index, writer, and claim."""
+        self.started, self.made = time.monotonic(), 0
+
+    def make(self, indices: Sequence[int], wait: bool) -> None:
+        """Make those of these shards that it can claim."""
+        with ExitStack() as claims:
+            self._show_stage(0)
+            inputs = self._claimed(indices, wait, claims)
+            with closing(self.source.produce(self.study, inputs)) as finished:
+                for unfinished, traces in finished:
+                    self._store(unfinished, traces)
+                    self._show_stage(0)
+
+    def _claimed(self, indices: Sequence[int], wait: bool, claims: ExitStack) -> Iterator[Shard]:
+        """Claim each shard only when it is asked for, so that other processes can take the rest."""
+        for index in indices:
+            claim = claims.enter_context(ExitStack())
+            if not claim.enter_context(processes.claim(self.run.path, index, wait)):
+                claim.close()
+                continue
             # Another process may have raised the limit.
-            raising.check_limit(folder.open_run(run.path), study.config)
-            start = time.monotonic()
-            others = len(run.unmade_shards) - 1
-            later = f"{others} more shard{'s' if others > 1 else ''}" if others else ""
-            if others and seconds:
-                later += f" (about {progress.duration(others * fmean(seconds))} for one process)"
-            _make_shard(study, source, shards[index], index, meter, later)
-            seconds.append(time.monotonic() - start)
-            if not progress.is_watched():
-                progress.tell(f"Stored shard {index}; {len(run.unmade_shards)} to go.")
+            raising.check_limit(folder.open_run(self.run.path), self.study.config)
+            shard = folder.shard_path(self.run.path, index)
+            unfinished = folder.unfinished_path(self.run.path, index)
+            claim.callback(_clear_away, unfinished, shard)
+            writer = claim.enter_context(writing_shard(shard))
+            self.begun[unfinished] = index, writer, claim
+            yield self.shards[index], writer.spill, unfinished
 
-
-def _make_shard(
-    study: ConfiguredStudy,
-    source: Source,
-    inputs: Sequence[Any],
-    index: int,
-    meter: progress.Meter,
-    later: str,
-) -> None:
-    """Generate, measure and store one shard. `later` tells of the work that follows it."""
-    shard = folder.shard_path(study.source.path, index)
-    unfinished = folder.unfinished_path(study.source.path, index)
-    instruments = [instrument for instrument in chosen(study.config) if instrument.table]
-    stages = [source.activity, *(entry.name.replace("_", " ") for entry in instruments)]
-
-    def next_stage() -> None:
-        meter.begin(stages.pop(0).capitalize())
-        following = ", ".join(filter(None, [*stages, later]))
-        meter.after = f"; then {following}" if following else ""
-
-    with writing_to(shard), writing_shard(shard) as writer:
-        next_stage()
-        traces = source.produce(study, inputs, writer.spill, unfinished)
-        traces = study.loaded.force_answers(traces, study.force)
-        for instrument in instruments:
-            next_stage()
-            table = measuring.measure(study, instrument, traces, unfinished, meter)
+    def _store(self, unfinished: Path, traces: list[Trace]) -> None:
+        """Measure a shard's traces, put the shard in its place, and give up the claim on it."""
+        index, writer, claim = self.begun.pop(unfinished)
+        traces = self.study.loaded.force_answers(traces, self.study.force)
+        for stage, instrument in enumerate(self.instruments, start=1):
+            self._show_stage(stage)
+            table = measuring.measure(self.study, instrument, traces, unfinished, self.meter)
             writer.write_table(instrument.name, table)
         writer.write_traces(traces)
-    shutil.rmtree(unfinished, ignore_errors=True)
-    with suppress(OSError):  # unless other shards are under way
-        unfinished.parent.rmdir()
+        claim.close()
+        self.made += 1
+        if not progress.is_watched():
+            progress.tell(f"Stored shard {index}; {len(self.run.unmade_shards)} to go.")
+
+    def _show_stage(self, stage: int) -> None:
+        """Begin a stage on the line of progress, and say what follows it."""
+        others = len(self.run.unmade_shards) - 1
+        later = f"{others} more shard{'s' if others > 1 else ''}" if others > 0 else ""
+        if later and self.made:
+            each = (time.monotonic() - self.started) / self.made
+            later += f" (about {progress.duration(others * each)} for one process)"
+        self.meter.begin(self.stages[stage].capitalize())
+        following = ", ".join(filter(None, [*self.stages[stage + 1 :], later]))
+        self.meter.after = f"; then {following}" if following else ""
+
+
+def _clear_away(unfinished: Path, shard: Path) -> None:
+    """Delete a shard's unfinished work, if the shard has been stored."""
+    if shard.is_dir():
+        shutil.rmtree(unfinished, ignore_errors=True)
+        with suppress(OSError):  # unless other shards are under way
+            unfinished.parent.rmdir()

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
@@ -29,6 +29,9 @@ from cotinterp.traces.case import Prompt
 from cotinterp.traces.messages import own_turns, shows_work
 from cotinterp.traces.trace import Trace
 
+Shard = tuple[Sequence[Any], OnFinish, Path]
+"""Prompts or transcripts, what takes each finished trace, and a folder for work under way."""
+Produced = Generator[tuple[Path, list[Trace]], None, None]
 Size = tuple[int, int]
 """A trace's prompt and written tokens; for one not yet sampled, as if it reached the limit."""
 _LONG_AVERAGE = 4096
@@ -89,13 +92,9 @@ class Sampled:
         sizes = [(study.loaded.engine.prompt_length(prompt, new), new) for prompt in prompts]
         return sizes * study.sampling["samples"]
 
-    def produce(
-        self, study: ConfiguredStudy, shard: Sequence[Prompt], on_finish: OnFinish, saved: Path
-    ) -> list[Trace]:
-        """Make one shard's traces, with their activations. Work under way is kept in `saved`."""
-        return study.loaded.generate(
-            shard, capture=study.capture, on_finish=on_finish, checkpoint=saved, **study.generation
-        )
+    def produce(self, study: ConfiguredStudy, shards: Iterable[Shard]) -> Produced:
+        """Yield each shard's folder with its traces and their activations, as they are finished."""
+        return study.loaded.generate_shards(shards, capture=study.capture, **study.generation)
 
 
 class Imported:
@@ -151,8 +150,13 @@ class Imported:
         turns = (turn for trace in traces for turn in (*trace.earlier, trace))
         return [(len(turn.prompt_ids), len(turn.generated_ids)) for turn in turns]
 
-    def produce(
-        self, study: ConfiguredStudy, shard: Sequence[Transcript], on_finish: OnFinish, saved: Path
+    def produce(self, study: ConfiguredStudy, shards: Iterable[Shard]) -> Produced:
+        """Yield each shard's folder with its transcripts, replayed."""
+        for transcripts, on_finish, unfinished in shards:
+            yield unfinished, self._replayed(study, transcripts, on_finish)
+
+    def _replayed(
+        self, study: ConfiguredStudy, shard: Sequence[Transcript], on_finish: OnFinish
     ) -> list[Trace]:
         """Replay one shard. What a conversation's turns have in common is run once."""
         traces = [self._trace(study.loaded, transcript) for transcript in shard]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 from dataclasses import replace
 from functools import wraps
@@ -12,6 +13,7 @@ import pytest
 
 import cotinterp as ci
 from cotinterp import stats
+from cotinterp.engine.decode import stepping
 from cotinterp.engine.decode.loop import Decoder
 from cotinterp.engine.interface import Engine
 from cotinterp.instruments.declaration import INSTRUMENTS
@@ -20,6 +22,7 @@ from cotinterp.studies import measuring
 from cotinterp.studies.config_file import read_config
 
 import naive
+import occupancy
 import tiny
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -147,6 +150,14 @@ def test_a_thinking_models_study_gets_a_high_limit(config, study, tmp_path):
     run = ci.run_study(config, tmp_path, settings=study("null", "limit=1"))
     longest = max(len(trace.prompt_ids) for trace in run.traces)
     assert run.config["generation"]["max_new_tokens"] == 4096 - longest - 64
+
+
+def test_rows_stay_busy_across_shards_of_skewed_lengths(tmp_path, monkeypatch):
+    monkeypatch.setattr(stepping, "BURST", 4)
+    draw = random.Random(0)
+    lengths = [8 + int(draw.lognormvariate(3.3, 0.9)) for _ in range(48)]
+    assert occupancy.drained_share(lengths, 8) < 0.5
+    assert 0.9 < occupancy.busy_share(lengths, 8, tmp_path) < 1
 
 
 def test_given_questions_replace_the_generated_tasks_too():

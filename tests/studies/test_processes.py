@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -72,13 +73,17 @@ def test_after_one_of_two_is_killed_another_number_resumes(config, run, tmp_path
 
 def test_the_leader_takes_over_a_shard_that_its_holder_left_undone(tmp_path):
     (tmp_path / ".claims").mkdir()
-    held = FileLock(tmp_path / ".claims" / "0")
+    held = FileLock(tmp_path / ".claims" / "0", thread_local=False)
     held.acquire()
-    claims = processes.claim(tmp_path, [0, 1])
-    assert next(claims) == 1
+    with (
+        processes.claim(tmp_path, 0, False) as first,
+        processes.claim(tmp_path, 1, False) as second,
+    ):
+        assert (first, second) == (False, True)
     (tmp_path / "shards" / "00001").mkdir(parents=True)
-    held.release()
-    assert list(claims) == [0]
+    threading.Timer(0.1, held.release).start()
+    with processes.claim(tmp_path, 0, True) as first, processes.claim(tmp_path, 1, True) as second:
+        assert (first, second) == (True, False)
 
 
 @pytest.mark.parametrize(
