@@ -33,7 +33,7 @@ def aside(message: str) -> None:
 
 def is_watched() -> bool:
     """Whether the output goes to a terminal or a notebook, and not to a log file."""
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+    return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
 
 
 @contextmanager

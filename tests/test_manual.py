@@ -76,10 +76,8 @@ def reader(tmp_path, monkeypatch, qwen, registries):
         (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(stats.estimates, "RESAMPLES", 100)
-    monkeypatch.setattr("cotinterp.engine.loading.load", lambda name: qwen)
-    monkeypatch.setattr(
-        "cotinterp.organisms.training.train_organism", partial(train_organism, steps=2)
-    )
+    monkeypatch.setattr(ci, "load", lambda name: qwen)
+    monkeypatch.setattr(ci, "train_organism", partial(train_organism, steps=2))
 
 
 def run_blocks(page, text):

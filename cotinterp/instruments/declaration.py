@@ -168,7 +168,7 @@ def instrument(
             by_question=by_question,
         )
         _check_stages(entry)
-        if function.__module__.startswith("cotinterp."):
+        if str(function.__module__).startswith("cotinterp."):
             INSTRUMENTS.add(name, entry)
             INSTRUMENTS.built_in.add(name)
         else:
