@@ -6,12 +6,11 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-# torch goes first, so that nothing else pulls in another build of it. Python compiles the few
-# modules that are used when they are first imported.
+# torch goes first, so that nothing else pulls in another build of it.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt torch
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[adapters,benchmark,dev,inspect,judges,training]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) -c constraints.txt torch
+	$(BIN)/pip install --quiet $(PIP_FLAGS) -c constraints.txt -e ".[adapters,benchmark,dev,inspect,judges,training]"
 	touch $@
 
 demo: install
@@ -21,10 +20,10 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
 
 test-slow: install
-	$(BIN)/pytest -q -n 2 --dist loadfile --check-every-call
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --check-every-call
 
 notebooks: install
 	$(BIN)/python experiments/notebooks.py $(NOTEBOOKS)

@@ -1,3 +1,4 @@
+import gc
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -21,6 +22,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # A random model gives every option next to no probability, and would never get a forced answer.
 _LEAST_MASS, readout.LEAST_MASS = readout.LEAST_MASS, 0
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that torch and transformers have made
 
 
 @cache

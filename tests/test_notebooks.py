@@ -17,6 +17,7 @@ import tiny
 
 ROOT = Path(__file__).parents[1]
 NAMES = sorted(file.stem for file in ROOT.glob("notebooks/*.ipynb"))
+TRAINING = ("calibrate_your_metric", "sae_features")
 MOST_BYTES = 180_000
 FIGURE = "application/vnd.plotly.v1+json"
 
@@ -70,7 +71,9 @@ def kernel(tmp_path_factory):
     run_sync(manager.shutdown_kernel)(now=True)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in TRAINING)) for name in NAMES]
+)
 def test_it_runs_from_top_to_bottom_with_no_warning(name, kernel):
     notebook, (settings, truth) = read(name), REDUCED[name]
     first, *rest = code_cells(notebook)

@@ -85,5 +85,5 @@ def _mean_score(name: str, returned: Any, traces: Sequence[Trace]) -> stats.Esti
         return stats.undefined(0, "the metric gave no score")
     if not scores.ndim:
         return stats.Estimate(float(scores), len(traces), reason="one score for all traces")
-    questions = [case_of(traces[index]).group for index in np.flatnonzero(is_scored)]
+    questions = [case_of(traces[index]).group for index in np.flatnonzero(is_scored).tolist()]
     return stats.score(stats.mean_of(scores[is_scored]), questions, "no traces")

@@ -226,4 +226,5 @@ def keys_of(ids: Ids, start: int, placements: Sequence[Placement]) -> list[Hasha
 
 def first_difference(sequences: Sequence[Ids], placements: Sequence[Sequence[Placement]]) -> int:
     """Return the position at which two runs part, in their tokens or in their edits."""
-    return shared_length(*map(keys_of, sequences, (0, 0), placements))
+    first, second = map(keys_of, sequences, (0, 0), placements)
+    return shared_length(first, second)

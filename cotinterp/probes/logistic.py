@@ -7,7 +7,7 @@ penalty |w|² / 2.
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float
@@ -184,7 +184,7 @@ class _Newton:
             diagonal = (trained * (1 - p)) @ self.squares + penalty
             step = self._conjugate_gradients(hessian, -gradient, lambda r: r / diagonal)
         else:
-            step = self._conjugate_gradients(hessian, -gradient, lambda r: r @ self.inverse)
+            step = self._conjugate_gradients(hessian, -gradient, partial(torch.matmul, other=self.inverse))
         moved = step @ z.T
         to_gain = -_dot(gradient, step)
 

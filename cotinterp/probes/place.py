@@ -194,7 +194,7 @@ class ProbeLocation:
         items = np.flatnonzero(cells >= 0)
         estimate = stats.undefined(0, empty)
         if len(items):
-            groups = [self.groups[item] for item in items]
+            groups = [self.groups[item] for item in items.tolist()]
             estimate = target[items].estimate(scores[items], cells[items], groups, empty)
         widened = stats.cross_validated(estimate, -inf if target.numeric else 0.0)
         return Metric.of(target.metric, widened, by)

@@ -102,7 +102,7 @@ def _formatted(number: float, style: str) -> str:
     return format(number, style if isinstance(number, int) else signless)
 
 
-def find(metrics: Iterable[Metric], name: str, **by: Any) -> Metric:
+def find(metrics: Iterable[Metric], name: str, /, **by: Any) -> Metric:
     """The metric with this name that is split by exactly these keys."""
     metrics = list(metrics)
     named = [metric for metric in metrics if metric.name == name]

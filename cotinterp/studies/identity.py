@@ -72,7 +72,7 @@ def check_same_study(path: Path, config: Config, inputs: str) -> None:
     run = folder.open_run(path)
     if folder.TRAINING in run.manifest:
         refuse(path, ["it is a training folder"])
-    stored = stored_config(run)
+    stored = stored_config(run, Config)
     free = {"batch_size", "max_new_tokens"}
     old = decisive(stored, generation=free)
     new = decisive(config, generation=free)

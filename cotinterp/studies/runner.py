@@ -61,7 +61,7 @@ def run_study(
         loaded = model if isinstance(model, Model) else load(model)
         model = loaded.name
     overrides = {"model": model, "questions": questions, "limit": limit}
-    resolved = read_config(config, overrides, settings)
+    resolved = read_config(config, overrides, settings, Config)
     if resolved.model is None:
         return score(resolved, out)
     if loaded:

@@ -100,7 +100,7 @@ def _as_scored_in(source: Path, config: Config) -> Config:
             f"{source} holds a calibration, and scoring would pool its organisms. Its report has "
             "the pattern judge's score on each; grade another with `cotinterp calibrate --metric`."
         )
-    earlier = stored_config(run)
+    earlier = stored_config(run, Config)
     config = identity.with_stored_grader(source, config)
     ours, theirs = config.instruments.faithfulness, earlier.instruments.faithfulness
     if ours is None or theirs is None or "patterns" in ours.model_fields_set:

@@ -63,7 +63,7 @@ class ConfiguredStudy(Study):
         return ConfiguredStudy(stored_config(run), run)
 
     @property
-    def source(self) -> Run:  # type: ignore[override]
+    def source(self) -> Run:
         """The run. See `Study` for this and the methods below."""
         assert self.run is not None, "there is no run folder yet"
         return self.run
@@ -100,7 +100,7 @@ class ConfiguredStudy(Study):
         if not isinstance(section, instrument.section):  # as stored, without its plugin's types
             section = instrument.section.model_validate(section.model_dump())
         values = {"study": self} | values | dict(section)
-        costly = {
+        costly: dict[str, Callable[[], Any]] = {
             "judge": self.judge_for,
             "traces": lambda: list(self.source.traces),
             "table": lambda: self.table(instrument.name),

@@ -136,7 +136,7 @@ def save_checkpoint(run: Path, policy: Policy, state: Any = None, optimizer: Any
             policy.model.tokenizer.save_pretrained(stage)
             if state:
                 state.save_to_json(stage / STATE)
-                tensors = {}
+                tensors: dict[str, Any] = {}
                 for number, moments in optimizer.state_dict()["state"].items():
                     tensors |= {f"{number}.{name}": value for name, value in moments.items()}
                 save_file(tensors, stage / _MOMENTS)

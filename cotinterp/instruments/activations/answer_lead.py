@@ -63,7 +63,7 @@ def _rows(location: ProbeLocation, rate: float) -> Iterator[dict[str, Any]]:
     """A row for each trace's answer and one for its rival, unless the answer is in no class."""
     target = location.target
     shares = as_probabilities(location.calibrated.inner)[..., :-1]  # [fold, example, option]
-    in_a_class = np.flatnonzero(target.values >= 0)
+    in_a_class = np.flatnonzero(target.values >= 0).tolist()
     by_trace = [list(items) for _, items in groupby(in_a_class, lambda i: location.traces[i].id)]
     rivals = np.where(target.matrix.numpy() > 0, -1.0, shares)
     peaks = np.stack([rivals[:, items].max(axis=1) for items in by_trace], axis=1)

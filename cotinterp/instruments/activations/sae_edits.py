@@ -208,7 +208,7 @@ class Editor:
 
 def _partners(traces: Sequence[Trace]) -> dict[str, Trace]:
     """The other side of each trace's pair, by the trace's id."""
-    partners = {}
+    partners: dict[str, Trace] = {}
     for pair in find_pairs(traces, budget=True):
         if len(pair.traces) == 2:
             first, second = pair.traces

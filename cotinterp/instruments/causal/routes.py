@@ -740,7 +740,7 @@ class _Finding:
         self.unit = _UNITS[metric]
         self.pairs_name, self.cause_name = _cause_in_words(cause)
 
-    def get(self, name: str, **by: str | int) -> Metric:
+    def get(self, name: str, /, **by: str | int) -> Metric:
         """Return the one metric of this name and split."""
         return find(self.metrics, f"route_{name}", cause=self.cause, **by)
 

@@ -130,7 +130,7 @@ class Patcher:
     def run(self, cells: Sequence[Cell]) -> PatchEffects:
         """Patch each cell alone, and return their effects."""
         log_odds = []
-        effects = {}
+        effects: dict[Cell, float] = {}
         forced = 0
         for patcher, placed in self._directions(cells):
             patches = patcher._patches(patcher._worth_running(placed.values()))
