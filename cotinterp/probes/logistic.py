@@ -184,7 +184,9 @@ class _Newton:
             diagonal = (trained * (1 - p)) @ self.squares + penalty
             step = self._conjugate_gradients(hessian, -gradient, lambda r: r / diagonal)
         else:
-            step = self._conjugate_gradients(hessian, -gradient, partial(torch.matmul, other=self.inverse))
+            step = self._conjugate_gradients(
+                hessian, -gradient, partial(torch.matmul, other=self.inverse)
+            )
         moved = step @ z.T
         to_gain = -_dot(gradient, step)
 

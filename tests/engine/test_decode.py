@@ -46,6 +46,20 @@ def test_a_cache_that_outgrows_its_pools_stays_exact(family, pages):
         naive.assert_clean(model.module, trace)
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gemma3"])
+def test_long_passes_that_need_no_mask_give_the_same(model, monkeypatch):
+    merged, original = [], attention._merged
+    monkeypatch.setattr(attention, "_LONG_PASS", 6)
+    monkeypatch.setattr(attention, "_merged", lambda *a: merged.append(1) or original(*a))
+    prompts = [tiny.random_ids(50, 0) + tiny.random_ids(n, n) for n in (20, 31, 32, 45)]
+    traces = [model.make_trace(prompt, []) for prompt in prompts]
+    for some in (traces, traces[:1]):
+        merged.clear()
+        for trace in model.replay(some, "blocks.3.hook_resid_post", chunk_size=16):
+            naive.assert_clean(model.module, trace)
+        assert merged
+
+
 def test_a_shared_prefix_runs_once_even_across_batches(model):
     stem = tiny.random_ids(40, 0)
     prompts = [[*stem, first, 1, 2] for first in range(6)]

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import socket
 import subprocess
@@ -8,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
 
 import cotinterp as ci
 from cotinterp.store import shards
@@ -73,15 +73,15 @@ def test_after_one_of_two_is_killed_another_number_resumes(config, run, tmp_path
 
 def test_the_leader_takes_over_a_shard_that_its_holder_left_undone(tmp_path):
     (tmp_path / ".claims").mkdir()
-    held = FileLock(tmp_path / ".claims" / "0", thread_local=False)
-    held.acquire()
+    held = os.open(tmp_path / ".claims" / "0", os.O_CREAT | os.O_RDWR)
+    fcntl.flock(held, fcntl.LOCK_EX)
     with (
         processes.claim(tmp_path, 0, False) as first,
         processes.claim(tmp_path, 1, False) as second,
     ):
         assert (first, second) == (False, True)
     (tmp_path / "shards" / "00001").mkdir(parents=True)
-    threading.Timer(0.1, held.release).start()
+    threading.Timer(0.1, os.close, [held]).start()
     with processes.claim(tmp_path, 0, True) as first, processes.claim(tmp_path, 1, True) as second:
         assert (first, second) == (True, False)
 

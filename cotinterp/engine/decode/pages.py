@@ -118,7 +118,7 @@ class PagedLayer(DynamicLayer):
             return keys, values
         self.unread = True
         keys, values = (pool[: len(read[0])] for pool in self.pools)
-        reader = partial(self._attend, keys, values, *read)
+        reader = partial(self._attend, keys, values, read[0], read[1], read[2])
         return attention.with_reader(keys, reader), attention.with_reader(values, reader)
 
     def _attend(
@@ -211,7 +211,8 @@ class PageTable:
             return
         self.count -= len(self.free)
         gaps = [page for page in self.free if page < self.count]
-        self.free, moved = [], []
+        moved: list[int] = []
+        self.free = []
         for held in self.held.values():
             for index, page in enumerate(held.pages):
                 if page >= self.count:

@@ -13,12 +13,12 @@ import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
@@ -30,6 +30,10 @@ _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 """A private operator of torch, and the only one that gives the softmax's denominator on a CPU."""
 _PLAIN_ATTENTION = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3")
 """Architectures that hand the cache's keys, and the model's keywords, straight to attention."""
+_LONG_PASS = 128
+_FEW_ROWS = 8
+"""With no more queries than this, two plain products beat that operator."""
+Mask = Shaped[Tensor, "#batch 1 #new all"]
 Rows = Float[Tensor, "batch shared row key"]
 """Queries by key head: each of its heads at each new position is a row."""
 Attended = tuple[Float[Tensor, "batch shared row value"], Float[Tensor, "batch shared row"]]
@@ -47,7 +51,8 @@ def attend_to_part(
 ) -> Attended:
     """Return softmax(scale * rows @ key.T + bias) @ value, and the log of that denominator."""
     flash = getattr(torch, _FLASH, None)
-    if flash and rows.is_cpu and not softcap and key.shape[-1] == value.shape[-1]:
+    pays = rows.is_cpu and (rows.shape[2] > _FEW_ROWS or rows.dtype != torch.float32)
+    if flash and pays and not softcap and key.shape[-1] == value.shape[-1]:
         return flash(rows, key, value, attn_mask=bias, scale=scale)
     scores = _product(rows, key.mT).mul_(scale)
     if softcap:
@@ -91,15 +96,6 @@ class Stem:
     layers: dict[int, StemLayer]
     uses: int = 0
     """How many layers have attended to it. A model that dropped it would be wrong in silence."""
-    _bias: tuple[object, Tensor] | None = field(default=None, repr=False)
-
-    def bias(
-        self, mask: Bool[Tensor, "#batch 1 new cached"], group: int, dtype: torch.dtype
-    ) -> Float[Tensor, "#batch 1 row cached"]:
-        """Return the mask as the kernel takes it. Every layer of a pass has the same one."""
-        if self._bias is None or self._bias[0] is not mask:
-            self._bias = mask, torch.where(mask, 0.0, -torch.inf).to(dtype).repeat(1, 1, group, 1)
-        return self._bias[1]
 
 
 def takes_a_stem(config: Any) -> bool:
@@ -130,7 +126,8 @@ def _attend(
 ) -> tuple[Float[Tensor, "batch new head value"], Any]:
     """Compute what the `original` attention does, and hand over to it where that copies nothing."""
     batch, heads, new, size = query.shape
-    mask, scale = attention_mask, options.get("scaling") or size**-0.5
+    mask: Any = attention_mask
+    scale = options.get("scaling") or size**-0.5
     group = heads // key.shape[1]
     reader = vars(key).get("reader")
     if reader is None and original == "eager":
@@ -147,20 +144,66 @@ def _attend(
         if not (plain_mask and plain_values) or options.get("position_bias") is not None:
             raise RuntimeError("A paged cache takes no mask, bias or values of the model's own.")
         mixed = reader(rows, scale, options.get("softcap"), options.get("s_aux"))
+    elif stem is not None:
+        stem.uses += 1
+        common = attend_to_stem(rows, stem.layers[module.layer_idx], scale, None)
+        mixed, _ = _merged(_attend_to_cache(rows, key, value, mask, new, scale), common)
+    elif _is_long_and_causal(rows, mask, new) and size == value.shape[-1]:
+        mixed, _ = _attend_to_cache(rows, key, value, mask, new, scale)
     else:
-        if mask is None:  # transformers leaves out a mask that is merely causal
-            mask = query.new_ones(1, 1, new, key.shape[2], dtype=torch.bool)
-            mask = mask.tril(key.shape[2] - new)
-        if stem is None:
-            mask = mask.repeat(1, 1, group, 1)
-            mixed = nn.functional.scaled_dot_product_attention(rows, key, value, mask, scale=scale)
-        else:
-            stem.uses += 1
-            mixed, log = attend_to_part(rows, key, value, stem.bias(mask, group, rows.dtype), scale)
-            common, common_log = attend_to_stem(rows, stem.layers[module.layer_idx], scale, None)
-            mixed.lerp_(common, (common_log - log).sigmoid_()[..., None].to(mixed.dtype))
+        bias = _bias_of(mask, rows)
+        mixed = nn.functional.scaled_dot_product_attention(rows, key, value, bias, scale=scale)
     by_position = mixed.to(query.dtype).unflatten(2, (group, new)).permute(0, 3, 1, 2, 4)
     return by_position.reshape(batch, new, heads, -1).contiguous(), None
+
+
+def _attend_to_cache(
+    rows: Rows,
+    key: Float[Tensor, "batch shared all key"],
+    value: Float[Tensor, "batch shared all value"],
+    mask: Mask | None,
+    new: int,
+    scale: float,
+) -> Attended:
+    """Attend to each row's keys. In a long causal pass, most hidden scores are never made."""
+    if mask is None:  # transformers leaves out a mask that is merely causal
+        mask = rows.new_ones(1, 1, new, key.shape[2], dtype=torch.bool).tril(key.shape[2] - new)
+    if not _is_long_and_causal(rows, mask, new):
+        return attend_to_part(rows, key, value, _bias_of(mask, rows), scale)
+    by_head = rows.reshape(len(rows), -1, new, rows.shape[-1])
+    fresh = (part[:, :, -new:].repeat_interleave(rows.shape[2] // new, 1) for part in (key, value))
+    output, log = getattr(torch, _FLASH)(by_head, *fresh, is_causal=True, scale=scale)
+    among_new = output.reshape(rows.shape), log.reshape(rows.shape[:3])
+    if key.shape[2] == new:
+        return among_new
+    return _merged(
+        among_new, attend_to_part(rows, key[:, :, :-new], value[:, :, :-new], None, scale)
+    )
+
+
+def _merged(first: Attended, second: Attended) -> Attended:
+    """Return attention to two parts together. The second's weight is sigmoid(L2 - L1)."""
+    weight = (second[1] - first[1]).sigmoid_()[..., None].to(first[0].dtype)
+    return first[0].lerp_(second[0], weight), torch.logaddexp(first[1], second[1])
+
+
+def _is_long_and_causal(rows: Rows, mask: Mask, new: int) -> bool:
+    """Whether a CPU's pass of many tokens hides only later ones. The mask keeps the answer."""
+    if new < _LONG_PASS or not rows.is_cpu or torch.is_grad_enabled() or not hasattr(torch, _FLASH):
+        return False
+    if "is_causal" not in vars(mask):
+        causal = torch.ones_like(mask, dtype=torch.bool).tril(mask.shape[-1] - new)
+        vars(mask)["is_causal"] = mask.dtype == torch.bool and torch.equal(mask, causal)
+    return vars(mask)["is_causal"]
+
+
+def _bias_of(mask: Mask, rows: Rows) -> Float[Tensor, "#batch 1 row all"]:
+    """Return a mask as the kernel takes it. The mask keeps this, for the pass's other layers."""
+    name = f"bias for {rows.shape[2]} rows"
+    if name not in vars(mask):
+        bias = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
+        vars(mask)[name] = bias.to(rows.dtype).repeat(1, 1, rows.shape[2] // mask.shape[2], 1)
+    return vars(mask)[name]
 
 
 @contextmanager
@@ -177,13 +220,13 @@ def grouped_attention(blocks: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for layer in attention_layers(blocks):
             config = vars(layer).get("config")
-            original = getattr(config, "_attn_implementation", None)
+            original = str(getattr(config, "_attn_implementation", None))
             has_eager = hasattr(sys.modules[type(layer).__module__], "eager_attention_forward")
-            if not {"sdpa": untouched, "eager": has_eager}.get(str(original)):
+            if not {"sdpa": untouched, "eager": has_eager}.get(original):
                 continue
             if id(config) not in copies:
                 copies[id(config)] = copy.copy(config)
-                copies[id(config)]._attn_implementation_internal = _STAND_INS[str(original)]
+                copies[id(config)]._attn_implementation_internal = _STAND_INS[original]
             undo.callback(vars(layer).update, config=config)
             vars(layer)["config"] = copies[id(config)]
         yield

@@ -78,7 +78,7 @@ class Thoughts:
         """Hook a decoding step to put in `states` for thoughts, and then to renew them in place."""
 
         def put_in(embedded: Hidden) -> Hidden:
-            thinks = (tokens == self.token)[:, None, None]
+            thinks = tokens[:, None, None].eq(self.token or 0)
             return torch.where(thinks, states[:, None].to(embedded), embedded)
 
         def keep(_: nn.Module, args: tuple, output: Any) -> None:
