@@ -3,6 +3,7 @@ from .compare.comparison import compare_runs as compare_runs
 from .engine.loading import load as load
 from .engine.model import Model as Model
 from .engine.readout import Readout as Readout
+from .engine.server.settings import Server as Server
 from .errors import InputError as InputError
 from .instruments.activations.answer_lead import measure_answer_lead as measure_answer_lead
 from .instruments.activations.answer_probe import probe_answer as probe_answer

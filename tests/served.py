@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -22,32 +22,50 @@ def reading(prompt):
 
 
 @contextmanager
-def serving(reply=reading):
-    """`server.reply` maps a prompt to the content, to (status, body), or to a whole choice."""
-    state = SimpleNamespace(reply=reply, requests=[], keys=[])
+def listening(answer):
+    """Yields a base URL. `answer(path, request, key)` gives (status, body), or None to hang up."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            state.requests.append(request)
-            state.keys.append(self.headers["Authorization"])
-            answer = state.reply(request["messages"][-1]["content"])
-            if isinstance(answer, str):
-                answer = {"message": {"content": answer}, "finish_reason": "stop"}
-            status, body = answer if isinstance(answer, tuple) else (200, {"choices": [answer]})
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("retry-after-ms", "1")
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
+            sent = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            answered = answer(self.path, json.loads(sent or "null"), self.headers["Authorization"])
+            if answered is None:
+                return
+            with suppress(ConnectionError):  # the client may have stopped waiting
+                self.send_response(answered[0])
+                self.send_header("Content-Type", "application/json")
+                self.send_header("retry-after-ms", "1")
+                self.end_headers()
+                self.wfile.write(json.dumps(answered[1]).encode())
+
+        do_GET = do_POST
 
         def log_message(self, *args):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        state.url = f"http://127.0.0.1:{server.server_port}/v1"
         try:
-            yield state
+            yield f"http://127.0.0.1:{server.server_port}/v1"
         finally:
             server.shutdown()
+
+
+@contextmanager
+def serving(reply=reading):
+    """`server.reply` maps a prompt to the content, to (status, body), or to a whole choice."""
+    state = SimpleNamespace(reply=reply, requests=[], keys=[])
+
+    def complete(path, request, key):
+        state.requests.append(request)
+        state.keys.append(key)
+        answer = state.reply(request["messages"][-1]["content"])
+        if isinstance(answer, str):
+            answer = {"message": {"content": answer}, "finish_reason": "stop"}
+        return answer if isinstance(answer, tuple) else (200, {"choices": [answer]})
+
+    with listening(complete) as state.url:
+        yield state

@@ -73,7 +73,7 @@ class Writing:
     limit: int | None = None
     """The most tokens in a whole turn, its kept beginning included."""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """For `generate`: sampling, the seed and stop strings."""
+    """For `generate`: sampling, the seed, stop strings and servers."""
 
     def __post_init__(self) -> None:
         at_least(1, max_new_tokens=self.limit)

@@ -17,6 +17,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 from cotinterp.engine.bridge import is_bridge, unwrap_bridge
 from cotinterp.engine.memory import free_bytes
 from cotinterp.engine.model import Model
+from cotinterp.engine.server.settings import listed_servers
 from cotinterp.errors import InputError, needs, unknown
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -35,6 +36,7 @@ def load(
     cuda_graphs: bool = True,
     exact_adapter: bool = False,
     reasoning: Sequence[str] | None = None,
+    server: Any = None,
 ) -> Model:
     """Load a model, and hold each of the engine's fast paths against a plain pass of it.
 
@@ -52,10 +54,13 @@ def load(
         exact_adapter: An adapter is merged into its base, where 16-bit weights round small changes
             away. With True it stays beside such weights, as in training, and runs more slowly.
         reasoning: The opening and closing markers of a CoT that the tokenizer does not name.
+        server: A vLLM, SGLang or llama.cpp server of the same model, to write its plain samples:
+            a URL that ends in /v1, a `Server`, or a list. It is not contacted until it is needed.
 
     Returns:
         The model. One that cannot be run exactly is refused.
     """
+    servers = listed_servers(server)
     if isinstance(dtype, str):
         if dtype not in DTYPES:
             raise unknown("dtype", dtype, DTYPES)
@@ -91,6 +96,7 @@ def load(
     advised = _has_generation_config(module, name, revision)
     options = template_options or {}, cuda_graphs, reasoning, advised
     model = Model(module, tokenizer, name or module.name_or_path, commit, *options)
+    model.servers = servers
     if is_bridge(source):
         model._network.bridges.append(source)
     return model

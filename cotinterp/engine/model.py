@@ -36,6 +36,7 @@ from cotinterp.engine.forward.tree import CHUNK
 from cotinterp.engine.ids import is_ids, token_ids
 from cotinterp.engine.interface import LEAST_DEFAULT_LIMIT, Engine
 from cotinterp.engine.readout import Readout
+from cotinterp.engine.server.settings import Server, listed_servers
 from cotinterp.engine.sites import KINDS
 from cotinterp.errors import InputError, at_least, unknown
 from cotinterp.tasks.question import Question
@@ -61,6 +62,7 @@ class Model:
         revision: The hub commit that was read, if any.
         n_layers: The number of blocks.
         width: The size of the residual stream.
+        servers: Those that write its plain samples. With none, it writes them itself.
         engine: The lower-level operations that instruments are written with. See `Engine`.
     """
 
@@ -79,6 +81,7 @@ class Model:
         self.tokenizer = tokenizer
         self.name = name or type(module).__name__
         self.revision = revision
+        self.servers: tuple[Server, ...] = ()
         self._network = checked_network(module, cuda_graphs)
         self.n_layers, self.width = self._network.n_layers, self._network.width
         self._codec = Codec(tokenizer, template_options, reasoning)
@@ -141,6 +144,7 @@ class Model:
         on_finish: OnFinish | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         watcher: Watcher | None = None,
+        server: Any = None,
     ) -> list[Trace]:
         """Sample traces.
 
@@ -163,6 +167,8 @@ class Model:
             checkpoint: A folder in which the work is saved twice a minute. The same call then goes
                 on from there, and so does one with a higher limit.
             watcher: Is shown one site's activation at each token, and may stop a trace.
+            server: In place of the model's servers, as in `load`; with `[]` it writes locally. A
+                call with edits or a watcher always does.
 
         Returns:
             The traces in prompt order, a prompt's samples together.
@@ -171,7 +177,7 @@ class Model:
         sampling = self._sampling(temperature, top_p=top_p, top_k=top_k, min_p=min_p)
         requests = self._requests(prompts, samples, edits, max_new_tokens or LEAST_DEFAULT_LIMIT)
         limit = max_new_tokens or self.engine.token_limit([len(r.prompt.ids) for r in requests])
-        generation = self._generation(limit, sampling, seed, stop, capture, watcher)
+        generation = self._generation(limit, sampling, seed, stop, capture, watcher, server)
         return generation.run(Job(requests, on_finish, checkpoint), batch_size)
 
     def generate_shards(
@@ -184,6 +190,7 @@ class Model:
         batch_size: int | None = None,
         capture: str | Sequence[str] = (),
         stop: str | Sequence[str] = (),
+        server: Any = None,
         **sampling: Any,
     ) -> Generator[tuple[Path, list[Trace]], None, None]:
         """Sample several sets of prompts in one batch, which does not drain between them.
@@ -193,7 +200,7 @@ class Model:
         with its traces once they are complete, which may be before those of an earlier shard.
         """
         drawn = self._sampling(temperature, **sampling)
-        generation = self._generation(max_new_tokens, drawn, seed, stop, capture)
+        generation = self._generation(max_new_tokens, drawn, seed, stop, capture, None, server)
         jobs = (
             Job(self._requests(prompts, samples, None, max_new_tokens), on_finish, checkpoint)
             for prompts, on_finish, checkpoint in shards
@@ -228,10 +235,13 @@ class Model:
         seed: int,
         stop: str | Sequence[str],
         capture: str | Sequence[str],
-        watcher: Watcher | None = None,
+        watcher: Watcher | None,
+        server: Any,
     ) -> Generation:
         stops = Stops(limit, self.engine.stop_ids, [stop] if isinstance(stop, str) else stop)
-        return Generation(self._network, self._codec, sampling, seed, stops, capture, watcher)
+        servers = self.servers if server is None else listed_servers(server)
+        how = sampling, seed, stops, capture, watcher, servers
+        return Generation(self._network, self._codec, *how)
 
     def write_on(
         self,
@@ -241,12 +251,13 @@ class Model:
         capture: str | Sequence[str] | None = None,
         edits: Edits = None,
         batch_size: int | None = None,
+        server: Any = None,
         **generation: Any,
     ) -> list[Trace]:
         """Let the traces that reached their token limit go on, up to a higher one.
 
-        Each goes on with the seed, sampling, edits and captures that it had, so in float32 it gets
-        the ids of a fresh run at the new limit.
+        Each goes on with the seed, sampling, edits and captures that it had, so in float32 and with
+        no server it gets the ids of a fresh run at the new limit.
 
         Args:
             traces: One trace or several.
@@ -254,6 +265,7 @@ class Model:
             capture: Activations to keep in place of those that each trace has.
             edits: Edits to write under in place of those that each trace has.
             batch_size: By default it follows the memory.
+            server: In place of the model's servers, as in `generate`.
             **generation: `temperature`, `seed` and the like, for traces that do not record them.
 
         Returns:
@@ -278,7 +290,7 @@ class Model:
             groups[settings][index] = Request(prompt, trace.sample, edits_by_trace[index], draft)
         for settings, requests in groups.items():
             job = Job(list(requests.values()))
-            written = self._generation(limit, *settings).run(job, batch_size)
+            written = self._generation(limit, *settings, None, server).run(job, batch_size)
             for index, trace in zip(requests, written, strict=True):
                 old = traces[index]
                 context = {key: old.context[key] for key in old.context if key != "completion"}
@@ -293,6 +305,12 @@ class Model:
         other._codec = Codec(self.tokenizer, template_options, reasoning)
         advised = self.engine.has_generation_config
         other.engine = Engine(self._network, other._codec, self.name, self.revision, advised)
+        return other
+
+    def with_server(self, server: Any) -> "Model":
+        """Return a model on the same weights with these servers, as in `load`, or with none."""
+        other = copy(self)
+        other.servers = listed_servers(server)
         return other
 
     def make_trace(self, prompt: Any, completion: Any, *, truncated: bool = False) -> Trace:

@@ -1,6 +1,7 @@
 """A checkpoint: a folder that keeps generation under way, so that a kill loses little of it.
 
-checkpoint.json   the format, the settings, the model, and the ids of each unfinished trace
+checkpoint.json   the format, the settings, the model, and the ids of each unfinished trace, with
+                  the server that wrote them if one did
 traces/00000/     a shard of the traces that finished between two saves
 
 Where several shards hold one sample, the last counts.
@@ -74,6 +75,7 @@ class Checkpoint:
     def __enter__(self) -> "Checkpoint":
         self._lock = FileLock(self.folder / ".lock", blocking=False)
         self._partial: dict[str, list[int]] = {}
+        self._servers: dict[str, Any] = {}
         self._unsaved: list[Trace] = []
         self._unsaved_bytes = 0
         self._saved_at = time.monotonic()
@@ -88,6 +90,7 @@ class Checkpoint:
                 state = read_json(self.folder / _STATE, FORMAT)
                 self._check_same_work(state)
                 self._partial = state["written"]
+                self._servers = state.get("servers", {})
             self.traces = saved_traces(self.folder)
             stack.pop_all()  # the lock is held until `__exit__`
         return self
@@ -111,6 +114,11 @@ class Checkpoint:
         finished = self.traces[name].generated_ids if name in self.traces else []
         return max(finished, self._partial.get(name, []), key=len)
 
+    def server(self, name: str) -> Mapping[str, Any] | None:
+        """What is recorded of the server that wrote some of this sample's ids, if one did."""
+        finished = self.traces[name].generation.get("server") if name in self.traces else None
+        return self._servers.get(name, finished)
+
     def add(self, trace: Trace) -> None:
         """Take a finished trace, which the next save writes."""
         self._unsaved.append(trace)
@@ -122,9 +130,12 @@ class Checkpoint:
         """Whether it is time to save again."""
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
 
-    def save(self, written: Mapping[str, list[int]]) -> None:
-        """Write the traces added since the last save, and these ids of unfinished ones."""
+    def save(
+        self, written: Mapping[str, list[int]], servers: Mapping[str, Any] | None = None
+    ) -> None:
+        """Write the traces added since the last save, and unfinished ones' ids and servers."""
         self._partial |= written
+        self._servers |= servers or {}
         with writing_to(self.folder):
             if not (self.folder / _STATE).exists():  # traces never lie there without settings
                 self._write_state()
@@ -133,6 +144,7 @@ class Checkpoint:
                     writer.write_traces([writer.spill(trace) for trace in self._unsaved])
             for trace in self._unsaved:
                 self._partial.pop(_name_of(trace), None)
+                self._servers.pop(_name_of(trace), None)
             self._unsaved = []
             self._unsaved_bytes = 0
             self._write_state()
@@ -141,5 +153,5 @@ class Checkpoint:
 
     def _write_state(self) -> None:
         state = {"format": FORMAT, "settings": dict(self.settings), "model": dict(self.model)}
-        state["written"] = self._partial
+        state |= {"written": self._partial, "servers": self._servers}
         atomic.write_text(self.folder / _STATE, json.dumps(state, separators=(",", ":")))

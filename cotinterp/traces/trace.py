@@ -57,8 +57,8 @@ class Trace:
     context: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """A transcript's `messages` and `tools`, and its `completion` if that was only a part."""
     generation: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    """How `generate` drew it: the `seed`, the sampling arguments and the `stop` strings. Empty
-    for a trace from elsewhere."""
+    """How `generate` drew it: the `seed`, the sampling arguments and the `stop` strings, and
+    under `server` which one wrote it, if any did. Empty for a trace from elsewhere."""
     edits: tuple[Edit, ...] = field(default=(), compare=False)
     """Those under which it was written. Whatever runs the trace again applies them."""
 

@@ -26,6 +26,8 @@ from cotinterp.engine.edits import (
 from cotinterp.engine.forward.capture import Captures
 from cotinterp.engine.forward.network import Network
 from cotinterp.engine.identity import changes
+from cotinterp.engine.server.rollouts import Rollouts
+from cotinterp.engine.server.settings import Server
 from cotinterp.engine.sites import parse_sites
 from cotinterp.errors import InputError, unknown
 from cotinterp.store.checkpoint import Checkpoint, sample_name
@@ -101,6 +103,12 @@ class _Work:
     traces: dict[Row, Trace] = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
     lock: ExitStack = field(default_factory=ExitStack)
+    servers: dict[Row, Mapping[str, Any]] = field(default_factory=dict)
+    """For each row of which a server wrote a part, the facts of the last one that did."""
+    away: int = 0
+    """How many of its rows are with the servers."""
+    returned: list[Row] = field(default_factory=list)
+    """Rows that are back from the servers, and wait to be replayed together."""
 
     @property
     def is_done(self) -> bool:
@@ -109,7 +117,8 @@ class _Work:
     def save(self) -> None:
         if self.checkpoint:
             live = [row for row in self.rows if row not in self.traces and row.written]
-            self.checkpoint.save({_name(row): row.written for row in live})
+            servers = {_name(row): self.servers[row] for row in live if row in self.servers}
+            self.checkpoint.save({_name(row): row.written for row in live}, servers)
 
     def result(self) -> list[Trace]:
         edited = compress(self.rows, (request.edits is not None for request in self.job.requests))
@@ -118,7 +127,11 @@ class _Work:
 
 
 class Generation:
-    """Writes traces with one sampling, seed, limit and set of captures."""
+    """Writes traces with one sampling, seed, limit and set of captures.
+
+    With `servers`, plain rows go to those first. They come back as if resumed, and the local
+    decoder runs them only for their captures.
+    """
 
     def __init__(
         self,
@@ -129,8 +142,10 @@ class Generation:
         stops: Stops,
         capture: str | Sequence[str],
         watcher: Watcher | None = None,
+        servers: Sequence[Server] = (),
     ) -> None:
         self.network, self.codec, self.watcher = network, codec, watcher
+        self.servers = () if watcher or network.thoughts.token is not None else servers
         self.sampling, self.seed, self.stops = sampling, seed, stops
         captures = Captures.parse(capture or (), network.n_layers)
         self.watched = parse_sites(watcher.site, network.n_layers)[0] if watcher else None
@@ -140,6 +155,7 @@ class Generation:
         self._live: dict[Row, _Work] = {}
         self._ended: list[int] = []
         """The length of each trace that is finished."""
+        self._rollouts: Rollouts | None = None
 
     def run(self, job: Job, batch_size: int | None = None) -> list[Trace]:
         """Return a trace for each of the job's requests."""
@@ -173,10 +189,12 @@ class Generation:
             with ExitStack() as closing:
                 for work in self._open:
                     closing.callback(self._close, work)
+                if self._rollouts:
+                    closing.callback(self._rollouts.close)
 
     def _take_jobs(self) -> None:
         """Begin jobs until the batch has rows enough, or one of them needs no writing."""
-        while self._decoder.has_room and not any(work.is_done for work in self._open):
+        while self._has_room and not any(work.is_done for work in self._open):
             if (job := next(self._jobs, None)) is None:
                 return
             rows = [self._row(request) for request in job.requests]
@@ -184,11 +202,51 @@ class Generation:
             if job.checkpoint is not None:
                 work.checkpoint = work.lock.enter_context(self._checkpoint(job.checkpoint, rows))
             self._open.append(work)
-            for row in rows:
+            for row, request in zip(rows, job.requests, strict=True):
+                if server := _earlier_server(row, request.draft, work.checkpoint):
+                    work.servers[row] = server
                 if work.checkpoint and (saved := self._resume(row, work.checkpoint)) is not None:
                     self._keep(work, row, saved)
             self._make_room(rows)
-            self._queue(work, [row for row in rows if row not in work.traces])
+            unfinished = [row for row in rows if row not in work.traces]
+            self._queue(work, self._send_away(work, unfinished))
+
+    @property
+    def _has_room(self) -> bool:
+        return self._decoder.has_room and (not self._rollouts or self._rollouts.has_room)
+
+    def _send_away(self, work: "_Work", rows: Sequence[Row]) -> Sequence[Row]:
+        """Give the servers the rows that they can write, and return the others.
+
+        Beside edited rows a plain one is their control. It stays here, to have their rounding and
+        their random numbers.
+        """
+        if not self.servers or any(row.placements for row in rows):
+            return rows
+        away = dict.fromkeys((r for r in rows if not (r.stop_reason or r.prompt.first_ids)), work)
+        if away:
+            how = self.network, self.codec, self.sampling, self.stops
+            self._rollouts = self._rollouts or Rollouts(self.servers, *how)
+            self._rollouts.add(list(away))
+            self._live |= away
+            work.away = len(away)
+        return [row for row in rows if row not in away]
+
+    def _take_back(self, rollouts: Rollouts) -> None:
+        """Take what the servers have written. Rows are replayed in groups, to share prefixes."""
+        servers, leaving = rollouts.collect()
+        for row, server in servers.items():
+            self._live[row].servers[row] = server
+        for row in leaving:
+            self._live[row].away -= 1
+            self._live[row].returned.append(row)
+        enough = self._decoder.capacity if self.captures.sites else 1
+        for work in self._open:
+            if work.returned and (not work.away or len(work.returned) >= enough):
+                rows, work.returned = work.returned, []
+                for row in rows:
+                    row.resume(())
+                self._queue(work, rows)
 
     def _make_room(self, rows: Sequence[Row]) -> None:
         """Let a batch be as large as this job, as far as memory allows or the caller says."""
@@ -216,6 +274,8 @@ class Generation:
 
         def pause() -> bool:
             nonlocal prefilling
+            if self._rollouts:
+                self._take_back(self._rollouts)
             for work in self._open:
                 if work.checkpoint and work.checkpoint.is_due():
                     work.save()
@@ -227,18 +287,29 @@ class Generation:
             # As a batch empties its steps get faster, but by how much depends on the device.
             report(tokens, slowest=max(last * len(self._decoder.active), tokens or 0))
             self._take_jobs()
-            return any(work.is_done for work in self._open)
+            needed = self._rollouts is not None and self._rollouts.needs_caller
+            return needed or any(work.is_done for work in self._open)
 
         with progress.metering("Generating") as meter:
             report()
-            self._decoder.run(pause)
+            while not any(work.is_done for work in self._open):
+                decoding = bool(self._decoder.waiting or self._decoder.active)
+                if self._rollouts:
+                    self._rollouts.wait(block=not decoding)
+                if decoding:
+                    self._decoder.run(pause)
+                else:
+                    pause()
 
     def _finish(self, row: Row) -> None:
         """Keep a row's trace, or queue the row again if the end of it has to be rewritten."""
-        work, trace = self._live.pop(row), row.trace(self.settings)
+        work = self._live.pop(row)
+        server = work.servers.get(row)
+        trace = row.trace(self.settings | {"server": server} if server else self.settings)
         if (wrong := self._misplaced(row, trace)) is not None:
             again = self._rewound(row, Draft(replace(trace, activations={}), wrong + 1, wrong + 1))
             work.rows[work.rows.index(row)] = again
+            work.servers |= {again: server} if server else {}
             self._queue(work, [again])
             return
         if work.checkpoint:
@@ -373,6 +444,7 @@ def generation_of(
             f"Trace {trace.id} does not say how it was sampled. Give `temperature`, and the `seed` "
             "and other arguments that it had; a run has them in its manifest and its config."
         )
+    settings.pop("server", None)
     seed = settings.pop("seed", 0)
     stop = settings.pop("stop", ())
     return Sampling(**settings), seed, (stop,) if isinstance(stop, str) else tuple(stop)
@@ -382,6 +454,15 @@ def handled(trace: Trace, on_finish: OnFinish | None) -> Trace:
     """Call `on_finish` with a trace. Return the trace that it gives back, or else this one."""
     returned = on_finish(trace) if on_finish else None
     return returned if isinstance(returned, Trace) else trace
+
+
+def _earlier_server(
+    row: Row, draft: Draft | None, checkpoint: Checkpoint | None
+) -> Mapping[str, Any] | None:
+    """Return the facts of the server that wrote the ids which a row takes up, if one did."""
+    if checkpoint:
+        return checkpoint.server(_name(row))
+    return draft.trace.generation.get("server") if draft else None
 
 
 def _holds(trace: Trace, key: str) -> bool:

@@ -187,7 +187,7 @@ class Row:
         for token in written:
             self.append(token)
         self.fed = len(self.ids)
-        if written and self.recording.captures.sites:
+        if len(self.ids) > self.start and self.recording.captures.sites:
             self._settle()
 
     def watch(self, activation: Float[Tensor, " width"]) -> None:
