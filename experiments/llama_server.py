@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,17 @@ import gguf
 import numpy as np
 
 _SECONDS_TO_START = 120
+
+
+@dataclass(frozen=True)
+class Running:
+    url: str
+    process: subprocess.Popen
+    log: Path
+
+    @property
+    def requests_done(self) -> int:
+        return self.log.read_bytes().count(b"stop processing")
 
 
 def write_gguf(module: Any, tokenizer: Any, path: Path, kind: str = "F16") -> Path:
@@ -61,8 +73,8 @@ def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, size: int) -> None:
 
 
 @contextmanager
-def llama_server(model: Path, *options: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
-    """Start `llama-server` on a free port of the loopback. Yield its base URL and its process."""
+def llama_server(model: Path, *options: str) -> Iterator[Running]:
+    """Start `llama-server` on a free port of the loopback. It is killed afterwards."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     log = model.with_suffix(f".{port}.log")
@@ -78,6 +90,6 @@ def llama_server(model: Path, *options: str) -> Iterator[tuple[str, subprocess.P
                 if server.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"llama-server did not start. See {log}.")
                 time.sleep(0.05)
-            yield f"http://127.0.0.1:{port}/v1", server
+            yield Running(f"http://127.0.0.1:{port}/v1", server, log)
         finally:
             server.kill()

@@ -36,6 +36,7 @@ from cotinterp.engine.forward.tree import CHUNK
 from cotinterp.engine.ids import is_ids, token_ids
 from cotinterp.engine.interface import LEAST_DEFAULT_LIMIT, Engine
 from cotinterp.engine.readout import Readout
+from cotinterp.engine.server.rollouts import OnUse
 from cotinterp.engine.server.settings import Server, listed_servers
 from cotinterp.engine.sites import KINDS
 from cotinterp.errors import InputError, at_least, unknown
@@ -82,6 +83,7 @@ class Model:
         self.name = name or type(module).__name__
         self.revision = revision
         self.servers: tuple[Server, ...] = ()
+        self._on_server: OnUse | None = None
         self._network = checked_network(module, cuda_graphs)
         self.n_layers, self.width = self._network.n_layers, self._network.width
         self._codec = Codec(tokenizer, template_options, reasoning)
@@ -240,7 +242,7 @@ class Model:
     ) -> Generation:
         stops = Stops(limit, self.engine.stop_ids, [stop] if isinstance(stop, str) else stop)
         servers = self.servers if server is None else listed_servers(server)
-        how = sampling, seed, stops, capture, watcher, servers
+        how = sampling, seed, stops, capture, watcher, servers, self._on_server
         return Generation(self._network, self._codec, *how)
 
     def write_on(
@@ -307,10 +309,15 @@ class Model:
         other.engine = Engine(self._network, other._codec, self.name, self.revision, advised)
         return other
 
-    def with_server(self, server: Any) -> "Model":
-        """Return a model on the same weights with these servers, as in `load`, or with none."""
+    def with_server(self, server: Any, on_use: OnUse | None = None) -> "Model":
+        """Return a model on the same weights, with other servers.
+
+        Args:
+            server: As in `load`. With None, the model writes everything itself.
+            on_use: Called with a server's kind, model and gap whenever it is about to write.
+        """
         other = copy(self)
-        other.servers = listed_servers(server)
+        other.servers, other._on_server = listed_servers(server), on_use
         return other
 
     def make_trace(self, prompt: Any, completion: Any, *, truncated: bool = False) -> Trace:

@@ -6,7 +6,6 @@ import threading
 import time
 import traceback
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 import torch
@@ -301,7 +300,8 @@ def test_the_key_is_from_the_environment_and_is_never_kept(local, server, monkey
 def test_passing_failures_change_no_trace(local, server):
     expected = local.generate(PROMPTS, 14, **SAMPLED, server=server.url)
     aborted = {"choices": [{"finish_reason": "abort", "token_ids": [1]}]}
-    failures = [(500, {}), (429, {}), (200, "<html>"), (200, aborted), None]
+    odd = {"choices": [{"finish_reason": "stop", "matched_stop": "NaN", "token_ids": [tiny.EOS]}]}
+    failures = [(500, {}), (429, {}), (200, "<html>"), (200, aborted), (200, odd)]
     server.before = lambda request: failures.pop(0) if failures else None
     assert local.generate(PROMPTS, 14, **SAMPLED, server=server.url) == expected
 
@@ -383,7 +383,8 @@ def test_a_real_llama_server(local, tmp_path, monkeypatch):
     prompts = [*PROMPTS, tiny.random_ids(240, 0)]  # the last outgrows a slot
     options = *exact, *unwanted, "--ctx-size", "512", "--parallel", "2"
     endless = ci.load(tiny.module("llama"), tokenizer=local.tokenizer)
-    with llama_server(file, *options) as (url, process):
+    with llama_server(file, *options) as first:
+        url, process = first.url, first.process
         for model in (local, endless):
             traces = model.generate(prompts, 40, capture=SITES, server=url)
             assert_same(traces, model.generate(prompts, 40, capture=SITES))
@@ -406,8 +407,8 @@ def test_a_real_llama_server(local, tmp_path, monkeypatch):
         expected = endless.generate(PROMPTS, 100, samples=8, **SAMPLED, server=served)
         with pytest.raises(ci.InputError, match="could not be reached"):
             endless.generate(PROMPTS, 100, **how, on_finish=lambda t: process.kill(), server=served)
-    with llama_server(file, *options) as (url, _):
-        assert endless.generate(PROMPTS, 100, **how, server=replace(served, url=url)) == expected
+    with llama_server(file, *options) as second:
+        assert endless.generate(PROMPTS, 100, **how, server=second.url) == expected
     grammar = "--grammar", 'root ::= "a"+'
-    with llama_server(file, *grammar) as (url, _), pytest.raises(ci.InputError, match="a grammar"):
-        local.generate(PROMPTS, 4, server=url)
+    with llama_server(file, *grammar) as third, pytest.raises(ci.InputError, match="a grammar"):
+        local.generate(PROMPTS, 4, server=third.url)

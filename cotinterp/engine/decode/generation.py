@@ -26,7 +26,7 @@ from cotinterp.engine.edits import (
 from cotinterp.engine.forward.capture import Captures
 from cotinterp.engine.forward.network import Network
 from cotinterp.engine.identity import changes
-from cotinterp.engine.server.rollouts import Rollouts
+from cotinterp.engine.server.rollouts import OnUse, Rollouts
 from cotinterp.engine.server.settings import Server
 from cotinterp.engine.sites import parse_sites
 from cotinterp.errors import InputError, unknown
@@ -143,9 +143,11 @@ class Generation:
         capture: str | Sequence[str],
         watcher: Watcher | None = None,
         servers: Sequence[Server] = (),
+        on_server: OnUse | None = None,
     ) -> None:
         self.network, self.codec, self.watcher = network, codec, watcher
         self.servers = () if watcher or network.thoughts.token is not None else servers
+        self.on_server = on_server
         self.sampling, self.seed, self.stops = sampling, seed, stops
         captures = Captures.parse(capture or (), network.n_layers)
         self.watched = parse_sites(watcher.site, network.n_layers)[0] if watcher else None
@@ -225,7 +227,7 @@ class Generation:
             return rows
         away = dict.fromkeys((r for r in rows if not (r.stop_reason or r.prompt.first_ids)), work)
         if away:
-            how = self.network, self.codec, self.sampling, self.stops
+            how = self.network, self.codec, self.sampling, self.stops, self.on_server
             self._rollouts = self._rollouts or Rollouts(self.servers, *how)
             self._rollouts.add(list(away))
             self._live |= away

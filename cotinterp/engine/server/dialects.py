@@ -99,14 +99,15 @@ class Completions:
     def read(self, reply: Any, query: Query) -> Segment:
         """Return a reply's tokens, with the stop token that it names if it left that out."""
         choice, usage = reply["choices"][0], reply.get("usage") or {}
-        if (finish := choice["finish_reason"]) not in ("stop", "length"):
+        finish = choice["finish_reason"]
+        stop = choice.get("stop_reason", choice.get("matched_stop"))  # vLLM's name, and SGLang's
+        if finish not in ("stop", "length") or isinstance(stop, str):  # no stop string was sent
             raise RequestError("the server broke off a request")
         ids = list(choice["token_ids"])
         scores = choice["logprobs"]["token_logprobs"] if query.scored else []
         log_probs = dict(enumerate(scores[: len(ids)]))
         if len(ids) > (usage.get("completion_tokens") or len(ids)):
             raise InputError("it returns more ids than it says that it wrote")
-        stop = choice.get("stop_reason", choice.get("matched_stop"))  # vLLM's name, and SGLang's
         if type(stop) is int and ids[-1:] != [stop]:
             ids.append(stop)
         if (echoed := choice.get("prompt_token_ids")) is not None:

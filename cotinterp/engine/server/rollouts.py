@@ -12,7 +12,7 @@ queue, and it is checked again: what answers at its address next may be another 
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
@@ -29,6 +29,7 @@ from cotinterp.engine.server.dialects import Query, check_sampling
 from cotinterp.engine.server.settings import Server
 from cotinterp.errors import InputError
 
+OnUse = Callable[[dict[str, Any]], object]
 SEGMENT = 512
 SEGMENT_WITH_STOP_STRINGS = 64
 """Shorter, since a server writes on past a stop string until it is seen here."""
@@ -69,7 +70,10 @@ class _Host:
 
 
 class Rollouts:
-    """Has servers write the rows that are added to it. Nothing is sent before the first `wait`."""
+    """Has servers write the rows that are added to it. Nothing is sent before the first `wait`.
+
+    `on_use` is called with the facts of a server whenever it has passed its check.
+    """
 
     def __init__(
         self,
@@ -78,7 +82,9 @@ class Rollouts:
         codec: Codec,
         sampling: Sampling,
         stops: Stops,
+        on_use: OnUse | None = None,
     ) -> None:
+        self._on_use = on_use
         self._network, self._codec, self._sampling, self._stops = network, codec, sampling, stops
         self._hosts = [_Host(s, Client(s.url, s.variable, s.timeout)) for s in servers]
         self._rollouts: dict[Row, _Rollout] = {}
@@ -184,6 +190,8 @@ class Rollouts:
         except RequestError as error:
             self._note_absence(host, error)
             return
+        if self._on_use:
+            self._on_use(connection.facts)
         with self._changed:
             host.connection, host.failures, host.last_heard = connection, 0, time.monotonic()
             host.allowed = min(host.allowed or connection.concurrency, connection.concurrency)

@@ -32,6 +32,10 @@ class Server:
     """How far its log-probabilities may lie from the local model's, in nats a token."""
 
     def __post_init__(self) -> None:
+        for field in fields(self):  # the value is not shown, in case it is a secret
+            allowed: Any = int | float if field.type is float else field.type
+            if not isinstance(getattr(self, field.name), allowed):
+                raise InputError(f"A server's {field.name} has the wrong type.")
         object.__setattr__(self, "url", checked_url(self.url))
         at_least(1, concurrency=self.concurrency)
         at_least(0, retries=self.retries)
