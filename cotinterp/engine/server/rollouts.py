@@ -180,7 +180,8 @@ class Rollouts:
         """Check a server and put it to use, or note that it cannot be reached."""
         network, stop_ids = self._network, self._stops.ids
         vocabulary = network.module.get_input_embeddings().weight.shape[0]
-        ends = {*stop_ids, getattr(self._codec.tokenizer, "eos_token_id", None)} - {None}
+        eos = getattr(self._codec.tokenizer, "eos_token_id", None)
+        ends = stop_ids if eos is None else {*stop_ids, eos}
         longest = max((row.prompt.ids for row in self._rollouts), key=len, default=[0])
         try:
             connection = Connection(host.server, host.client, vocabulary, ends)
