@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import cotinterp as ci
-from cotinterp.engine.decode import stepping
 from cotinterp.instruments.activations.steering import summarize_steering
 from cotinterp.instruments.activations.values import read_without_cot
 from cotinterp.probes.origin import Origin
@@ -82,9 +81,10 @@ def test_it_follows_its_span_and_pools_as_in_training(qwen, pool, span, text):
     assert live.scores == pytest.approx(probe.follow(stored, qwen)[0].scores, abs=1e-4)
 
 
-@pytest.mark.parametrize("static", [False, True])
-def test_a_row_stops_on_the_token_that_flags_it_and_the_others_go_on(llama, static, monkeypatch):
-    monkeypatch.setattr(stepping, "suits_static", lambda network: static)
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_row_stops_on_the_token_that_flags_it_and_the_others_go_on(llama, fixed, as_on_a_gpu):
+    if fixed:
+        as_on_a_gpu()
     probe, options = probe_of(llama, "last", sustain=2), {"max_new_tokens": 24, "capture": SITE}
     free = ci.watch(llama, probe, PROMPTS, **options)
     peaks = sorted(np.minimum(w.scores[1:], w.scores[:-1]).max() for w in free)
@@ -151,6 +151,21 @@ def test_what_cannot_be_watched_is_refused(llama, qwen):
     ]:
         with pytest.raises(ci.InputError, match=message):
             ci.watch(llama, probe, PROMPTS, max_new_tokens=3, **options)
+
+
+def test_a_study_refuses_a_probe_that_cannot_be_contrasted_before_it_generates(
+    llama, qwen, tmp_path
+):
+    study = {"questions": "knowledge", "limit": 1}
+    study["instruments"] = {"probe_contrast": {"probe": str(tmp_path / "probe.safetensors")}}
+    for probe, message in [
+        (probe_of(qwen), "belongs to"),
+        (probe_of(llama, classes=()), "yes or no"),
+    ]:
+        probe.save(tmp_path / "probe.safetensors")
+        with pytest.raises(ci.InputError, match=message):
+            ci.run_study(study, tmp_path / "run", model=llama)
+        assert not (tmp_path / "run").exists()
 
 
 def asked(model, count):
@@ -292,3 +307,4 @@ def test_with_no_cot_the_values_are_read_at_the_cue(llama):
     (found,) = read_without_cot(llama, [trace], Sites([SITE], None))["activation"]
     naive.assert_close(torch.tensor(found), naive.forward(llama.module, ids)[1][SITE][-1])
     assert "fewer than 10 questions" in ci.probe_values(llama, [trace]).findings[0]
+    assert "No trace is of a generated task" in ci.probe_values(llama, asked(llama, 1)).findings[0]
