@@ -11,7 +11,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt torch
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[adapters,benchmark,dev,inspect,judges,training]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[adapters,benchmark,dev,inspect,judges,servers,training]"
 	touch $@
 
 demo: install

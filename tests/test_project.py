@@ -21,7 +21,6 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import cotinterp as ci
-from cotinterp.judges import server_judge
 
 ROOT = Path(__file__).parents[1]
 ROOMS = """errors progress registry section stats traces results store plots tasks readers engine
@@ -170,7 +169,7 @@ def _adapter(folder):
     [
         ("peft", "adapters", _adapter),
         ("inspect_ai.log", "inspect", lambda folder: ci.read_transcripts(folder / "log.eval")),
-        ("openai", "judges", lambda folder: server_judge._openai()),
+        ("openai", "judges", lambda folder: ci.ServerJudge("m", "http://127.0.0.1/v1")),
     ],
 )
 def test_a_missing_extra_says_what_to_install(module, extra, use, tmp_path, monkeypatch):

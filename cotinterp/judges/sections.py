@@ -5,11 +5,11 @@ from typing import Annotated, Literal, TypeVar, cast
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
+from cotinterp.engine.server.client import checked_url
 from cotinterp.errors import InputError
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.prompted import SMALLEST_WINDOW
 from cotinterp.judges.rubrics import RUBRICS, Rubric, rubric_of
-from cotinterp.judges.server_judge import checked_url
 from cotinterp.registry import Registry
 from cotinterp.section import Section, registered
 

@@ -2,16 +2,15 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, ValidationError
 
+from cotinterp.engine.server.client import Client, RequestError
 from cotinterp.errors import InputError, needs
 from cotinterp.judges.judge import Verdict
 from cotinterp.judges.prompted import TOO_LONG, PromptedJudge, Window
@@ -24,8 +23,6 @@ REPLY_TOKENS, REASONING_TOKENS = 1024, 16_384
 """The default limit of a reply, and the limit once the model has shown that it needs more."""
 _DEFAULTS = {"temperature": 0, "max_tokens": REPLY_TOKENS}
 _LIMITS = ("max_tokens", "max_completion_tokens")
-_OVERFLOW = re.compile(r"(?i)context.{0,20}(?:length|size|window)|too long|too many tokens")
-_REFUSALS = {401: "wants a valid key", 403: "refuses this key", 404: "has no such model or path"}
 
 
 Completion = Mapping[str, str]
@@ -77,14 +74,9 @@ class ServerJudge(PromptedJudge):
         cache: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(model, rubric, window)
-        self.url = checked_url(url)
-        self.concurrency = concurrency
         with needs("judges", "A judge behind a server"):
-            import openai
-        self._openai = openai
-        self._client = openai.OpenAI(
-            base_url=self.url, api_key=_key(key_variable), max_retries=retries, timeout=timeout
-        )
+            self._client = Client(url, key_variable, timeout)
+        self.url, self.concurrency, self._retries = self._client.url, concurrency, retries
         self._given = _with_template_options(options or {}, template_options or {})
         self._refused: set[str] = set()
         """The names of the default options that this server does not take."""
@@ -153,41 +145,29 @@ class ServerJudge(PromptedJudge):
         return {k: v for k, v in defaults.items() if k not in {*self._given, *self._refused}}
 
     def _request(self, prompt: str, tokens: int | None) -> Completion | Verdict:
-        """Send one request with this default limit, and return its completion or a failed verdict.
-
-        The words of a server's error are never passed on, since some repeat the key in them.
-        """
+        """Send one request with this default limit. Return its completion or a failed verdict."""
         defaults = self._defaults(tokens)
         options = {k: v for k, v in (defaults | self._given).items() if v is not None}
+        body = {"model": self.name, "messages": [{"role": "user", "content": prompt}], **options}
         try:
-            response = self._client.chat.completions.create(
-                model=self.name, messages=[{"role": "user", "content": prompt}], extra_body=options
-            )
-        except self._openai.APIStatusError as error:
-            status = error.status_code
-            if status in _REFUSALS:
-                raise InputError(f"{self.url} {_REFUSALS[status]} (status {status}).") from None
-            invalid = status in (400, 422)
-            named = [name for name in options if name in error.message]
-            if status == 413 or (invalid and _OVERFLOW.search(error.message)):
+            response = self._client.send("chat/completions", body, self._retries)
+        except RequestError as error:
+            if error.too_long:
                 if tokens == REASONING_TOKENS:  # the context is the smaller limit, so leave it that
                     return self._request(prompt, None)
                 return Verdict.failed(TOO_LONG)
-            if invalid and (refused := defaults.keys() & named):
+            named = [name for name in options if name in error.fields]
+            if error.invalid and (refused := defaults.keys() & named):
                 self._refused |= refused
                 return self._request(prompt, tokens)
-            about = "".join(f", about `{name}`" for name in named)
-            return self._failed(f"the server answered with status {status}{about}")
-        except self._openai.APIConnectionError:
-            return self._failed("the server could not be reached in time")
-        except (self._openai.APIError, json.JSONDecodeError):
-            response = None
-        choice = next(iter(getattr(response, "choices", None) or ()), None)
-        if choice is None or getattr(choice, "message", None) is None:
+            return self._failed(str(error) + "".join(f", about `{name}`" for name in named))
+        try:
+            choice = response["choices"][0]
+            content = _text_of(choice["message"].get("content"))
+        except (KeyError, IndexError, TypeError, AttributeError):
             return self._failed("the server's response is no chat completion")
         self._failures = 0
-        content = _text_of(choice.message.content)
-        return {"content": content, "finish_reason": str(choice.finish_reason)}
+        return {"content": content, "finish_reason": str(choice.get("finish_reason"))}
 
     def _failed(self, reason: str) -> Verdict:
         """Count a failure of the server, and stop the run if there are too many in a row."""
@@ -203,30 +183,6 @@ class ServerJudge(PromptedJudge):
 def is_passing(failure: str | None) -> bool:
     """Whether a failure was the server's and not the model's, so that asking again may mend it."""
     return (failure or "").startswith("the server")
-
-
-def checked_url(url: str) -> str:
-    """Return a server's address, or refuse it. It is stored with the run, so may hold no secret."""
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or parts.username or parts.password or parts.query:
-        raise InputError(
-            "A judge's url looks like http://localhost:8000/v1, with no password or query in it. "
-            "For a key, name its environment variable in key_variable."
-        )
-    return url.rstrip("/")
-
-
-def _key(variable: str | None) -> str:
-    """Read the key. No variable is read by default: one provider's key must not go to another."""
-    if variable is None:
-        return "none"
-    if not (key := os.environ.get(variable, "").strip()):
-        raise InputError("The environment variable that the judge's key_variable names is not set.")
-    return key
 
 
 def _with_template_options(

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, create_model, field_validator
 
 import cotinterp.calibration.reading_guide  # noqa: F401 - it declares an instrument
+from cotinterp.engine.server.settings import Server, listed_servers
 from cotinterp.errors import unknown
 from cotinterp.instruments.declaration import INSTRUMENTS, all_instruments
 from cotinterp.judges.sections import JudgeSection
@@ -157,6 +158,9 @@ class Generation(Section):
     """Which traces get a forced answer. `truncated` makes the token limit a reasoning budget."""
     batch_size: int | None = Field(None, ge=1)
     """Rows decoded together; by default chosen from the cache that they need."""
+    server: Annotated[tuple[Server, ...], BeforeValidator(listed_servers)] = Field((), exclude=True)
+    """One server or several that write the plain samples. It is left out of a run's stored config,
+    so the run resumes with any server or none, and nothing that opens it knows an address."""
 
 
 class _PluginSection(Section):

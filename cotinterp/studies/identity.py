@@ -119,6 +119,21 @@ def complete_record(run: folder.Run, model: Mapping[str, Any]) -> None:
         folder.create_run(run.path, run.config, {**run.manifest, "model": model | recorded})
 
 
+def note_server(path: Path, server: Mapping[str, Any]) -> None:
+    """Record in a run that this server writes for it, with the largest gap that it has shown."""
+    with folder.locked(path):
+        run = folder.open_run(path)
+        servers = {(s["kind"], s["model"]): s for s in run.manifest.get("servers", ())}
+        name = server["kind"], server["model"]
+        if name in servers and servers[name]["gap"] >= server["gap"]:
+            return
+        servers[name] = server
+        note = f"A server ({server['kind']}) wrote samples of this run, with its own rounding."
+        notes = list(dict.fromkeys([*run.manifest["notes"], note]))
+        manifest = {**run.manifest, "notes": notes, "servers": list(servers.values())}
+        folder.create_run(path, run.config, manifest)
+
+
 def decisive(config: Config, **more: set[str]) -> dict[str, Any]:
     """The config without what a restart may change: where and how fast things run, and `more`."""
     free: dict[str, Any] = {

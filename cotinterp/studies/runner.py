@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -79,6 +80,8 @@ def study_of(
 ) -> folder.Run:
     """Run the study on a loaded model. `discard` says that nobody will use that model again."""
     stored_limit = raising.stored_limit(folder.open_run(path)) if folder.is_run(path) else None
+    servers = config.generation.server or model.servers
+    model = model.with_server(servers, partial(identity.note_server, path))
     try:
         with graded_by(config.grader):
             study = _set_up(model, config, source, stored_limit)

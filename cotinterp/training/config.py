@@ -198,6 +198,8 @@ class TrainingConfig(Config):
     def _consistent(self, info: Any) -> "TrainingConfig":
         if self.transcripts is not None:
             raise InputError("a checkpoint is evaluated on questions, and not on transcripts.")
+        if self.generation.server:
+            raise InputError("generation.server holds one model, and each checkpoint is another.")
         if self.instruments.hacks is None:
             raise InputError("instruments.hacks is what checkpoints are compared by. Leave it on.")
         if self.training and not is_stored(info):  # a plugin's hint may not be loaded

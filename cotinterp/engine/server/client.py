@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from cotinterp.errors import InputError, needs
+from cotinterp.errors import InputError
 
 _OVERFLOW = re.compile(
     r"(?i)context.{0,20}(?:length|size|window)|too long|too many tokens|max_model_len"
@@ -46,9 +46,9 @@ class Client:
     """
 
     def __init__(self, url: str, key_variable: str | None, timeout: float) -> None:
+        import openai  # it is optional, and callers say which extra has it
+
         self.url, self._timeout = checked_url(url), timeout
-        with needs("servers", "A server"):
-            import openai
         self._openai = openai
         self._client = openai.OpenAI(base_url=self.url, api_key=_key(key_variable))
 

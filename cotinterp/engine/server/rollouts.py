@@ -27,7 +27,7 @@ from cotinterp.engine.server.client import Client, RequestError
 from cotinterp.engine.server.connection import Connection
 from cotinterp.engine.server.dialects import Query, check_sampling
 from cotinterp.engine.server.settings import Server
-from cotinterp.errors import InputError
+from cotinterp.errors import InputError, needs
 
 OnUse = Callable[[dict[str, Any]], object]
 SEGMENT = 512
@@ -86,7 +86,8 @@ class Rollouts:
     ) -> None:
         self._on_use = on_use
         self._network, self._codec, self._sampling, self._stops = network, codec, sampling, stops
-        self._hosts = [_Host(s, Client(s.url, s.variable, s.timeout)) for s in servers]
+        with needs("servers", "Sampling from a server"):
+            self._hosts = [_Host(s, Client(s.url, s.variable, s.timeout)) for s in servers]
         self._rollouts: dict[Row, _Rollout] = {}
         self._told: set[str] = set()
         self._changed = threading.Condition()
