@@ -1,6 +1,7 @@
 """Run the demo through llama-server, kill the server part-way, and compare with a local run.
 
-python experiments/server_demo.py FOLDER [--local RUN] [--out experiments/results/server_demo.json]
+python experiments/server_demo.py FOLDER [--local RUN] [--float32-cache]
+    [--out experiments/results/server_demo.json]
 
 It needs llama-server on the PATH. The run resumes with a second server, on another port. Without
 `--local`, the local run is made first. It exits with 1 if a figure lies outside the local interval.
@@ -11,6 +12,7 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from llama_server import llama_server, write_gguf
 
 CONFIG = Path(__file__).parents[1] / "configs" / "demo.yaml"
 OPTIONS = "--ctx-size", "4096", "--parallel", "4", "--cache-ram", "0"
+FLOAT32_CACHE = "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"
 REQUESTS_BEFORE_THE_KILL = 70
 
 
@@ -36,9 +39,9 @@ def write_model(file: Path) -> Path:
     return write_gguf(model.module, model.tokenizer, file, "F32")
 
 
-def run_with_a_kill(model: Path, out: Path) -> dict[str, int]:
+def run_with_a_kill(model: Path, out: Path, options: Sequence[str]) -> dict[str, int]:
     """Return how many requests each of the two servers finished, its checks included."""
-    with llama_server(model, *OPTIONS) as first, subprocess.Popen(command(out, first.url)) as study:
+    with llama_server(model, *options) as first, subprocess.Popen(command(out, first.url)) as study:
         while study.poll() is None and first.requests_done < REQUESTS_BEFORE_THE_KILL:
             time.sleep(0.2)
         if study.poll() is not None:
@@ -46,7 +49,7 @@ def run_with_a_kill(model: Path, out: Path) -> dict[str, int]:
         first.process.kill()
         if study.wait() == 0:
             raise SystemExit("The run did not notice that its server was killed.")
-    with llama_server(model, *OPTIONS) as second:
+    with llama_server(model, *options) as second:
         subprocess.run(command(out, second.url), check=True)
     return {"before_the_kill": first.requests_done, "after_the_kill": second.requests_done}
 
@@ -73,6 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--local", type=Path, help="a finished local run of the demo")
+    parser.add_argument("--float32-cache", action="store_true", help="in place of float16")
     parser.add_argument("--out", type=Path, help="where to write the comparison as JSON")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -80,7 +84,8 @@ def main() -> None:
         options.local = options.folder / "local"
         subprocess.run(command(options.local), check=True)
     model = write_model(options.folder / "demo.gguf")
-    requests = run_with_a_kill(model, options.folder / "served")
+    flags = OPTIONS + (FLOAT32_CACHE if options.float32_cache else ())
+    requests = run_with_a_kill(model, options.folder / "served", flags)
 
     served, local = ci.open_run(options.folder / "served"), ci.open_run(options.local)
     rows = figures(served, local)
@@ -88,6 +93,7 @@ def main() -> None:
     summary = {
         "machine": describe_machine(),
         "servers": served.manifest["servers"],
+        "options": " ".join(flags),
         "requests": requests,
         "traces": len(served.traces),
         "traces_from_a_server": sum("server" in trace.generation for trace in served.traces),
@@ -97,7 +103,7 @@ def main() -> None:
     }
     print(json.dumps(summary, indent=1))
     if options.out:
-        options.out.write_text(json.dumps(summary | {"rows": rows}, indent=1) + "\n")
+        options.out.write_text(json.dumps(summary | {"rows": rows}) + "\n")
     sys.exit(not all(row["within"] for row in rows))
 
 

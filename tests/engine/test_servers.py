@@ -142,7 +142,7 @@ def test_the_local_model_finishes_what_outgrows_the_servers_context(local, each,
     assert capsys.readouterr().err.count("outgrow the context") == 1
 
 
-def test_edited_rows_their_controls_and_watched_rows_stay_local(local, server):
+def test_edited_rows_their_controls_watched_rows_and_judges_stay_local(local, server):
     model = local.with_server(server.url)
     push = ci.Edit.add("blocks.1.hook_resid_post", torch.ones(tiny.WIDTH), "generated")
     edited = model.generate(PROMPTS[:2], 4, **SAMPLED, edits=[[push], []])
@@ -152,6 +152,7 @@ def test_edited_rows_their_controls_and_watched_rows_stay_local(local, server):
     model.generate(PROMPTS, 2, watcher=watcher)
     model.generate(PROMPTS, 2, server=[])
     model.force_answers(edited)
+    ci.ModelJudge(model)("So.", ci.Case("q", hint_type="metadata", hint_answer="A"))
     assert not server.paths and not local.servers
 
 
@@ -188,6 +189,20 @@ def test_several_servers_share_the_rows_and_each_takes_several_at_once(local, se
         server.before = other.before = lambda request: together.wait() < 0
         traces = local.generate(PROMPTS, 2, samples=2, server=[server.url, other.url])
     assert Counter(t.generation["server"]["kind"] for t in traces) == {"vLLM": 3, "SGLang": 3}
+
+
+def test_llama_cpp_gets_no_more_requests_than_it_has_slots(local):
+    slots = threading.Semaphore(2)
+
+    def hold_a_slot(request):
+        if not slots.acquire(blocking=False):
+            return 400, {}
+        time.sleep(0.01)
+        return slots.release()
+
+    with mock_server("llamacpp") as mock:
+        mock.before = hold_a_slot
+        assert len(local.generate(PROMPTS, 1, samples=3, server=mock.url)) == 9
 
 
 # Servers that cannot be used

@@ -270,10 +270,9 @@ class Rollouts:
         written = len(rollout.ids) - row.turn_start
         tokens = min(length - written % length, stops.max_new_tokens - written)
         seed = segment_seed(row.key, len(rollout.ids))
+        query = Query(rollout.ids, tokens, self._sampling, seed, stops.ids)
         try:
-            ids = connection.complete(
-                Query(rollout.ids, tokens, self._sampling, seed, stops.ids)
-            ).ids
+            ids = connection.complete(query).ids
         except RequestError as error:
             if not error.too_long:
                 raise
