@@ -169,7 +169,7 @@ def _adapter(folder):
     [
         ("peft", "adapters", _adapter),
         ("inspect_ai.log", "inspect", lambda folder: ci.read_transcripts(folder / "log.eval")),
-        ("openai", "judges", lambda folder: ci.ServerJudge("m", "http://127.0.0.1/v1")),
+        ("openai", "judges", lambda folder: ci.ServerJudge("any", "http://127.0.0.1:1/v1")),
     ],
 )
 def test_a_missing_extra_says_what_to_install(module, extra, use, tmp_path, monkeypatch):
