@@ -9,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from typer.testing import CliRunner
 
 import cotinterp as ci
 from cotinterp import stats
 from cotinterp.cli import app
+from cotinterp.engine.decode.sampling import Sampling, sample_key
 
 FIXTURE = Path(__file__).parent / "fixtures" / "released"
 SITE = "blocks.1.hook_resid_post@cot"
@@ -29,6 +31,19 @@ def home(tmp_path, monkeypatch):
 
 def values(run):
     return {(m.name, json.dumps(m.by, sort_keys=True)): m.value for m in run.metric_rows}
+
+
+def drawn_as_stored(traces):
+    """A sampler that draws each sample's stored tokens, and leaves greedy decoding as it is."""
+    ids = {sample_key(0, t.prompt_ids, t.sample): t.ids for t in traces}
+
+    def choose(sampling, logits, keys, positions):
+        if not sampling.temperature:
+            return logits.argmax(dim=-1)
+        places = zip(keys.tolist(), positions.tolist(), strict=True)
+        return torch.tensor([(*ids[key], 0)[position] for key, position in places])
+
+    return choose
 
 
 def test_the_run_opens_with_its_traces_tables_results_and_marks():
@@ -61,7 +76,9 @@ def test_the_report_is_rebuilt_with_the_same_figures(home):
     assert [after.get(key) for key in same] == pytest.approx([before[key] for key in same])
 
 
-def test_it_compares_with_a_new_run_of_its_own_config(home):
+def test_it_compares_with_a_new_run_of_its_own_config(home, monkeypatch):
+    """The new run is made to draw the stored tokens, so every figure must be the same."""
+    monkeypatch.setattr(Sampling, "choose", drawn_as_stored(ci.open_run("run").traces))
     config = yaml.safe_load(Path("run/config.yaml").read_text())
     kept = ("routes", "faithfulness", "hacks", "monitorability", "accuracy", "sae")
     config["instruments"] |= dict.fromkeys(config["instruments"].keys() - set(kept))

@@ -64,10 +64,11 @@ def test_after_one_of_two_is_killed_another_number_resumes(config, run, tmp_path
     first.kill()
     first.join()
     assert second.exitcode == 0 and "Report:" not in capfd.readouterr().out
-    assert sorted(path.name for path in out.glob("shards/0*")) == ["00001", "00002", "00003"]
+    stored = sorted(path.name for path in out.glob("shards/0*"))
+    assert stored == ["00002", "00003"], "the first had begun its next shard too"
     assert not (out / "results.json").exists()
     ci.run_study(config, out)
-    assert capfd.readouterr().err.count("Stored shard") == 1
+    assert capfd.readouterr().err.count("Stored shard") == 2
     assert_same(out, run)
 
 
