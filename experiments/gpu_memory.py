@@ -42,7 +42,8 @@ ARCHITECTURES = {
         **_shape(201_088, 2880, 2880, 24, 64, 8, 64), num_local_experts=32
     ),
     "google/gemma-3-12b-it": hf.Gemma3Config(
-        text_config=_shape(262_208, 3840, 15_360, 48, 16, 8, 256), vision_config=_SIGLIP
+        text_config=_shape(262_208, 3840, 15_360, 48, 16, 8, 256) | {"sliding_window": 1024},
+        vision_config=_SIGLIP,
     ),
     "meta-llama/Llama-3.1-8B-Instruct": hf.LlamaConfig(
         **_shape(128_256, 4096, 14_336, 32, 32, 8, 128)
