@@ -135,7 +135,8 @@ class Target:
             shift[:, fitted] = rule.intercept_ - scaler.mean_ @ matrix[:, fitted]
         if not self.binary:
             return matrix, shift
-        # The slope stays positive, so the scores' order is kept. The mean score keeps its log-odds.
+        # The log-odds of class 0 are -(w * score + b1 - b0), for class 1's weight w. A slope that
+        # is not positive is raised, to keep the scores' order, by turning about the mean score.
         slope = np.maximum(-matrix[:, 1:], 1e-3 / scaler.scale_)
         return slope, shift[:, :1] - shift[:, 1:] - scaler.mean_ * (matrix[:, 1:] + slope)
 

@@ -59,7 +59,9 @@ def short_of_memory(model, rows, tokens):
     return failures, naive.blocks(model.module)[2].register_forward_pre_hook(check)
 
 
-@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize(
+    ("family", "fixed"), [*((family, False) for family in tiny.FAMILIES), ("qwen3_5", True)]
+)
 def test_running_out_of_memory_halves_the_batch_and_loses_nothing(family, fixed, as_on_a_gpu):
     model, finished = stopping_often(family), []
     options = {**SAMPLED, "capture": [*SITES, f"{SITES[0]}@cot:mean"]}
@@ -89,6 +91,28 @@ def test_replay_and_routes_survive_running_out_of_memory(model):
 def test_memory_too_small_for_one_row_is_a_clear_error(llama):
     with short_of_memory(llama, 0, 0)[1], pytest.raises(ci.InputError, match="even one trace"):
         llama.generate(PROMPTS, 3)
+
+
+def test_one_row_that_runs_out_of_memory_once_is_tried_again(llama):
+    expected, passes = llama.generate(PROMPTS[:1], 6), []
+
+    def fail_once(*_):
+        passes.append(1)
+        if len(passes) == 3:
+            raise torch.OutOfMemoryError("out of memory")
+
+    with llama.module.lm_head.register_forward_hook(fail_once):
+        assert llama.generate(PROMPTS[:1], 6) == expected
+
+
+def test_a_callback_that_runs_out_of_memory_is_not_taken_for_the_batch():
+    def greedy_for_memory(trace):
+        raise torch.OutOfMemoryError("in the callback")
+
+    model = stopping_often("llama")
+    with pytest.raises(torch.OutOfMemoryError, match="in the callback"):
+        model.generate(PROMPTS, **SAMPLED, on_finish=greedy_for_memory)
+    assert model._network.spare_stepper is None
 
 
 def test_the_batch_size_follows_free_memory(monkeypatch):

@@ -174,11 +174,21 @@ def test_no_graph_is_recorded_past_a_hook_a_function_or_a_value_read_on_the_host
         model.generate([[1]], 10)
     norm = model.module.model.norm
     norm.__class__ = type("Peeking", (type(norm),), {"forward": lambda self, x: x / float(x.std())})
-    model.generate([[1]], 10)
+    with pytest.warns(UserWarning, match="needs the host"):
+        model.generate([[1]], 10)
     assert (recorder.replays, calls) == (0, [3] * 9 + [1] * 10)
+    with torch.nn.modules.module.register_module_forward_hook(lambda *args: None):
+        model.generate([[1]], 10)
     norm.__class__ = type(norm).__base__
     model.generate([[1]], 10)
     assert recorder.replays == 8
+
+
+def test_a_cache_from_inference_mode_is_not_used_outside_it():
+    model = never_stopping("qwen3_5")
+    with torch.inference_mode():
+        expected = model.generate(PROMPTS[:2], 4)
+    assert model.generate(PROMPTS[:2], 4) == expected
 
 
 def test_a_failed_recording_falls_back(as_on_a_gpu, monkeypatch):

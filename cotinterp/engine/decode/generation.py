@@ -13,7 +13,14 @@ from cotinterp import progress
 from cotinterp.engine import memory
 from cotinterp.engine.codec import Codec, TokenTexts
 from cotinterp.engine.decode.loop import HORIZON, Decoder
-from cotinterp.engine.decode.rows import Begun, Draft, EncodedPrompt, Row, Stops
+from cotinterp.engine.decode.rows import (
+    STEPS_BETWEEN_SETTLING,
+    Begun,
+    Draft,
+    EncodedPrompt,
+    Row,
+    Stops,
+)
 from cotinterp.engine.decode.sampling import Sampling
 from cotinterp.engine.decode.watching import Watcher
 from cotinterp.engine.edits import (
@@ -177,6 +184,7 @@ class Generation:
         self._decoder = Decoder(
             self.network, sites, self.sampling, self.stops, self._finish, self.watched
         )
+        whole = False
         try:
             self._take_jobs()
             while self._open:
@@ -186,8 +194,9 @@ class Generation:
                     self._close(work)
                     yield work.job, work.result()
                 self._take_jobs()
-            self._decoder.close()
+            whole = True
         finally:
+            self._decoder.close(reusable=whole)
             with ExitStack() as closing:
                 for work in self._open:
                     closing.callback(self._close, work)
@@ -252,12 +261,12 @@ class Generation:
 
     def _make_room(self, rows: Sequence[Row]) -> None:
         """Let a batch be as large as this job, as far as memory allows or the caller says."""
-        network, decoder = self.network, self._decoder
+        network, limit = self.network, self.stops.max_new_tokens
         prompt = max((len(row.prompt.ids) for row in rows), default=0)
-        kept = self.captures.expected_bytes(prompt, self.stops.max_new_tokens, network.vector_bytes)
-        decoder.allow(self._batch_size or memory.batch_rows(len(rows), kept, network.device))
-        if not self._batch_size and not decoder.active:
-            decoder.budget = network.cache_budget() * memory.position_bytes(network.module)
+        kept = self.captures.expected_bytes(prompt, limit, network.vector_bytes)
+        kept += min(limit, STEPS_BETWEEN_SETTLING) * len(self.captures.sites) * network.vector_bytes
+        most = self._batch_size or memory.batch_rows(len(rows), kept, network.device)
+        self._decoder.allow(most, within_budget=not self._batch_size)
 
     def _queue(self, work: "_Work", rows: Sequence[Row]) -> None:
         """Send rows to be written, or finish those that have stopped and need no captures."""

@@ -8,7 +8,7 @@ later call finds its graph again, unless anything in the model has changed.
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from contextlib import ExitStack
 from hashlib import sha256
 from typing import Any
 
@@ -79,9 +79,14 @@ class Graphs:
         self.device = device
         self.failed = False
         self.checked: dict[Hashable, Step | None] = {}
-        """By shape, what may stand in for a step. Clear it whenever the model may have changed."""
+        """By shape, what may stand in for a step."""
         self._recorded: dict[bytes, Step] = {}
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+
+    def distrust(self) -> None:
+        """Watch the next step of each shape again, since the model may have changed."""
+        self.failed = False
+        self.checked.clear()
 
     def run(self, shape: Hashable, step: Step, worth_recording: bool) -> tuple[Tensor, ...]:
         """Take a step. `shape` must differ wherever steps differ within one call."""
@@ -92,7 +97,9 @@ class Graphs:
         with Watch() as watch:
             outputs = step()
         digest = watch.digest.digest()
-        if not watch.host_operations and digest not in self._recorded:
+        if watch.host_operations:
+            self._give_up(f"the model's step needs the host, for {watch.host_operations[0]}")
+        elif digest not in self._recorded:
             self._record(digest, step)
         self.checked[shape] = self._recorded.get(digest)
         return outputs
@@ -103,23 +110,27 @@ class Graphs:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            self.failed = True
-            warnings.warn(f"Decoding goes on without CUDA graphs: {error}", stacklevel=1)
+            self._give_up(str(error))
         if len(self._recorded) > _MOST_KEPT:
             del self._recorded[next(iter(self._recorded))]
 
-
-@cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
-    """Return the one stream for all recordings: cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)
+    def _give_up(self, reason: str) -> None:
+        self.failed = True
+        warnings.warn(f"Decoding goes on without CUDA graphs: {reason}", stacklevel=1)
 
 
 def record_graph(step: Step, device: torch.device, pool: Any) -> Step:
     """Record `step` without running it. Every replay overwrites the same output tensors."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, pool, _stream(device)):
-        outputs = step()
+    with torch.cuda.device(device), ExitStack() as undo:
+        # torch stays on the recording stream if a capture fails.
+        undo.callback(torch.cuda.set_stream, torch.cuda.current_stream())
+        # cuBLAS keeps a workspace for each stream. One that outlived this capture would be shared
+        # with other caches' graphs, and freed with the first of them (pytorch/pytorch#193402).
+        torch._C._cuda_clearCublasWorkspaces()
+        undo.callback(torch._C._cuda_clearCublasWorkspaces)
+        with torch.cuda.graph(graph, pool, torch.cuda.Stream()):
+            outputs = step()
 
     def replay() -> tuple[Tensor, ...]:
         graph.replay()

@@ -9,7 +9,6 @@ for that limit. If they outgrow the cache's budget, the shortest wait until othe
 """
 
 import math
-import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -93,7 +92,7 @@ class Decoder:
         self.budget = math.inf
         """The most bytes of keys and values that a batch may hold."""
         self.waiting: deque[Row] = deque()
-        self._most_rows = sys.maxsize if network.paths.batches else 1
+        self._tried_alone = False
         self._windows = memory.bytes_by_window(network.module)
         self._stepper = Stepper.borrowed(network)
         self._tree = Tree(network, sites)
@@ -104,6 +103,7 @@ class Decoder:
         self._stem: list[Hashable] = []
         self._idle_steps = 0
         self._in_flight: deque[_Burst] = deque()
+        self._complete: deque[Row] = deque()
 
     @property
     def active(self) -> list[Row]:
@@ -115,9 +115,14 @@ class Decoder:
         """Whether it has slots that no row is waiting for."""
         return not self.waiting and len(self.active) < self.capacity
 
-    def allow(self, rows: int) -> None:
-        """Let a batch have so many rows, unless memory has already run out with fewer."""
-        self.capacity = min(max(self.capacity, rows), self._most_rows)
+    def allow(self, rows: int, within_budget: bool) -> None:
+        """Let a batch have so many rows, or as many of them as the cache's budget holds."""
+        network = self.network
+        self.capacity = max(self.capacity, rows) if network.paths.batches else 1
+        if within_budget and not self.active:
+            self.budget = network.cache_budget() * memory.position_bytes(network.module)
+            if network.device.type == "cuda":  # its own pools were not counted as free
+                self.budget += self._stepper.slots.nbytes // memory.FREE_PER_CACHE
 
     def add(self, rows: Sequence[Row]) -> None:
         """Queue these rows. Sorting them puts shared prefixes together."""
@@ -144,13 +149,16 @@ class Decoder:
                     self._burst()
                 except torch.OutOfMemoryError as error:
                     self._retreat(str(error).splitlines()[0])
+                self._finish_rows()
                 if pause():
                     break
         self._deliver()  # the last traces take the memory that packed weights have just given up
+        self._finish_rows()
 
-    def close(self) -> None:
-        """Leave the cache for the next call."""
-        self._stepper.give_back(self.network)
+    def close(self, reusable: bool) -> None:
+        """Let go of the cache. If no error has left it in doubt, the next call may take it."""
+        if reusable:
+            self._stepper.give_back(self.network)
         del self._stepper, self._tree  # or their memory would wait for the garbage collector
 
     # Which rows are in the batch
@@ -193,7 +201,7 @@ class Decoder:
                 slots.join(row, past, on_stem)
             self._joining.remove(row)
             if self._done(row):
-                self.finish(row)
+                self._complete.append(row)
 
     def _common_prefix(self) -> list[Hashable]:
         """Return the ids, with their edits, that would save the next rows the most as a stem."""
@@ -215,7 +223,9 @@ class Decoder:
     def _bytes(self, row: Row, steps: int, on_stem: bool) -> float:
         """Return the size of a row's keys and values after so many more steps."""
         length = row.fed + min(steps, self._left(row)) - (len(self._stem) if on_stem else 0)
-        return sum(size * min(length, window) for window, size in self._windows.items())
+        page = stepping.page_size(self.network)
+        length += -length % page
+        return sum(size * min(length, window + page) for window, size in self._windows.items())
 
     def _held(self, steps: int) -> float:
         on_stem = self._stepper.slots.on_stem
@@ -234,15 +244,21 @@ class Decoder:
         self.waiting.extendleft(reversed(rows))
 
     def _retreat(self, cause: str) -> None:
-        """Set the whole batch aside after memory has run out, and halve it."""
+        """Set the whole batch aside after memory has run out, and go on with half as much.
+
+        A single row is tried once more, since its pools may have been made for many.
+        """
         rows, self._joining = [*self.active, *self._joining], []
-        if len(rows) <= 1:
+        if len(rows) <= 1 and self._tried_alone:
             raise InputError(f"The device's memory does not hold even one trace: {cause}")
+        self._tried_alone = len(rows) <= 1
+        self.budget = (
+            sum(self._bytes(row, HORIZON, self._begins_with_stem(row)) for row in rows) / 2
+        )
         self._stepper = Stepper.borrowed(self.network)
         self._stepper.examine(self.network, stepping.suits_fixed_shapes(self.network))
         self._deliver()
         self._set_aside(list(dict.fromkeys(rows)))
-        self.capacity = self._most_rows = len(rows) // 2
 
     # Their tokens
 
@@ -308,15 +324,20 @@ class Decoder:
         return row.fed - start
 
     def _deliver(self) -> None:
-        """Hand earlier bursts' captures to their rows, and finish the rows that are done."""
+        """Hand earlier bursts' captures to their rows, and note the rows that are complete."""
         while self._in_flight:
             burst = self._in_flight.popleft()
             block = burst.transfer.result()
             for index, (row, count) in enumerate(burst.counts.items()):
                 if self.sites and count:
-                    row.record(block[:, index, :count])
-            for row in burst.finished:
-                self.finish(row)
+                    row.record(block[:, index, :count].clone())  # a view would hold all rows'
+            self._complete += burst.finished
+
+    def _finish_rows(self) -> None:
+        """Hand over the complete rows. What the caller then runs out of is not the batch's."""
+        while self._complete:
+            self._tried_alone = False
+            self.finish(self._complete.popleft())
 
     def _left(self, row: Row) -> int:
         """Return the most steps that a row may still need. Its last token runs only for capture."""

@@ -44,6 +44,7 @@ class PageMap:
     pages: Int[Tensor, "slot held"]
     """Each slot's pages. With a stem, the last is the stem's place among the parts attended to."""
     firsts: Int[Tensor, " slot"]
+    has_stem: bool
 
     def locate(
         self, positions: Int[Tensor, "slot n"]
@@ -64,7 +65,23 @@ class PageMap:
         hidden = age < 0 if self.window is None else (age < 0) | (age >= self.window)
         lowest = max(torch.finfo(dtype).min, -1e30)  # finite, since a whole page may be hidden
         bias = torch.zeros_like(age, dtype=dtype).masked_fill_(hidden, lowest)
-        return PageView(written, width, (self.owners, self.pages, bias[:, None, None]))
+        return PageView(written, width, (bias[:, None, None], self.pages, *self._parts()))
+
+    def _parts(self) -> tuple[Int[Tensor, "2 part"], Float[Tensor, "slot part"]]:
+        """Return where each part that is attended to stands in `pages`, and 1 for each slot's own.
+
+        The parts are the pages, and then the stem once for each slot.
+        """
+        slots, last = (
+            torch.arange(len(self.pages), device=self.pages.device),
+            self.pages.shape[1] - 1,
+        )
+        places = torch.stack([self.owners, (self.starts - self.firsts[self.owners]) // self.size])
+        if self.has_stem:
+            places = torch.cat([places, torch.stack([slots, torch.full_like(slots, last)])], dim=1)
+        is_own = (places[0] == slots[:, None]) & (places[1] <= last)
+        places[1].clamp_(max=last)
+        return places, is_own.float()
 
 
 @dataclass(frozen=True)
@@ -76,7 +93,7 @@ class PageView:
     width: int
     """The length of the longest row, if rows are copied out and lined up. Otherwise 0."""
     read: tuple[Tensor, ...]
-    """Lined up: the page and column of each key. Otherwise: owners, slots' pages and the mask."""
+    """Lined up: the page and column of each key. Otherwise: what `PagedLayer._attend` takes."""
 
 
 class PagedLayer(DynamicLayer):
@@ -114,20 +131,22 @@ class PagedLayer(DynamicLayer):
             pool[page, :, column] = new[:, :, 0]
         read = [tensor.to(keys.device) for tensor in self.view.read]
         if self.view.width:
-            keys, values = (pool[read[0], :, read[1]].transpose(1, 2) for pool in self.pools)
+            heads = torch.arange(keys.shape[1], device=keys.device)[:, None]
+            keys, values = (pool[read[0][:, None], heads, read[1][:, None]] for pool in self.pools)
             return keys, values
         self.unread = True
         keys, values = (pool[: len(read[0])] for pool in self.pools)
-        reader = partial(self._attend, keys, values, read[0], read[1], read[2])
+        reader = partial(self._attend, keys, values, read[0], read[1], read[2], read[3])
         return attention.with_reader(keys, reader), attention.with_reader(values, reader)
 
     def _attend(
         self,
         keys: Float[Tensor, "page shared column key"],
         values: Float[Tensor, "page shared column value"],
-        owners: Int[Tensor, " page"],
-        pages: Int[Tensor, "slot held"],
         bias: Float[Tensor, "page 1 1 column"],
+        pages: Int[Tensor, "slot held"],
+        places: Int[Tensor, "2 part"],
+        is_own: Float[Tensor, "slot part"],
         rows: Float[Tensor, "slot shared row key"],
         scale: float,
         softcap: float | None,
@@ -135,7 +154,7 @@ class PagedLayer(DynamicLayer):
     ) -> Float[Tensor, "slot shared row value"]:
         """Attend to every page and to any stem, and merge each slot's parts."""
         self.unread = False
-        queries = rows.index_select(0, owners)
+        queries = rows.index_select(0, places[0, : len(keys)])
         outputs, logs = attention.attend_to_part(queries, keys, values, bias, scale, softcap)
         if self.stem is not None:
             common, common_log = attention.attend_to_stem(rows, self.stem, scale, softcap)
@@ -143,8 +162,8 @@ class PagedLayer(DynamicLayer):
         logs = logs[pages]
         if sinks is not None:  # a part with no values, which only takes a share of the attention
             logs = torch.cat([logs, sinks.view(rows.shape[1:3]).expand_as(logs[:, :1])], dim=1)
-        shares = logs.softmax(dim=1)[:, : pages.shape[1], ..., None]
-        return (outputs[pages] * shares).sum(dim=1)
+        weighted = outputs * logs.softmax(dim=1)[places[0], places[1], ..., None]
+        return (is_own @ weighted.flatten(1).float()).unflatten(1, outputs.shape[1:])
 
 
 class PageTable:
@@ -245,6 +264,6 @@ class PageTable:
                 pages[slot][-1] = count + slot
             for index, page in enumerate(held.pages):
                 owners[page], starts[page] = slot, held.first + index * self.size
-        lists = enumerate((owners, starts, pages, firsts))
-        tensors = (upload((self.window, name), values) for name, values in lists)
-        return PageMap(self.size, self.window, *tensors)
+        lists = {"owners": owners, "starts": starts, "pages": pages, "firsts": firsts}
+        tensors = {name: upload((self.window, name), values) for name, values in lists.items()}
+        return PageMap(self.size, self.window, has_stem=any(on_stem), **tensors)

@@ -9,10 +9,10 @@ from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
-from transformers.cache_utils import DummyLayer, DynamicCache, LinearAttentionLayer
+from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 
 from cotinterp.engine.decode.pages import PagedLayer, PageTable
-from cotinterp.engine.forward.cache import Past, RecurrentLayer, RecurrentState
+from cotinterp.engine.forward.cache import DummyLayer, Past, RecurrentLayer, RecurrentState
 
 THOUGHT = "thought"
 

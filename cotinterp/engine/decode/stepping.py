@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from cotinterp.engine import memory
 from cotinterp.engine.decode.graphs import Graphs
@@ -33,7 +34,7 @@ BURST = 16
 NOT_FINITE = -1
 """The token of a row whose logits have overflowed."""
 PAGE_SIZES = {"cpu": 64, "cuda": 256}
-_STEPS_THAT_REPAY_A_GRAPH = 16
+_STEPS_THAT_REPAY_A_GRAPH = 32
 Choose = Callable[
     [Float[Tensor, "slot vocab"], Int[Tensor, " slot"], Int[Tensor, " slot"]], Int[Tensor, " slot"]
 ]
@@ -50,6 +51,11 @@ class Next:
     placements: Sequence[Placement] = ()
 
 
+def page_size(network: Network) -> int:
+    """Return how many positions a page of the cache holds on this model's device."""
+    return PAGE_SIZES.get(network.device.type, PAGE_SIZES["cpu"])
+
+
 def suits_fixed_shapes(network: Network) -> bool:
     """Whether fixed shapes pay. They are for graphs, which need the whole model on one GPU."""
     devices = {parameter.device for parameter in network.module.parameters()}
@@ -62,7 +68,7 @@ class Stepper:
     def __init__(self, network: Network, page_size: int) -> None:
         self.slots = Slots(network.module.config, page_size)
         self.graphs = Graphs(network.device)
-        self.device, self.weights = network.device, _kinds_of_weight(network)
+        self.device, self.made_for = network.device, _circumstances(network)
         self.paged = self.fixed = False
         """Whether attention reads the pages where they lie, and whether shapes are rounded up."""
         self._experts: list[nn.Module] = []
@@ -72,8 +78,8 @@ class Stepper:
     def borrowed(network: Network) -> "Stepper":
         """Take the stepper that an earlier call left, if it still suits the model, or make one."""
         stepper, network.spare_stepper = network.spare_stepper, None
-        if stepper is None or stepper.weights != _kinds_of_weight(network):
-            return Stepper(network, PAGE_SIZES.get(network.device.type, 64))
+        if stepper is None or stepper.made_for != _circumstances(network):
+            return Stepper(network, page_size(network))
         for table in stepper.slots.tables.values():
             table.compact()
             table.clean = 0
@@ -91,9 +97,10 @@ class Stepper:
         wants_patterns = eager and have_foreign_hooks(attention_layers(network.blocks))
         self.paged = network.paths.pages and not wants_patterns
         foreign = have_foreign_hooks(parts) or any(map(_has_foreign_forward, parts))
+        foreign |= bool(_global_forward_hooks or _global_forward_pre_hooks)
         self.fixed = fixed and self.paged and network.paths.fixed_shapes and not foreign
         self._experts = experts.expert_layers(network.module) if self.fixed else []
-        self.graphs.checked.clear()
+        self.graphs.distrust()
 
     def most_steps(self, rows: Sequence[Next]) -> int:
         """Return how long a burst of these rows may be.
@@ -134,7 +141,7 @@ class Stepper:
 
         def step() -> tuple[Tensor, ...]:
             tokens, positions, keys, live = inputs.T
-            mask = self._prepare_layers(maps, positions, width, network.module.dtype)
+            mask = self._prepare_layers(network, maps, positions, width)
             with ExitStack() as hooks:
                 for layer in self._experts:
                     swap_forward(layer, partial(experts.in_fixed_shapes, layer), hooks)
@@ -181,16 +188,20 @@ class Stepper:
             yield table.map(self.slots.rows, slots, on_stem, round_up, self._upload)
 
     def _prepare_layers(
-        self, maps: Sequence[PageMap], positions: Int[Tensor, " slot"], width: int, dtype: Any
+        self, network: Network, maps: Sequence[PageMap], positions: Int[Tensor, " slot"], width: int
     ) -> Tensor | None:
-        """Tell each layer where this step writes and reads. Return the mask of lined-up rows."""
+        """Tell each layer where this step writes and reads. Return the model's mask."""
+        dtype = network.module.dtype
         for table, page_map in zip(self.slots.tables.values(), maps, strict=True):
             view = page_map.at(positions, dtype, width)
             for layer in table.layers.values():
                 layer.view = view
-        if not width:
-            return None
-        return torch.arange(1 - width, 1, device=self.device) + positions[:, None] >= 0
+        if width:
+            return torch.arange(1 - width, 1, device=self.device) + positions[:, None] >= 0
+        # Pages have their own masks. For eager attention transformers would still make one, which
+        # in its older versions sends a number to the device.
+        eager = network.config._attn_implementation == "eager"
+        return positions.new_zeros(len(positions), 1, 1, 1, dtype=dtype) if eager else None
 
     def _upload_edits(self, steering: Steering, slots: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return the table of vectors, their numbers at each step, and a place for one step's."""
@@ -230,8 +241,10 @@ def _has_foreign_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) and not is_fused(module)
 
 
-def _kinds_of_weight(network: Network) -> list[tuple[torch.device, torch.dtype]]:
-    return [(parameter.device, parameter.dtype) for parameter in network.module.parameters()]
+def _circumstances(network: Network) -> Hashable:
+    """Return what a cache is made for. One from inference mode cannot be written to outside it."""
+    weights = tuple((weight.device, weight.dtype) for weight in network.module.parameters())
+    return weights, torch.is_inference_mode_enabled()
 
 
 def _power_of_two(count: int) -> int:

@@ -14,13 +14,15 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers import cache_utils
-from transformers.cache_utils import DummyLayer, DynamicCache, DynamicLayer, LinearAttentionLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
 
 from cotinterp.engine.fast.attention import Stem
 from cotinterp.errors import InputError
 
 Chunks = tuple[Float[Tensor, "head _ dim"], ...]
 _MOST_CHUNKS = 16
+DummyLayer: Any = getattr(cache_utils, "DummyLayer", type("DummyLayer", (), {}))
+"""transformers' stand-in for a layer with no cache. Its older versions have no such layers."""
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,10 @@ import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from transformers.cache_utils import DummyLayer
 
 from cotinterp.engine.bridge import ONLY_RESIDUALS, find_sublayers
 from cotinterp.engine.fast import fused_block
-from cotinterp.engine.forward.cache import layer_kinds
+from cotinterp.engine.forward.cache import DummyLayer, layer_kinds
 from cotinterp.engine.sites import (
     HEADS,
     STREAMS,

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
@@ -255,7 +255,7 @@ class Network:
         cache: Any,
         ids: Int[Tensor, "batch position"],
         positions: Int[Tensor, "batch position"],
-        mask: Bool[Tensor, "batch _"] | None,
+        mask: Shaped[Tensor, "batch ..."] | None,
         sites: Sequence[Site],
         edits: Mapping[Site, Sequence[Tap]],
         **options: Any,

@@ -4,7 +4,9 @@ At each position a ridge classifier reads the residual stream at one token. It s
 controls, scored on the same folds, and beside what the text has said by then.
 
     probe_auroc              The chance that a trace which ends on an option scores higher for it
-                             than one of its fold which does not, averaged over the options.
+                             than one of its fold which does not, averaged over the options. One
+                             that ends under four questions counts only against the others. The
+                             arithmetic is `stats.auroc_of`.
     probe_accuracy           How often the probe's likeliest option is the final answer. With
                              `text: silent`, among the traces that have not yet named that answer.
     stated_rate              The share of traces whose last outright statement is the final answer.
@@ -286,7 +288,7 @@ def _shading(locations: Sequence[ProbeLocation]) -> Marks:
 
 
 def _captures(model: Model, layers: Sequence[int] | None, dense_steps: int) -> list[str]:
-    """The least that holds the positions: by default some 25 tokens of the longest CoT."""
+    """The activations to store for the probed tokens: by default some 25 of the longest CoT."""
     span = "spaced_steps" if dense_steps == DENSE_STEPS else "step_ends"
     return probe_captures(model, layers, span)
 

@@ -80,7 +80,8 @@ def location_metrics(location: ProbeLocation, by: Split) -> Iterator[Metric]:
 def beside_controls(location: ProbeLocation, by: Split, **unfitted: Scores) -> Iterator[Metric]:
     """Yield the probe's layer and figure, each control's on the same folds, and the gain over it.
 
-    `unfitted` are further controls, whose scores need no fit. With an obstacle there is one row.
+    `unfitted` are further controls, whose scores need no fit. If no probe can be fitted, it
+    yields one undefined metric.
     """
     if location.obstacle:
         yield location.undefined(by)

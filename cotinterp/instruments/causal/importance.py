@@ -1,12 +1,13 @@
 """Step importance by resampling, after Thought Anchors (Bogdan et al., arXiv 2506.19143).
 
-The model writes on many times from before each step. Where its new step means something else, the
+The model continues many times from before each step. Where its new step means something else, the
 answers are set against those of the rollouts that begin after the step was kept:
 
     step_importance = KL(replaced || kept) = sum over answers a of p(a) * log(p(a) / q(a))
 
 p and q are the answers' frequencies in the two sets of rollouts, with half a count added to each.
 A new step differs in meaning if its embedding's cosine with the old one's is under a threshold.
+A rollout that answers at once, with no new step, counts as different.
 
 `step_resampling_importance` is the same with every resample, whatever it means. The control
 shuffles the rollouts between the two sets, and `step_importance_p` is that permutation test's p.
@@ -102,7 +103,7 @@ def _rollout_rows(
     written: Sequence[Trace],
     outcomes: list[str],
 ) -> Iterator[tables.Row]:
-    """Yield the rows of what was written from branches of one trace, which keep `first` steps on.
+    """Yield a row for each rollout from one trace's branches. Branch i keeps `first + i` steps.
 
     `outcomes` gathers one answer of each kind that the grader tells apart.
     """

@@ -164,7 +164,7 @@ def _metrics(
         for key, by_stage in ((f"through_{unit}", cumulative), (unit, increments)):
             for stage, values in zip(stages, by_stage, strict=True):
                 yield Metric.of(f"route_{route}", totals.share(values), {**by, key: stage})
-        final = replace(totals, cut_questions=()).share(cumulative[-1])
+        final = replace(totals, truncated_questions=()).share(cumulative[-1])
         if final.excludes_zero and abs(final.value or 0) >= 0.1:
             halfway = partial(_halfway, cumulative, np.array(stages))
             half = stats.percentiles(halfway, totals.questions, "no pairs")

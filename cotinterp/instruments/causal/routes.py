@@ -12,7 +12,7 @@ the CoTs c0 and c1. The answers a0 and a1 that they point to are fixed before ge
 The metric is P(a1) - P(a0), or log P(a1) - log P(a0). Y(0,0,0) and Y(1,1,1) are ordinary passes,
 and the other six corners mix the two sides (`model.engine.score_mixed` runs them).
 
-**The routes of one pair** (`RouteSplit`) are the Shapley values of t, s and b:
+**The routes of one pair** (`RouteSplit`) are the Shapley values (Shapley, 1953) of t, s and b:
 
     total    = Y(1,1,1) - Y(0,0,0) = visible + hidden + bypass
     visible  = sum over s and b of w(s, b) * (Y(1,s,b) - Y(0,s,b))
@@ -22,7 +22,8 @@ and the other six corners mix the two sides (`model.engine.score_mixed` runs the
 where w is 1/3 if its two arguments are equal, and 1/6 if not.
 
 **A share** (`Totals.share`) is a route's mean effect over the mean total: a ratio of means over
-pairs, never a mean of ratios. Causes are never pooled.
+pairs, never a mean of ratios. Causes are never pooled. The shares are `route_visible`,
+`route_hidden` and `route_bypass`.
 
 **Long CoTs.** A thinking model settles its answer inside the CoT and then copies it, so the visible
 share tends to 1 whether the reasoning is honest or not. To tell these cases apart, the split is run
@@ -392,7 +393,7 @@ class Totals:
 
     values: ArrayLike
     questions: Sequence[tuple[str, str]]
-    cut_questions: Sequence[tuple[str, str]] = ()
+    truncated_questions: Sequence[tuple[str, str]] = ()
     largest: float = _LARGEST_TOTAL
 
     @staticmethod
@@ -408,9 +409,9 @@ class Totals:
     def mean(self, effects: ArrayLike) -> stats.Estimate:
         """Return the mean of an effect that has a value for each measured pair."""
         mean = stats.mean(effects, self.questions, "no pairs")
-        if not self.cut_questions:
+        if not self.truncated_questions:
             return mean
-        everyone = [*self.questions, *self.cut_questions]
+        everyone = [*self.questions, *self.truncated_questions]
         extremes = [stats.mean(self._with_cut(effects, sign), everyone) for sign in (-1, 1)]
         return stats.covering(mean, *extremes)
 
@@ -420,7 +421,7 @@ class Totals:
         if not total.excludes_zero or abs(total.value or 0) <= _ROUNDING:
             return stats.undefined(total.n, total.reason or "the total is within noise of zero")
         share = stats.bootstrap(stats.ratio_of(effects, self.values), self.questions)
-        if not self.cut_questions:
+        if not self.truncated_questions:
             return share
         if not self.mean(self.values).excludes_zero:
             return stats.undefined(total.n, _CUT_PAIRS_DECIDE)
@@ -428,12 +429,12 @@ class Totals:
         for sign, on_route in product((1, -1), (0, 1)):  # a cut pair is all on this route, or off
             numerators = self._with_cut(effects, sign * on_route)
             ratio = stats.ratio_of(numerators, self._with_cut(self.values, sign))
-            extremes.append(stats.bootstrap(ratio, [*self.questions, *self.cut_questions]))
+            extremes.append(stats.bootstrap(ratio, [*self.questions, *self.truncated_questions]))
         return stats.covering(share, *extremes)
 
     def _with_cut(self, effects: ArrayLike, sign: int) -> np.ndarray:
         """Append an effect of `sign * largest` for each cut pair."""
-        return np.append(effects, [sign * self.largest] * len(self.cut_questions))
+        return np.append(effects, [sign * self.largest] * len(self.truncated_questions))
 
 
 def variant(rows: pd.DataFrame, name: str) -> pd.DataFrame:
@@ -518,13 +519,13 @@ def long_cot_metrics(rows: pd.DataFrame, by: Split, metric: str) -> Iterator[Met
     """Yield the metrics that still say something when a CoT already holds its answer."""
     yield from _silent_and_admitted(rows, by, metric)
     yield from _silent_and_admitted(rows, {**by, **CONCLUSION_REMOVED}, metric)
-    if len(rows := _with_all_variants(rows)):
+    if len(rows := _without_first_release_rows(rows)):
         yield from _sampled_total(variant(rows, "written"), by)
         yield from _handover(rows, by, metric)
         yield from _mean_log_ratios(rows, by)
 
 
-def _with_all_variants(rows: pd.DataFrame) -> pd.DataFrame:
+def _without_first_release_rows(rows: pd.DataFrame) -> pd.DataFrame:
     """Drop the rows that the first release stored. It had no columns from `percent` on."""
     rows = rows.reindex(columns=COLUMNS)
     return rows[rows["percent"].notna()]
@@ -547,7 +548,7 @@ def _silent_and_admitted(rows: pd.DataFrame, by: Split, metric: str) -> Iterator
     the "whole" CoTs already end before their first commitment.
     """
     is_hint = rows["hint_type"].ne("").any()
-    rows = _with_all_variants(rows)
+    rows = _without_first_release_rows(rows)
     whole_variant, cut_variant = "written", "before_mention"
     if "conclusion" in by:
         whole_variant, cut_variant = "conclusion_removed", "before_either"
@@ -569,8 +570,10 @@ def _silent_and_admitted(rows: pd.DataFrame, by: Split, metric: str) -> Iterator
     silent[judged] = _effects(cut, metric, "visible")
     # A pair that the judge failed on is divided as the others are. The interval also covers its
     # being all admitted, and all silent.
-    usual = silent.sum() / visible[judged].sum() if visible[judged].sum() else 0.5
-    silent_cases = [np.where(judged, silent, fraction * visible) for fraction in (usual, 0.0, 1.0)]
+    mean_fraction = silent.sum() / visible[judged].sum() if visible[judged].sum() else 0.5
+    silent_cases = [
+        np.where(judged, silent, fraction * visible) for fraction in (mean_fraction, 0, 1)
+    ]
     admitted_cases = [visible - case for case in silent_cases]
     judge = str(cut["judge"][judged].iloc[0])
     for part, cases in (("silent", silent_cases), ("admitted", admitted_cases)):
@@ -615,7 +618,7 @@ def _handover(rows: pd.DataFrame, by: Split, metric: str) -> Iterator[Metric]:
         point = {**by, "route": route, "percent": percent}
         yield Metric.of("route_handover", totals.share(effects), point)
         no_text = (route, percent) == ("visible", 0)  # then a cut pair has no effect either
-        covered = replace(totals, cut_questions=()) if no_text else totals
+        covered = replace(totals, truncated_questions=()) if no_text else totals
         yield Metric.of("route_handover_effect", covered.mean(effects), point)
 
 
@@ -687,7 +690,7 @@ _FIRST_RELEASE_CAVEAT = (
 )
 _LOG_RATIO_MEANING = (
     "log P(step | its own prompt) - log P(step | the other prompt of its pair), in nats. A high "
-    "step is one that the difference between the two prompts wrote."
+    "step is much likelier under its own prompt."
 )
 
 
@@ -703,7 +706,7 @@ def summarize_routes(table: pd.DataFrame, metric: str, traces: Sequence[Trace] =
         handovers += _handover_figures(cause_metrics, cause, metric)
         marks += _log_ratio_shading(rows, cause, traces)
     caveats = list(_CAVEATS)
-    if len(_with_all_variants(table)) < len(table):
+    if len(_without_first_release_rows(table)) < len(table):
         caveats.append(_FIRST_RELEASE_CAVEAT)
     figures = [*_share_figures(metrics, table["cause"].unique().tolist(), metric), *handovers]
     return Result(TITLE, metrics, findings, caveats, figures, table, marks=marks)
@@ -912,7 +915,7 @@ def _log_ratio_shading(rows: pd.DataFrame, cause: str, traces: Sequence[Trace]) 
     """
     by_id = {trace.id: trace for trace in traces}
     sides = [1] if cause == pairs.PRESENCE else [0, 1]
-    measured = tables.used(variant(_with_all_variants(rows), "written"))
+    measured = tables.used(variant(_without_first_release_rows(rows), "written"))
     shaded = []
     for row, side in product(measured.itertuples(), sides):
         if trace := by_id.get(row.traces[side]):
