@@ -131,6 +131,7 @@ class Tree:
         network: Network,
         sites: Sequence[Site] = (),
         chunk: int = CHUNK,
+        *,
         on_device: bool = False,
     ) -> None:
         self.network, self.sites, self.on_device = network, sites, on_device
