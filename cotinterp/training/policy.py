@@ -15,7 +15,7 @@ import peft
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from transformers import set_seed
+from transformers import TrainingArguments, set_seed
 
 from cotinterp.engine.loading import load
 from cotinterp.engine.model import Model
@@ -95,11 +95,12 @@ def trainer_options(policy: Policy, training: Training, run: Path) -> dict[str, 
     """The trainer's arguments that the warm-up and GRPO share. Neither saves nor reports itself."""
     device = policy.model.device
     on_gpu = device.type == "cuda"
+    renamed = hasattr(TrainingArguments, "activation_checkpointing")  # in transformers 5.23
     return {
         "output_dir": str(run),
         "use_cpu": device.type == "cpu",
         "bf16": on_gpu and torch.cuda.is_bf16_supported(including_emulation=False),
-        "activation_checkpointing": on_gpu,
+        "activation_checkpointing" if renamed else "gradient_checkpointing": on_gpu,
         "dataloader_pin_memory": on_gpu,
         "use_cache": True,  # or the trainer would turn it off in the saved model's config
         "lr_scheduler_type": "constant",

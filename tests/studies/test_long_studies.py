@@ -153,9 +153,9 @@ def test_a_thinking_models_study_gets_a_high_limit(config, study, tmp_path):
 
 
 def test_rows_stay_busy_across_shards_of_skewed_lengths(tmp_path, monkeypatch):
-    monkeypatch.setattr(stepping, "BURST", 2)
+    monkeypatch.setattr(stepping, "BURST", 4)
     draw = random.Random(0)
-    lengths = [8 + int(draw.lognormvariate(3.3, 0.9)) for _ in range(48)]
+    lengths = [8 + int(draw.lognormvariate(4.5, 0.9)) for _ in range(48)]
     assert occupancy.drained_share(lengths, 8) < 0.5
     assert 0.9 < occupancy.busy_share(lengths, 8, tmp_path) < 1
 
