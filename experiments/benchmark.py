@@ -78,6 +78,7 @@ def make_prompts(model: ci.Model, scenario: Scenario) -> contenders.Prompts:
     else:
         questions = " ".join(question.question for question in ci.read_questions("knowledge"))
         text = model.tokenizer.encode(questions, add_special_tokens=False)
+    text *= (scenario.unshared[1] + scenario.rows) // len(text) + 1
     starts = rng.sample(range(len(text) - scenario.unshared[1]), scenario.rows)
     return [
         [*text[: scenario.shared], 1000 + row, *text[at : at + rng.randint(*scenario.unshared) - 1]]
