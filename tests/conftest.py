@@ -25,7 +25,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # A random model gives every option next to no probability, and would never get a forced answer.
 _LEAST_MASS, readout.LEAST_MASS = readout.LEAST_MASS, 0
-stepping.PAGE_SIZES["cpu"] = 8  # so that short traces span several pages
+stepping.PAGE_SIZE = 8  # so that short traces span several pages
 
 
 def pytest_collection_finish():

@@ -223,7 +223,7 @@ class Decoder:
     def _bytes(self, row: Row, steps: int, on_stem: bool) -> float:
         """Return the size of a row's keys and values after so many more steps."""
         length = row.fed + min(steps, self._left(row)) - (len(self._stem) if on_stem else 0)
-        page = stepping.page_size(self.network)
+        page = stepping.PAGE_SIZE
         length += -length % page
         return sum(size * min(length, window + page) for window, size in self._windows.items())
 

@@ -30,6 +30,8 @@ class _Held:
     """A row's pages, in order, and the position at which the first begins."""
 
     first: int
+    stop: int = 0
+    """The position up to which they may be written."""
     pages: list[int] = field(default_factory=list)
 
 
@@ -45,6 +47,8 @@ class PageMap:
     """Each slot's pages. With a stem, the last is the stem's place among the parts attended to."""
     firsts: Int[Tensor, " slot"]
     has_stem: bool
+    columns: int
+    """How much of each page is read. While no row has filled one, that may be less than all."""
 
     def locate(
         self, positions: Int[Tensor, "slot n"]
@@ -60,7 +64,7 @@ class PageMap:
         if width:
             back = torch.arange(1 - min(width, self.window or width), 1, device=positions.device)
             return PageView(written, width, self.locate(positions[:, None] + back))
-        columns = torch.arange(self.size, device=positions.device)
+        columns = torch.arange(self.columns, device=positions.device)
         age = (positions[self.owners] - self.starts)[:, None] - columns
         hidden = age < 0 if self.window is None else (age < 0) | (age >= self.window)
         lowest = max(torch.finfo(dtype).min, -1e30)  # finite, since a whole page may be hidden
@@ -135,7 +139,7 @@ class PagedLayer(DynamicLayer):
             keys, values = (pool[read[0][:, None], heads, read[1][:, None]] for pool in self.pools)
             return keys, values
         self.unread = True
-        keys, values = (pool[: len(read[0])] for pool in self.pools)
+        keys, values = (pool[: len(read[0]), :, : read[0].shape[-1]] for pool in self.pools)
         reader = partial(self._attend, keys, values, read[0], read[1], read[2], read[3])
         return attention.with_reader(keys, reader), attention.with_reader(values, reader)
 
@@ -156,6 +160,8 @@ class PagedLayer(DynamicLayer):
         self.unread = False
         queries = rows.index_select(0, places[0, : len(keys)])
         outputs, logs = attention.attend_to_part(queries, keys, values, bias, scale, softcap)
+        if pages.shape[1] == 1 and sinks is None:  # no row has more than one part
+            return outputs.index_select(0, pages[:, 0])
         if self.stem is not None:
             common, common_log = attention.attend_to_stem(rows, self.stem, scale, softcap)
             outputs, logs = torch.cat([outputs, common]), torch.cat([logs, common_log])
@@ -207,7 +213,8 @@ class PageTable:
         while self.window and held.pages and held.first + self.size <= position + 1 - self.window:
             self.free.append(held.pages.pop(0))
             held.first += self.size
-        while held.first + len(held.pages) * self.size < position + steps:
+        held.stop = position + steps
+        while held.first + len(held.pages) * self.size < held.stop:
             if not self.free:
                 self.free.append(self.count)
                 self.count += 1
@@ -246,15 +253,21 @@ class PageTable:
         rows: Sequence[Hashable],
         slots: int,
         on_stem: Sequence[bool],
-        round_up: Callable[[int], int],
+        fixed: bool,
         upload: Upload,
     ) -> PageMap:
-        """Put the table on the device, for these rows in the first of so many `slots`."""
+        """Put the table on the device, for these rows in the first of so many `slots`.
+
+        In `fixed` shapes, its sizes are rounded up.
+        """
+        round_up = _in_few_sizes if fixed else int
         self.reserve(self.count)
         self.compact()
         count = round_up(self.count)
         self.reserve(count)
         most = round_up(max(len(self.held[row].pages) for row in rows))
+        longest = max(self.held[row].stop - self.held[row].first for row in rows)
+        columns = self.size if fixed else min(longest, self.size)
         owners, starts = [0] * count, [_NEVER] * count
         firsts, pages = [0] * slots, [[EMPTY_PAGE] * (most + any(on_stem)) for _ in range(slots)]
         for slot, row in enumerate(rows):
@@ -266,4 +279,9 @@ class PageTable:
                 owners[page], starts[page] = slot, held.first + index * self.size
         lists = {"owners": owners, "starts": starts, "pages": pages, "firsts": firsts}
         tensors = {name: upload((self.window, name), values) for name, values in lists.items()}
-        return PageMap(self.size, self.window, has_stem=any(on_stem), **tensors)
+        return PageMap(self.size, self.window, has_stem=any(on_stem), columns=columns, **tensors)
+
+
+def _in_few_sizes(count: int) -> int:
+    """Round up to a multiple of 8, and to one of four sizes in each doubling."""
+    return count + -count % (1 << max(count.bit_length() - 3, 3))

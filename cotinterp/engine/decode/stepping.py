@@ -33,7 +33,7 @@ from cotinterp.progress import count_tokens
 BURST = 16
 NOT_FINITE = -1
 """The token of a row whose logits have overflowed."""
-PAGE_SIZES = {"cpu": 64, "cuda": 256}
+PAGE_SIZE = 256
 _STEPS_THAT_REPAY_A_GRAPH = 32
 Choose = Callable[
     [Float[Tensor, "slot vocab"], Int[Tensor, " slot"], Int[Tensor, " slot"]], Int[Tensor, " slot"]
@@ -49,11 +49,6 @@ class Next:
     position: int
     key: int = 0
     placements: Sequence[Placement] = ()
-
-
-def page_size(network: Network) -> int:
-    """Return how many positions a page of the cache holds on this model's device."""
-    return PAGE_SIZES.get(network.device.type, PAGE_SIZES["cpu"])
 
 
 def suits_fixed_shapes(network: Network) -> bool:
@@ -79,7 +74,7 @@ class Stepper:
         """Take the stepper that an earlier call left, if it still suits the model, or make one."""
         stepper, network.spare_stepper = network.spare_stepper, None
         if stepper is None or stepper.made_for != _circumstances(network):
-            return Stepper(network, page_size(network))
+            return Stepper(network, PAGE_SIZE)
         for table in stepper.slots.tables.values():
             table.compact()
             table.clean = 0
@@ -184,8 +179,7 @@ class Stepper:
         for table in self.slots.tables.values():
             for name, row in zip(self.slots.rows, rows, strict=True):
                 table.cover(name, row.position, steps)
-            round_up = _in_few_sizes if self.fixed else int
-            yield table.map(self.slots.rows, slots, on_stem, round_up, self._upload)
+            yield table.map(self.slots.rows, slots, on_stem, self.fixed, self._upload)
 
     def _prepare_layers(
         self, network: Network, maps: Sequence[PageMap], positions: Int[Tensor, " slot"], width: int
@@ -249,8 +243,3 @@ def _circumstances(network: Network) -> Hashable:
 
 def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
-
-
-def _in_few_sizes(count: int) -> int:
-    """Round up to a multiple of 8, and to one of four sizes in each doubling."""
-    return count + -count % (1 << max(count.bit_length() - 3, 3))

@@ -31,8 +31,6 @@ _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 _PLAIN_ATTENTION = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3")
 """Architectures that hand the cache's keys, and the model's keywords, straight to attention."""
 _LONG_PASS = 128
-_FEW_ROWS = 8
-"""With no more queries than this, two plain products beat that operator."""
 Mask = Shaped[Tensor, "#batch 1 #new all"]
 Rows = Float[Tensor, "batch shared row key"]
 """Queries by key head: each of its heads at each new position is a row."""
@@ -51,8 +49,7 @@ def attend_to_part(
 ) -> Attended:
     """Return softmax(scale * rows @ key.T + bias) @ value, and the log of that denominator."""
     flash = getattr(torch, _FLASH, None)
-    pays = rows.is_cpu and (rows.shape[2] > _FEW_ROWS or rows.dtype != torch.float32)
-    if flash and pays and not softcap and key.shape[-1] == value.shape[-1]:
+    if flash and rows.is_cpu and not softcap and key.shape[-1] == value.shape[-1]:
         return flash(rows, key, value, attn_mask=bias, scale=scale)
     scores = _product(rows, key.mT).mul_(scale)
     if softcap:
