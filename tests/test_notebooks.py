@@ -17,7 +17,7 @@ import tiny
 
 ROOT = Path(__file__).parents[1]
 NAMES = sorted(file.stem for file in ROOT.glob("notebooks/*.ipynb"))
-TRAINING = ("calibrate_your_metric", "sae_features")
+TRAINING = ("calibrate_your_metric", "probe_against_text", "sae_features")
 MOST_BYTES = 180_000
 FIGURE = "application/vnd.plotly.v1+json"
 
