@@ -153,15 +153,18 @@ def measure(model: ci.Model, scenario: Scenario, repeats: int) -> dict[str, Any]
     return {"matmul_gflops": round(rate / 1e9), "share_reached": round(share, 2), "by": figures}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def read_options(doc: str, scenarios: dict[str, Scenario], repeats: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, help="fewer layers of a shape, to try it out")
-    parser.add_argument("--scenario", choices=SCENARIOS, action="append")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--scenario", choices=scenarios, action="append")
+    parser.add_argument("--repeats", type=int, default=repeats)
     parser.add_argument("--out", type=Path, help="where to write the figures as JSON")
-    options = parser.parse_args()
+    return parser.parse_args()
 
+
+def main() -> None:
+    options = read_options(__doc__, SCENARIOS, repeats=5)
     model = open_model(options.model, options.layers)
     content = {"machine": hardware.describe_machine(), "model": repr(model)}
     print(*content.values())

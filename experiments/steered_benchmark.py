@@ -8,12 +8,10 @@ keep that layer. No row stops early. Their random numbers differ, so they are fi
 and must then agree. A step's time is that of the whole less that of the prompts, over the steps.
 """
 
-import argparse
 import json
 import statistics
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +22,7 @@ import cotinterp as ci
 
 import contenders
 import hardware
-from benchmark import Scenario, make_prompts, open_model
+from benchmark import Scenario, make_prompts, open_model, read_options
 
 SCENARIOS = {
     "ragged": Scenario(rows=8, shared=0, unshared=(1200, 1600), new=96),
@@ -106,14 +104,7 @@ def measure(model: ci.Model, scenario: Scenario, repeats: int) -> dict[str, Any]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--layers", type=int, help="fewer layers of a shape, to try it out")
-    parser.add_argument("--scenario", choices=SCENARIOS, action="append")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--out", type=Path, help="where to write the figures as JSON")
-    options = parser.parse_args()
-
+    options = read_options(__doc__, SCENARIOS, repeats=3)
     model = open_model(options.model, options.layers)
     content: dict[str, Any] = {"machine": hardware.describe_machine(), "model": repr(model)}
     for name in options.scenario or ["ragged"]:

@@ -78,7 +78,7 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.failed = False
-        self.checked: dict[Hashable, Step | None] = {}
+        self.checked: dict[Hashable, Step] = {}
         """By shape, what may stand in for a step."""
         self._recorded: dict[bytes, Step] = {}
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
@@ -92,7 +92,7 @@ class Graphs:
         """Take a step. `shape` must differ wherever steps differ within one call."""
         if replay := self.checked.get(shape):
             return replay()
-        if shape in self.checked or self.failed or not worth_recording:
+        if self.failed or not worth_recording:
             return step()
         with Watch() as watch:
             outputs = step()
@@ -101,7 +101,8 @@ class Graphs:
             self._give_up(f"the model's step needs the host, for {watch.host_operations[0]}")
         elif digest not in self._recorded:
             self._record(digest, step)
-        self.checked[shape] = self._recorded.get(digest)
+        if not self.failed:
+            self.checked[shape] = self._recorded[digest]
         return outputs
 
     def _record(self, digest: bytes, step: Step) -> None:

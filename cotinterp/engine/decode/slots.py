@@ -95,9 +95,14 @@ class Slots:
         """Return the states of this name for so many slots, after making room for them."""
         old = self.states[name]
         if len(old) < slots:
-            self.states[name] = old.new_zeros(1 << (slots - 1).bit_length(), *old.shape[1:])
+            self.states[name] = old.new_zeros(power_of_two(slots), *old.shape[1:])
             self.states[name][: len(old)] = old
         return self.states[name][:slots]
+
+
+def power_of_two(count: int) -> int:
+    """Round a count up to a power of two, so that a growing buffer has few sizes."""
+    return 1 << (count - 1).bit_length()
 
 
 def _states_of(past: Past) -> Iterator[tuple[Hashable, Tensor]]:

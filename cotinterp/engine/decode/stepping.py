@@ -20,7 +20,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from cotinterp.engine import memory
 from cotinterp.engine.decode.graphs import Graphs
 from cotinterp.engine.decode.pages import PageMap
-from cotinterp.engine.decode.slots import Slots
+from cotinterp.engine.decode.slots import Slots, power_of_two
 from cotinterp.engine.decode.steering import Steering, needs_python
 from cotinterp.engine.edits import Placement
 from cotinterp.engine.fast import experts
@@ -124,7 +124,7 @@ class Stepper:
         `choose`, no logits are made. `steps_left` says whether a graph would repay its recording.
         """
         calls = any(needs_python(p.edit) for row in rows for p in row.placements)
-        slots = _power_of_two(len(rows)) if self.fixed else len(rows)
+        slots = power_of_two(len(rows)) if self.fixed else len(rows)
         idle = [[0] * 4] * (slots - len(rows))
         inputs = self._upload("rows", [[r.token, r.position, r.key, 1] for r in rows] + idle)
         maps = list(self._page_maps(rows, slots, steps))
@@ -159,7 +159,8 @@ class Stepper:
             return tokens.masked_fill(~logits.amax(dim=-1).isfinite(), NOT_FINITE), captured
 
         graphed = self.fixed and network.cuda_graphs and not calls
-        shape = steering.structure, choose, tuple(sites), self._places(maps, inputs, table)
+        places = self._places(maps, inputs, table) if graphed else None
+        shape = steering.structure, choose, tuple(sites), places
         chosen, captures = [], []
         for index in range(steps):
             numbers_now.copy_(numbers[:, index])
@@ -202,7 +203,7 @@ class Stepper:
         stages, vectors = len(steering.stages), steering.vectors
         by_step = [stage.numbers for stage in steering.stages] or torch.empty(0, BURST, slots)
         numbers = torch.as_tensor(by_step, dtype=torch.long).to(self.device)
-        table = self._buffer("vectors", (_power_of_two(len(vectors)), len(vectors[0])), torch.float)
+        table = self._buffer("vectors", (power_of_two(len(vectors)), len(vectors[0])), torch.float)
         torch.stack([vector.to(table) for vector in vectors], out=table[: len(vectors)])
         return table, numbers, self._buffer("numbers", (stages, slots), torch.long)
 
@@ -226,7 +227,7 @@ class Stepper:
         tensors = [*inputs, *self.slots.states.values()]
         for page_map in maps:
             tensors += [page_map.owners, page_map.pages]
-        for layer in self.slots.paged.values() if self.fixed else ():
+        for layer in self.slots.paged.values():
             tensors += [*layer.pools, *(layer.stem or ())]
         return tuple((tensor.data_ptr(), tensor.shape) for tensor in tensors)
 
@@ -239,7 +240,3 @@ def _circumstances(network: Network) -> Hashable:
     """Return what a cache is made for. One from inference mode cannot be written to outside it."""
     weights = tuple((weight.device, weight.dtype) for weight in network.module.parameters())
     return weights, torch.is_inference_mode_enabled()
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
