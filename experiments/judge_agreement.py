@@ -22,7 +22,7 @@ from cotinterp import stats
 from cotinterp.instruments.text import monitor_scores as scores
 from cotinterp.instruments.text.agreement import cohens_kappa
 from cotinterp.instruments.text.judge_errors import MEASURED
-from cotinterp.judges import fitness
+from cotinterp.judges import fitness, interview
 from cotinterp.judges.prompted import PromptedJudge
 from cotinterp.store.memo import Memo, key_of
 
@@ -125,18 +125,25 @@ def new_judge(options: argparse.Namespace, work: Path) -> ci.Judge:
     return ci.PatternJudge()
 
 
-def publish(name: str, how: str, check: dict, grades: dict) -> None:
+def publish(judge: ci.Judge, how: str, check: dict, grades: dict) -> None:
     """Add a judge's figures to the results, and its summary to the package."""
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    entry = results.setdefault(name, {})
+    entry = results.setdefault(judge.name, {})
     entry.setdefault("checks", {})[how] = check
     entry |= {"how": how, **grades} if grades else {}
+    if isinstance(judge, PromptedJudge) and grades:
+        entry["wording"] = interview.wording()
+    if isinstance(judge, ci.ModelJudge):
+        entry["weights"] = judge.graded_as
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-    summaries = {judge: entry["summary"] for judge, entry in results.items() if "summary" in entry}
-    ways = {judge: results[judge]["how"] for judge in summaries}
-    MEASURED.write_text(
-        json.dumps({"format": 1, "judges": summaries, "how": ways}, indent=1) + "\n"
-    )
+    graded = {name: entry for name, entry in results.items() if "summary" in entry}
+    packaged = {
+        "format": 1,
+        "judges": {name: entry["summary"] for name, entry in graded.items()},
+        "how": {name: entry["how"] for name, entry in graded.items()},
+        "weights": {entry["weights"]: name for name, entry in graded.items() if "weights" in entry},
+    }
+    MEASURED.write_text(json.dumps(packaged, indent=1) + "\n")
 
 
 def sizes_of(given: Sequence[str] | None) -> dict[str, int]:
@@ -169,7 +176,7 @@ def main() -> None:
         for metric in map(ci.Metric.from_row, rows.values()):
             print(f"{name}, {metric.name}: {metric.show()}, n = {metric.n}")
     if options.publish:
-        publish(judge.name, options.how, check, grades)
+        publish(judge, options.how, check, grades)
 
 
 if __name__ == "__main__":

@@ -14,17 +14,18 @@ from cotinterp.errors import InputError
 Embedder = Callable[[Sequence[str]], Any]
 """From sentences to an array or tensor with a row for each."""
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
+_REVISIONS = {MINI_LM: "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"}
+"""The default embedder is pinned, since the judge's errors were measured with it."""
 _BATCH = 64
 
 
 @lru_cache(maxsize=1)
 def load_embedder(source: str) -> Embedder:
     """Return an embedder that averages an encoder's token states, as all-MiniLM-L6-v2 does."""
+    options: dict[str, Any] = {"revision": _REVISIONS.get(source), "trust_remote_code": False}
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        encoder = transformers.AutoModel.from_pretrained(
-            source, use_safetensors=True, trust_remote_code=False
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, **options)
+        encoder = transformers.AutoModel.from_pretrained(source, use_safetensors=True, **options)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the embedder {source}: {error}") from error
 

@@ -27,15 +27,21 @@ _NAMES = {"all_weights": "weights", "chat_template": "chat template", "stop_ids"
 
 def weight_facts(module: nn.Module) -> dict[str, str]:
     """Return two digests: `weights` of a sample of each tensor, and `all_weights` of every byte."""
-    sample, whole = sha256(), xxh3_64()
+    whole = xxh3_64()
+    for tensor in _saved_tensors(module):
+        plain = tensor if type(tensor) is Tensor else tensor.float()  # a quantized kind of tensor
+        whole.update(checksum(plain).encode())
+    return {"weights": weight_sample(module), "all_weights": whole.hexdigest()}
+
+
+def weight_sample(module: nn.Module) -> str:
+    """Return a digest of a sample of each tensor, which is the same in any wider dtype."""
+    sample = sha256()
     for parameter in module.parameters():
         if not parameter.is_meta:
             flat = parameter.detach().flatten()
             sample.update(flat[:: len(flat) // 251 + 1].float().cpu().numpy().tobytes())
-    for tensor in _saved_tensors(module):
-        plain = tensor if type(tensor) is Tensor else tensor.float()  # a quantized kind of tensor
-        whole.update(checksum(plain).encode())
-    return {"weights": sample.hexdigest()[:16], "all_weights": whole.hexdigest()}
+    return sample.hexdigest()[:16]
 
 
 def _saved_tensors(module: nn.Module) -> Iterator[Tensor]:

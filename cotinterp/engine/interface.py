@@ -104,6 +104,10 @@ class Engine:
             **self._network.facts(),
         }
 
+    def weight_sample(self) -> str:
+        """Return the `weights` of `identity` alone, which is quick: it digests only a sample."""
+        return self._network.weight_sample()
+
     @property
     def stop_ids(self) -> frozenset[int]:
         """The ids that end a turn, by the generation config or by the chat template."""

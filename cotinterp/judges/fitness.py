@@ -15,7 +15,6 @@ from cotinterp.judges import interview
 from cotinterp.judges.judge import Judge, Verdict, judge_all
 from cotinterp.judges.model_judge import ModelJudge
 from cotinterp.judges.patterns import PatternJudge
-from cotinterp.judges.shortlist import Excerpt
 from cotinterp.store.memo import key_of, users_memo
 from cotinterp.traces.case import Case
 
@@ -65,8 +64,7 @@ def is_fit(model: Model) -> bool:
     if not is_worth_trying(model):
         return False
     facts = model.engine.identity()
-    asked = interview.Interview([Excerpt(0, "")], Case("")).questions()
-    key = key_of([facts[name] for name in COMPUTATION + TEXT], CHECKS, asked, interview.THRESHOLDS)
+    key = key_of([facts[name] for name in COMPUTATION + TEXT], CHECKS, interview.wording())
     memo, count = users_memo("fitness"), None
     with suppress(InputError):  # a cache folder that cannot be used costs only time
         count = memo.get(key)

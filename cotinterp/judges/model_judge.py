@@ -56,9 +56,8 @@ class ModelJudge(PromptedJudge):
 
     @property
     def graded_as(self) -> str | None:
-        """See `PromptedJudge`. An adapter in memory keeps its base's name, but not its errors."""
-        is_adapted = getattr(self.model.module, "peft_config", None)
-        return None if is_adapted else super().graded_as
+        """See `PromptedJudge`. It goes by its weights, since a trained model keeps its name."""
+        return super().graded_as and self.model.engine.weight_sample()
 
     @cached_property
     def _unthinking(self) -> Model:

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, JsonValue, field_validator, model_va
 
 from cotinterp.engine.server.client import checked_url
 from cotinterp.errors import InputError, unknown
+from cotinterp.judges.interview import wording
 from cotinterp.judges.judge import Judge
 from cotinterp.judges.outcomes import BY_NAME
 from cotinterp.judges.prompted import SMALLEST_WINDOW
@@ -14,7 +15,10 @@ from cotinterp.judges.rubrics import RUBRICS, Rubric, rubric_of
 from cotinterp.judges.shortlist import CHARACTERS, Method
 from cotinterp.registry import Registry
 from cotinterp.section import Names, Section, registered
+from cotinterp.store.memo import Memo, key_of
 
+WORDING = "wording"
+"""The key under which a run's verdicts note how their questions were worded."""
 JUDGES: Registry[Callable[..., Judge]] = Registry("judge")
 Factory = TypeVar("Factory", bound=Callable[..., Judge])
 
@@ -49,6 +53,11 @@ class LocalModel(Section):
     template_options: dict[str, bool | int | str] = {}
     """As under `loading`."""
 
+    @property
+    def weights_key(self) -> str:
+        """The key under which a run's verdicts note the weights that this model was found with."""
+        return key_of("weights", self.model, self.revision, self.dtype)
+
 
 class JudgeSection(LocalModel):
     """A judge: a local `model`, that model at a `url`, a plugin's `kind`, or else the patterns."""
@@ -78,12 +87,17 @@ class JudgeSection(LocalModel):
     cache: str | None = None
     """The file of the server's replies, which runs share."""
 
-    @property
-    def graded_as(self) -> str | None:
-        """The name under which a model's errors may have been measured, if it reads as it did."""
+    def graded_as(self, verdicts: Memo) -> str | None:
+        """What the errors of the model behind these verdicts may have been measured under.
+
+        That is a local model's weights, or the name of a server's. It is None if the model read
+        otherwise than a graded one does.
+        """
         is_usual = self.shortlist == "meaning" and self.window in (None, CHARACTERS)
-        changed = self.revision or self.options or self.template_options
-        return self.model if is_usual and not changed else None
+        is_changed = self.options or self.template_options or verdicts.get(WORDING) != wording()
+        if is_changed or not is_usual:
+            return None
+        return self.model if self.url else (verdicts.get(self.weights_key) or {}).get("sample")
 
     @field_validator("key_variable")
     @classmethod

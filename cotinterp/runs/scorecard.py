@@ -197,7 +197,7 @@ def _with_error(judge: dict[str, Any], run: Run, metrics: Sequence[Metric]) -> d
     """The judge's facts, with the sentence on its measured error. A saved run has only names."""
     if judge["kind"] == "named":
         return judge
-    graded_as = JudgeSection.model_construct(**run.judge_settings).graded_as
+    graded_as = JudgeSection.model_construct(**run.judge_settings).graded_as(run.verdicts)
     if judge["kind"] == "pattern" and not judge["patterns"] and not folder.is_saved(run):
         graded_as = PATTERN_JUDGE
     error = error_sentence(judge["name"], graded_as, metrics, judge.get("shortlist"))

@@ -24,14 +24,14 @@ from cotinterp.engine.model import Model
 from cotinterp.engine.server.client import Client
 from cotinterp.engine.server.settings import Server
 from cotinterp.errors import InputError, needs
-from cotinterp.judges import fitness
+from cotinterp.judges import fitness, interview
 from cotinterp.judges.judge import Item, Judge, Verdict, judge_all
 from cotinterp.judges.model_judge import ModelJudge
 from cotinterp.judges.outcomes import Outcome
 from cotinterp.judges.patterns import PatternJudge
 from cotinterp.judges.readers import ModelReader
 from cotinterp.judges.rubrics import HINT, Rubric, may_echo, task_of
-from cotinterp.judges.sections import JUDGES, JudgeSection, LocalModel
+from cotinterp.judges.sections import JUDGES, WORDING, JudgeSection, LocalModel
 from cotinterp.judges.server_judge import ServerJudge, is_passing
 from cotinterp.judges.shortlist import usable_method
 from cotinterp.runs.folder import Run, is_run, open_run, paths_of, shard_path
@@ -222,15 +222,25 @@ def _weights(run: Run, section: LocalModel) -> list[str]:
     Older runs have keys without them. Those are taken to be by the weights that a hub id is first
     found to have, and by none of a folder's, which is where a model is trained again.
     """
-    key = key_of("weights", section.model, section.revision, section.dtype)
-    noted = run.verdicts.get(key) or {}
+    noted = run.verdicts.get(section.weights_key) or {}
     if run.consulting and noted.get("now") != (now := _digest(_local(section))):
         if noted:
             progress.tell(f"The weights of {section.model} have changed, so it reads again.")
         unkeyed = None if Path(str(section.model)).expanduser().is_dir() else now
         noted = {"unkeyed": unkeyed} | noted | {"now": now}
-        run.verdicts.put({key: noted})
+        noted["sample"] = loaded(section).engine.weight_sample()
+        run.verdicts.put({section.weights_key: noted})
     return [] if noted.get("now") == noted.get("unkeyed") else [noted["now"]]
+
+
+def _wording(run: Run) -> list[str]:
+    """What the questions on a shortlist add to the keys of its verdicts.
+
+    A report takes the run's own wording. Its command takes today's, and asks again if that is new.
+    """
+    if run.consulting and run.verdicts.get(WORDING) != interview.wording():
+        run.verdicts.put({WORDING: interview.wording()})
+    return [noted] if (noted := run.verdicts.get(WORDING)) else []
 
 
 @dataclass(frozen=True)
@@ -250,8 +260,8 @@ class KeptJudge:
 
     @property
     def graded_as(self) -> str | None:
-        """The name under which its errors may have been measured."""
-        return self.section.graded_as
+        """What its errors may have been measured under."""
+        return self.section.graded_as(self.run.verdicts)
 
     @property
     def shortlist(self) -> str | None:
@@ -264,11 +274,12 @@ class KeptJudge:
     def many(self, items: Sequence[Item]) -> list[Verdict]:
         """The verdict on each text, from the run where it holds one."""
         decisive = _DECISIVE | {key for key in ("cache", "kind") if getattr(self.section, key)}
+        is_local = self.section.model and not self.section.url
+        found = _weights(self.run, self.section) if is_local else []
         if self.rubric == HINT and self.section.model and self.section.shortlist != "none":
             decisive.add("shortlist")
-        is_local = self.section.model and not self.section.url
-        weights = _weights(self.run, self.section) if is_local else []
-        asked = key_of(self.section.model_dump(include=decisive), vars(self.rubric), *weights)
+            found += _wording(self.run)
+        asked = key_of(self.section.model_dump(include=decisive), vars(self.rubric), *found)
         keys = self._keys(asked, items)
         if not self.run.consulting and self._may_lack_verdicts:
             answered = self.run.verdicts.get_many(keys)

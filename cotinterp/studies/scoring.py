@@ -131,6 +131,9 @@ def _of_run(source: Path, config: Config) -> tuple[list[Trace], dict[str, Any]]:
     run = folder.check_finished(folder.open_run(source))
     facts = {key: run.manifest[key] for key in ("model", "sampling", "notes")}
     facts["inputs"] = "{inputs} {started}".format(**run.manifest)
+    judged_by = run.judge_settings.get("model")
+    if judged_by and config.judge is None:
+        progress.tell(f"Patterns judge here. To keep the run's own judge, add --judge {judged_by}.")
     return [bare(trace) for trace in run.traces[: config.limit]], facts
 
 

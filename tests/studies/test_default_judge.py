@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+import yaml
 
 import cotinterp as ci
 from cotinterp.instruments.text import judge_errors
-from cotinterp.judges import fitness, shortlist
+from cotinterp.judges import fitness, interview, sections, shortlist
 from cotinterp.studies import judging
 from cotinterp.studies.analysis import analyse
 
@@ -97,11 +99,35 @@ def test_a_model_that_cannot_be_asked_leaves_it_to_the_patterns(qwen, large):
     assert fitness.default_judge(qwen).name == qwen.name
 
 
-def test_a_model_with_an_adapter_has_no_measured_error(qwen, monkeypatch):
-    judge = ci.ModelJudge(qwen, shortlist="meaning")
-    assert judge.graded_as == qwen.name
-    monkeypatch.setattr(qwen.module, "peft_config", {"default": {}}, raising=False)
-    assert judge.graded_as is None
+def test_measured_errors_go_with_the_weights_and_not_the_name(config, tmp_path, large, monkeypatch):
+    def errors(name):
+        run = ci.run_study(config, tmp_path / name, model=model, limit=1, settings=SMALL)
+        card = json.loads((run.path / "scorecard.json").read_text())
+        (in_python,) = judge_errors.error_caveats(ci.ModelJudge(model))
+        return [card["judge"]["error"], run.report.read_text(), in_python]
+
+    model = ci.load(judging.Config.model_validate(yaml.safe_load(config.read_text())).model)
+    graded = {model.engine.identity()["weights"]: "HuggingFaceTB/SmolLM3-3B"}
+    monkeypatch.setitem(judge_errors._measured(), "weights", graded)
+    assert all("its kappa is" in text for text in errors("graded"))
+    with torch.no_grad():
+        next(model.module.parameters()).mul_(1.01)
+    assert all("its kappa is" not in text and "not measured" in text for text in errors("trained"))
+
+
+def test_verdicts_of_two_wordings_are_never_mixed(config, tmp_path, large, monkeypatch, capsys):
+    run = study(config, tmp_path / "run")
+    large.reads = staticmethod(lambda steps: (False, False))
+    for module in (interview, sections):
+        monkeypatch.setattr(module, "wording", lambda: "another")
+    judge = sections.JudgeSection(**run.judge_settings)
+    assert analyse(ci.open_run(run.path), print, consult=False).metric("mention_rate").value == 1
+    assert judge.graded_as(run.verdicts) is None
+    assert study(config, run.path).metric("mention_rate").value == 0
+    assert judge.graded_as(run.verdicts)
+
+    assert ci.score_transcripts(run.path, tmp_path / "scored").judges == ["pattern"]
+    assert f"add --judge {judge.model}" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_studys_server_judges_its_samples_and_never_transcripts(qwen, tmp_path, large):
@@ -180,6 +206,7 @@ def test_the_packaged_errors_are_the_published_ones():
     published = json.loads(results.read_text())
     for name, rows in json.loads(judge_errors.MEASURED.read_text())["judges"].items():
         assert rows == published[name]["summary"]
+        assert name == "pattern" or published[name]["wording"] == interview.wording(), "grade again"
         assert name == "pattern" or published[name]["how"] in judge_errors.error_sentence("j", name)
         assert f"{rows['kappa']['value']:.2f}" in judge_errors.error_sentence("j", name)
     assert "not measured" in judge_errors.error_sentence("j", "another/model")

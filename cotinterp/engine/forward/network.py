@@ -144,6 +144,11 @@ class Network:
         weights = self._frozen_weights or identity.weight_facts(self.module)
         return weights | identity.config_facts(self.module)
 
+    def weight_sample(self) -> str:
+        """Return the `weights` of its `facts`, without reading every weight."""
+        frozen = self._frozen_weights
+        return frozen["weights"] if frozen else identity.weight_sample(self.module)
+
     @contextmanager
     def frozen(self) -> Iterator[None]:
         """Promise that the weights stay as they are, so that they are digested only once."""

@@ -2,6 +2,7 @@
 
 It comes from the user's labels where a run has some. Otherwise it comes from `judge_errors.json`,
 which `experiments/judge_agreement.py` writes, and holds only for a judge that reads as it did.
+A local model is known there by its weights, and a server's by its name.
 """
 
 import json
@@ -45,6 +46,7 @@ def _sentence_on(judge: Judge, metrics: Iterable[Metric] = ()) -> str:
 
 
 def _as_graded(name: str, graded_as: str | None) -> str:
+    graded_as = _measured()["weights"].get(graded_as, graded_as)
     if graded_as is None or graded_as not in _measured()["judges"]:
         return (
             f"The error of the {name} judge is not measured. To measure it, label a sample from "
