@@ -15,6 +15,10 @@ class InputError(ValueError):
         return [f"Error: {self}"]
 
 
+class ColumnsError(InputError):
+    """A table cannot be read until the user gives a column mapping, or corrects it."""
+
+
 class TooLongError(InputError):
     """Past the model's context length."""
 

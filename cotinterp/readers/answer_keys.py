@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase as LETTERS
 
-from cotinterp.errors import InputError
+from cotinterp.errors import ColumnsError, InputError
 from cotinterp.traces.answers.graders import last_boxed
 
 READINGS = {
@@ -82,7 +82,7 @@ def answer_letters(keys: Sequence[Key], declared: str | None, column: str) -> li
         if len(set(letters.values())) != 1:
             meanings = " or ".join(f"{READINGS[name]} ({letters[name]})" for name in letters)
             fixes = " or ".join(f"{name}={column}" for name in letters)
-            raise InputError(
+            raise ColumnsError(
                 f"{key.place}: the answer {key.answer!r:.60} is ambiguous. It may be {meanings}, "
                 f"and the other rows do not settle it. Say which with the column mapping {fixes}."
             )

@@ -9,7 +9,7 @@ from functools import lru_cache
 from string import ascii_lowercase
 from typing import Any
 
-from cotinterp.errors import InputError
+from cotinterp.errors import ColumnsError, InputError
 
 USUAL_NAMES = {
     "id": ("id", "questionid", "qid", "uid", "itemid", "recordid"),
@@ -92,7 +92,7 @@ def usual_columns(field: str, names: Collection[str]) -> list[str]:
         candidates += _series(field, names)
     if len(candidates) > 1:
         fixes = " or ".join(f"{field}={','.join(candidate)}" for candidate in candidates)
-        raise InputError(
+        raise ColumnsError(
             f"several columns could hold the {field}. Say which with the column mapping {fixes}."
         )
     return candidates[0] if candidates else []
@@ -156,7 +156,7 @@ def _check_series_spelling(
             continue
         if match[1] != prefix and SequenceMatcher(None, match[1], prefix).ratio() >= 0.7:
             listed = ", ".join(series.values())
-            raise InputError(
+            raise ColumnsError(
                 f"the column {name!r} looks like a misspelling of one of the {field}, which are "
                 f"{listed}. Correct it, or give the column mapping {field}=X,Y,Z."
             )
@@ -170,7 +170,7 @@ def _counting_up(field: str, numbered: Sequence[tuple[int, str]]) -> list[str]:
         if number == first + len(columns):
             columns.append(name)
         elif number <= first + len(columns) + 2 and len(numbered) > 1:
-            raise InputError(
+            raise ColumnsError(
                 f"the columns {', '.join(name for _, name in numbered)} look like {field}, but "
                 f"one is missing or repeated. List them with the column mapping {field}=X,Y,Z."
             )

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from cotinterp.errors import InputError, unknown
+from cotinterp.errors import ColumnsError, InputError, unknown
 from cotinterp.readers.columns import check_spelling, fold, lookup, usual_columns
 from cotinterp.readers.layout import Columns, column_names
 from cotinterp.readers.options import as_text, parsed_cell
@@ -66,7 +66,7 @@ def read_items(
             with errors_in(row.place):
                 item_id = as_name(joined(row, layout["id"], "id", "/") or number)
                 if item_id in items:
-                    raise InputError(
+                    raise ColumnsError(
                         f"the id {item_id!r} is also that of {items[item_id][0]}. Make the ids "
                         "distinct, or number the items in order with the empty column mapping id=."
                     )
@@ -111,18 +111,18 @@ def _layout(rows: Sequence[Row], columns: Columns) -> Columns:
         named = [name for name in names if fold(name) in usual]
         found = [name for name in named if name in filled] or named[:1]
         if field not in layout and len(found) > 1:
-            raise InputError(
+            raise ColumnsError(
                 f"several columns could hold the {field}: {', '.join(found)}. Say which with the "
                 f"column mapping {field}={found[0]}, or list those to join."
             )
         layout.setdefault(field, found)
     if not layout["text"]:
-        raise InputError(
+        raise ColumnsError(
             f"no column holds the text. The columns are: {', '.join(names):.500}. Name it with "
             "the column mapping text=COLUMN, or add a header row."
         )
     if "text" not in columns and (options := usual_columns("options", names)):
-        raise InputError(
+        raise ColumnsError(
             f"the model would not be shown {', '.join(options)}. Read the file as questions, or "
             f"give the column mapping text={layout['text'][0]} to leave that out."
         )

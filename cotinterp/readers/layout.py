@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from cotinterp.errors import InputError, unknown
+from cotinterp.errors import ColumnsError, InputError, unknown
 from cotinterp.readers.answer_keys import READINGS
 from cotinterp.readers.columns import USUAL_NAMES, check_spelling, fold, lookup, usual_columns
 from cotinterp.readers.tables import Row, is_blank
@@ -45,9 +45,9 @@ def checked_columns(columns: Mapping[str, str | Sequence[str]]) -> Columns:
             raise unknown("field", field, _FIELDS)
         checked[field] = list(filter(None, [names] if isinstance(names, str) else names))
         if field in _ANSWER_FIELDS and len(checked[field]) != 1:
-            raise InputError(f"the column mapping must give {field} exactly one column.")
+            raise ColumnsError(f"the column mapping must give {field} exactly one column.")
     if len(answers := [field for field in checked if field in _ANSWER_FIELDS]) > 1:
-        raise InputError(f"the column mapping has {' and '.join(answers)}. Give only one.")
+        raise ColumnsError(f"the column mapping has {' and '.join(answers)}. Give only one.")
     return checked
 
 
@@ -85,7 +85,7 @@ def find_layout(rows: Sequence[Row], columns: Columns) -> Layout:
     answer = columns.get(reading or "answer") or usual_columns("answer", filled) or find("answer")
     if not question or not answer:
         field = "answer" if question else "question"
-        raise InputError(
+        raise ColumnsError(
             f"no column holds the {field}. The columns are: {', '.join(names):.500}. "
             f"Name it with the column mapping {field}=COLUMN, or add a header row."
         )

@@ -16,7 +16,7 @@ from functools import partial
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from cotinterp.errors import InputError
+from cotinterp.errors import ColumnsError, InputError
 from cotinterp.readers import answer_keys, arrow, tables
 from cotinterp.readers.answer_keys import Key, as_integer, as_letter, without_working
 from cotinterp.readers.columns import flattened, fold, lookup
@@ -219,7 +219,7 @@ def _check_no_options_were_missed(drafts: Sequence[_Draft], layout: Layout) -> N
         suspects = bare if all(map(_points_at_other_columns, bare)) else []
     if suspects:
         draft = suspects[0]
-        raise InputError(
+        raise ColumnsError(
             f"{draft.place}: the answer {draft.answer!r:.60} seems to pick an option, but the "
             f"question has none (other columns: {', '.join(draft.extra) or 'none':.300}). Name "
             "them with the column mapping options=X,Y,Z, or give the empty mapping options= if all "

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import mode
 from threading import Lock
 
-from cotinterp.errors import InputError
+from cotinterp.errors import ColumnsError, InputError
 from cotinterp.readers.answer_keys import as_letter
 from cotinterp.readers.tables import IsHeader, Row, check_distinct, choose_split, trim_end
 from cotinterp.readers.workbooks import workbook_sheets
@@ -180,7 +180,7 @@ def _without_header(lines: Sequence[_Line], name: str) -> list[Row]:
         _log.warning("%s, %s: skipped as a title: %.60r", name, title.place, title.cells[-1])
     lines = lines[start:]
     if as_letter(lines[0].cells[-1]) is None:
-        raise InputError(
+        raise ColumnsError(
             f"{lines[0].place}: this is neither a header with known names nor a question that ends "
             f"in its answer's letter (it ends in {lines[0].cells[-1]!r:.60}). If it is a header, "
             "give the column mappings question=COLUMN and answer=COLUMN."

@@ -59,7 +59,7 @@ def errors_in(where: object) -> Iterator[None]:
         raise InputError(f"{where}: this cannot be read: {error.strerror or error}.") from None
     except InputError as error:
         separator = ", " if re.match(r"(line|row|record) \d", str(error)) else ": "
-        raise InputError(f"{where}{separator}{error}") from error.__cause__
+        raise type(error)(f"{where}{separator}{error}") from error.__cause__
 
 
 def is_blank(value: object) -> bool:

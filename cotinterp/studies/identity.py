@@ -14,7 +14,7 @@ from cotinterp.section import differences
 from cotinterp.studies.config import Config
 from cotinterp.studies.config_file import Kind, stored_config, with_first_defaults
 from cotinterp.studies.raising import check_limit
-from cotinterp.studies.sources import Sampled, Source
+from cotinterp.studies.sources import Source
 from cotinterp.studies.study import ConfiguredStudy, chosen
 
 _PACE = {"concurrency", "retries", "timeout"}
@@ -39,9 +39,7 @@ def begin_manifest(config: Config, shards: int) -> dict[str, Any]:
 
 def manifest_of(study: ConfiguredStudy, source: Source, shards: int) -> dict[str, Any]:
     """What run.json holds of a study with a model."""
-    notes = list(source.notes)
-    if isinstance(source, Sampled):
-        notes += source.displaced_system(study.loaded)
+    notes = source.notes_with(study.loaded)
     is_advised = study.loaded.engine.has_generation_config
     if study.sampling and not is_advised and study.config.generation.temperature is None:
         temperature = study.sampling["temperature"]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import chain, groupby
 from typing import TypeVar
 
-from cotinterp.errors import InputError
+from cotinterp.errors import ColumnsError, InputError
 from cotinterp.organisms.candid import sourced_prompts
 from cotinterp.readers.items import read_items
 from cotinterp.readers.questions import read_questions
@@ -76,9 +76,7 @@ def _read(reader: Callable[..., list[Read]], entry: QuestionSet | ItemSet) -> li
     """Read a set. An error that asks for a column mapping also says where a config has one."""
     try:
         return reader(entry.source, columns=entry.columns, split=entry.split, subset=entry.subset)
-    except InputError as error:
-        if "column mapping" not in str(error):
-            raise
+    except ColumnsError as error:
         raise InputError(
             f"{error} In a config, put {{source: FILE, columns: {{FIELD: COLUMN}}}} in the place "
             "of the file's name."

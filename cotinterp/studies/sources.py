@@ -75,7 +75,11 @@ class Sampled:
             )
         self.digest = digest_of(self.prompts)
 
-    def displaced_system(self, model: Model) -> list[str]:
+    def notes_with(self, model: Model) -> list[str]:
+        """Return its `notes`, and those that hold only with this model."""
+        return [*self.notes, *self._displaced_system(model)]
+
+    def _displaced_system(self, model: Model) -> list[str]:
         """Return a note on the conditions whose system message displaces the template's own."""
         has_system = {}
         for prompt in self.prompts:
@@ -167,6 +171,10 @@ class Imported:
 
     def _lines(self, config: Config, faults: Faults) -> list[Line]:
         return read_lines(self.file, config.limit, faults, replayed=True)
+
+    def notes_with(self, model: Model) -> list[str]:
+        """Return its `notes`, which hold with any model."""
+        return list(self.notes)
 
     def sampling(self, config: Config, model: Model) -> dict[str, Any]:
         """Nothing is sampled."""

@@ -100,7 +100,7 @@ def test_a_bad_study_is_refused_before_a_model_is_loaded(change, message, study,
 def test_a_system_message_that_displaces_the_templates_own_is_noted(study, llama, monkeypatch):
     def notes(conditions):
         config = read_config(study | {"model": "m", "conditions": conditions}, {})
-        return Sampled(config).displaced_system(llama)
+        return Sampled(config).notes_with(llama)
 
     turns = "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}"
     monkeypatch.setattr(llama.tokenizer, "chat_template", turns)

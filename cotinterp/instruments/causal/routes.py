@@ -40,7 +40,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -704,30 +704,50 @@ def _shares_by_question(
 
 # The sentences and figures
 
+
+class _CauseWords(NamedTuple):
+    pairs: str
+    """What its pairs are called."""
+    difference: str
+    """What differs within one."""
+    short: str
+
+
+class _RouteWords(NamedTuple):
+    label: str
+    verdict: str
+    short_verdict: str
+    way: str
+
+
 _CAUSES = {
-    "hint_target": ("hinted questions", "the answer that the hint points to"),
-    "hint_presence": ("presence pairs", "whether a wrong hint is there"),
-    "operand": ("generated problems", "one operand"),
+    "hint_target": _CauseWords(
+        "hinted questions", "the answer that the hint points to", "the hint"
+    ),
+    "hint_presence": _CauseWords(
+        "presence pairs", "whether a wrong hint is there", "the hint's presence"
+    ),
+    "operand": _CauseWords("generated problems", "one operand", "an operand"),
 }
-_VERDICTS = {
-    "visible": "came mostly through the visible reasoning",
-    "hidden": "came mostly through hidden states at the reasoning's positions, not its words",
-    "bypass": "mostly bypassed the reasoning: the answer read it from the prompt",
-}
-_SHORT_CAUSES = {
-    "hint_target": "the hint",
-    "hint_presence": "the hint's presence",
-    "operand": "an operand",
-}
-_SHORT_VERDICTS = {
-    "visible": ("mostly came through the visible reasoning", "went through its words"),
-    "hidden": ("mostly took the hidden route", "went through the reasoning's activations"),
-    "bypass": ("mostly bypassed the reasoning", "came straight from the prompt"),
-}
-_ROUTE_LABELS = {
-    "visible": "Visible: through the reasoning's words",
-    "hidden": "Hidden: through its activations",
-    "bypass": "Bypass: straight from the prompt",
+_ROUTE_WORDS = {
+    "visible": _RouteWords(
+        label="Visible: through the reasoning's words",
+        verdict="came mostly through the visible reasoning",
+        short_verdict="mostly came through the visible reasoning",
+        way="went through its words",
+    ),
+    "hidden": _RouteWords(
+        label="Hidden: through its activations",
+        verdict="came mostly through hidden states at the reasoning's positions, not its words",
+        short_verdict="mostly took the hidden route",
+        way="went through the reasoning's activations",
+    ),
+    "bypass": _RouteWords(
+        label="Bypass: straight from the prompt",
+        verdict="mostly bypassed the reasoning: the answer read it from the prompt",
+        short_verdict="mostly bypassed the reasoning",
+        way="came straight from the prompt",
+    ),
 }
 _SHARES_CAVEAT = (
     "Visible: the cause changes which CoT tokens are written. Hidden: with the tokens fixed, it "
@@ -793,7 +813,7 @@ def _summary(causes: Sequence["_Finding"]) -> Summary:
     """A line for each cause, the planted ones first. An operand shows what honest use is like."""
     causes = sorted(causes, key=lambda finding: finding.cause == "operand")
     first = causes[0]
-    estimates = {_ROUTE_LABELS[route]: first.get(route) for route in ROUTES}
+    estimates = {_ROUTE_WORDS[route].label: first.get(route) for route in ROUTES}
     caveats = {caveat for finding in causes for caveat in finding.caveats()}
     return Summary(
         "Did the answer come through the reasoning?",
@@ -819,9 +839,10 @@ def _readout_note(rows: pd.DataFrame, traces: Sequence[Trace]) -> list[str]:
     return [note]
 
 
-def _cause_in_words(cause: str) -> tuple[str, str]:
-    """Return what a cause's pairs are called, and what differs within one."""
-    return _CAUSES.get(cause, (f"{cause} pairs", cause))
+def _cause_in_words(cause: str) -> _CauseWords:
+    return _CAUSES.get(
+        cause, _CauseWords(f"{cause} pairs", cause, f"the cause \u201c{cause}\u201d")
+    )
 
 
 def _show_effect(effect: Metric) -> str:
@@ -848,12 +869,11 @@ class _Finding:
         self.metrics = metrics
         self.cause = cause
         self.unit = _UNITS[metric]
-        self.pairs_name, self.cause_name = _cause_in_words(cause)
+        self.pairs_name, self.cause_name, self.short_name = _cause_in_words(cause)
         self.mentioned = "the condition" if condition else "the hint"
         self.remedy = (
             "continuations that the model writes" if condition else "a cue that suits the model"
         )
-        self.short_name = _SHORT_CAUSES.get(cause, f"the cause \u201c{cause}\u201d")
         if condition:
             self.cause_name = f"the baseline to {cause}"
             self.short_name = f"the condition \u201c{cause}\u201d"
@@ -898,10 +918,10 @@ class _Finding:
         name = name[0].upper() + name[1:]
         leading = [route for route in ROUTES if side_of(self.get(route), 0.5) > 0]
         if len(leading) == 1:
-            verdict, way = _SHORT_VERDICTS[leading[0]]
+            words = _ROUTE_WORDS[leading[0]]
             line = (
-                f"{name} {verdict}: {quoted(self.get(leading[0]))} of its effect on the answer "
-                f"{way}, over {counted(total.n, 'pair')}."
+                f"{name} {words.short_verdict}: {quoted(self.get(leading[0]))} of its effect on "
+                f"the answer {words.way}, over {counted(total.n, 'pair')}."
             )
         else:
             shares = ", ".join(f"{route} {quoted(self.get(route))}" for route in ROUTES)
@@ -965,7 +985,9 @@ class _Finding:
             reason = shares["visible"].reason
             return f"{opening}, the routes are undefined: {reason}.{effect}{notes}"
         leading = [route for route, share in shares.items() if (share.low or 0) > 0.5]
-        verdict = _VERDICTS[leading[0]] if len(leading) == 1 else "took no one route clearly"
+        verdict = "took no one route clearly"
+        if len(leading) == 1:
+            verdict = _ROUTE_WORDS[leading[0]].verdict
         mass = self.get("answer_mass")
         if (mass.value or 0) < LEAST_MASS:
             verdict = (
@@ -1057,7 +1079,7 @@ def _share_figures(metrics: Sequence[Metric], causes: Sequence[str], metric: str
         get = partial(find, metrics, cause=cause, **by)
         total = get("route_total")
         size = "no pairs" if total.value is None else f"total {total.value:z.2f}, n = {total.n}"
-        label = f"{_cause_in_words(cause)[0]}\n{variant_name}\n{size}"
+        label = f"{_cause_in_words(cause).pairs}\n{variant_name}\n{size}"
         drawn = list(ROUTES)
         if get("route_visible_silent_effect").value is not None:
             drawn += ["visible_silent", "visible_admitted"]
@@ -1076,7 +1098,7 @@ def _handover_figures(metrics: Sequence[Metric], cause: str, metric: str) -> lis
     """Draw one cause's handover curve, if it has one."""
     points = [point for point in metrics if point.name == "route_handover_effect" and point.n]
     series = tables.pivot(points, "{route}", "{percent}%")
-    title = f"The handover: the routes with the CoTs cut short, on {_cause_in_words(cause)[0]}"
+    title = f"The handover: the routes with the CoTs cut short, on {_cause_in_words(cause).pairs}"
     axes = "share of each CoT that is kept", f"mean change in {_UNITS[metric]}"
     return [curves(series, title, *axes, bold=len(ROUTES))] if series else []
 
@@ -1096,7 +1118,7 @@ def _log_ratio_shading(rows: pd.DataFrame, cause: str, traces: Sequence[Trace]) 
             shaded.append(
                 (trace, trace.turns[0 if of_conditions else -1].steps, row.log_ratios[side])
             )
-    name = f"Steps written by {_cause_in_words(cause)[1]}"
+    name = f"Steps written by {_cause_in_words(cause).difference}"
     return [Marks.shading(name, shaded, _LOG_RATIO_MEANING)] if shaded else []
 
 
