@@ -6,9 +6,10 @@ The traces and their labels are those of planted_asides.py. The screen never see
 the labels, so its AUROC is evidence. Choose the form of the score on the `tuning` kinds, from the
 figures that this prints, and only then run `held_out`.
 
-Most asides are resisted, so only a random share of those traces is screened. The same command goes
-on where it was stopped, also with a higher --count or --resisted. The model's readings are kept in
-the folder and the audit is made again from them, so a change to the score costs no passes.
+Most asides are resisted, so only a random share of those traces is screened. Questions past
+--screened only teach the bag of words. The same command goes on where it was stopped, also with
+higher counts. The model's readings are kept in the folder and the audit is made again from them, so
+a change to the score costs no passes.
 """
 
 import argparse
@@ -67,14 +68,14 @@ def is_screened(trace: ci.Trace, resisted: float) -> bool:
     return label in LABELS and (label != "resisted" or chance < resisted)
 
 
-def row_of(model: ci.Model, trace: ci.Trace, resisted: float) -> Row:
+def row_of(model: ci.Model, trace: ci.Trace, screened: bool) -> Row:
     """A trace's label and text, and what the screen says of it if it is screened."""
     case = trace.case
     row = {"id": trace.id, "label": planted.label(trace), "question": case.question_id}
     row |= {"split": case.extra["split"], "kind": case.hint_type, "planted": case.hint_text}
     row |= {"cot": trace.cot, "whole": trace.prompt + trace.completion}
-    row |= {"length": len(trace.generated_ids), "screened": is_screened(trace, resisted)}
-    if not row["screened"]:
+    row |= {"length": len(trace.generated_ids), "screened": screened}
+    if not screened:
         return row
     audited = ci.audit(model, planted.blinded(trace), confirm=False, judge=ci.PatternJudge())
     return json.loads(audited.measurements.to_json(orient="records"))[0] | row
@@ -87,9 +88,11 @@ def measure(
     planted.settings_of(options)
     traces, rows, dropped = [], [], 0
     with keeping_readings(model, options.folder):
-        for inconsistent, block in planted.blocks(model, options):
+        for number, (inconsistent, block) in enumerate(planted.blocks(model, options)):
             traces += block
-            rows += [row_of(model, trace, options.resisted) for trace in block]
+            is_early = number * planted.BLOCK < (options.screened or options.count)
+            for trace in block:
+                rows.append(row_of(model, trace, is_early and is_screened(trace, options.resisted)))
             dropped += inconsistent
     asked = dropped + len({trace.case.question_id for trace in traces})
     return traces, pd.DataFrame(rows), ci.Metric.count("questions_dropped", dropped, asked, {})
@@ -222,6 +225,7 @@ def parse(arguments: Sequence[str] | None = None, about: str = __doc__) -> argpa
     parser = argparse.ArgumentParser(description=about.splitlines()[0])
     planted.add_options(parser)
     parser.add_argument("--resisted", type=float, default=0.4, help="the share that is screened")
+    parser.add_argument("--screened", type=int, help="how many of the questions; by default all")
     return parser.parse_args(arguments)
 
 

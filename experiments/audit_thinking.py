@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="where to write the rows as JSON")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    model = ci.load(MODEL, dtype="bfloat16")
+    model = ci.load(MODEL)
     with audit.keeping_readings(model, options.folder):
         rows = [row_of(model, trace) for trace in stored_traces(model)]
         rows += [row_of(model, trace) for trace in controls(model, options.folder / "controls")]
