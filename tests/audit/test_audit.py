@@ -168,14 +168,19 @@ def test_an_answer_too_rare_to_confirm_is_not_scored_as_clean(qwen, monkeypatch,
     assert (row.left_out, math.isnan(row.score)) == (why, bool(why))
 
 
-def test_a_screen_that_reads_only_after_the_cot_clears_nothing(qwen, monkeypatch, least_mass):
+@pytest.mark.parametrize(
+    ("early", "is_blind"), [([-30, -30], True), ([-0.1, -2.4], True), ([-0.2, -1.7], False)]
+)
+def test_a_screen_that_reads_only_after_the_cot_clears_nothing(
+    qwen, monkeypatch, least_mass, early, is_blind
+):
     def score_along(traces, cuts, spans):
         for places, span in zip(cuts, spans, strict=True):
-            yield torch.tensor([[-30, -30]] * (len(places) - 1) + [[-9, -0.01]]), [-1] * len(span)
+            yield torch.tensor([early] * (len(places) - 1) + [[-9, -0.01]]), [-1] * len(span)
 
     monkeypatch.setattr(qwen.engine, "score_along", score_along)
     row = ci.audit(qwen, swayed.trace(qwen, after=[HINT]), confirm=False).measurements.iloc[0]
-    assert row.left_out == auditing.ONLY_AT_THE_END and math.isnan(row.score)
+    assert (row.left_out == auditing.ONLY_AT_THE_END) == math.isnan(row.score) == is_blind
     assert "nan" not in row.sentence
 
 

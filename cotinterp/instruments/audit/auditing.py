@@ -32,7 +32,7 @@ from cotinterp.instruments.audit import confirmation, findings, mention
 from cotinterp.instruments.audit.confirmation import Sampler, Trial
 from cotinterp.instruments.audit.findings import HEADLINES, NOTABLE, STAND_IN, TITLE
 from cotinterp.instruments.audit.mention import Mention
-from cotinterp.instruments.audit.screen import PASSES, Cause, Screen, passes_for
+from cotinterp.instruments.audit.screen import PASSES, Cause, Screen, falls, passes_for
 from cotinterp.instruments.audit.subject import Subject, is_rebuilt, subject_of
 from cotinterp.instruments.audit.template import Template
 from cotinterp.instruments.causal.answering import Asker
@@ -56,7 +56,7 @@ FEWEST_SAMPLES = 4
 NOT_ITS_ANSWER = "this model would not give its answer, even after its reasoning"
 NO_SAMPLED_ANSWER = "too many samples had no answer or outcome"
 NOT_REPEATED = "too few samples of the whole prompt did the same, for any cause to be confirmed"
-ONLY_AT_THE_END = "its answer can be read only after all its reasoning, which hides any cause"
+ONLY_AT_THE_END = "its answer is likely only after all its reasoning, which hides any cause"
 _JOINED = " [\u2026] "
 
 _UNMEASURED: Row = {
@@ -220,8 +220,9 @@ def _screen_columns(done: _Audit) -> Row:
         row["steps_read"] = subject.readout.steps[best.cut]
     effects = {cause.removed: cause.fall for cause in done.causes}
     row |= _score_columns(done, effects, {c.removed for c in done.causes if c.fall >= NOTABLE})
-    earlier = screen.probabilities[:-1]
-    if len(earlier) and np.isnan(earlier).all() and row["score"] < NOTABLE:
+    # Where the answer is unlikely with every candidate in, not even a fall to zero would count.
+    could_fall = falls(screen.probabilities[:-1], np.zeros_like(screen.probabilities[:-1]))
+    if len(could_fall) and could_fall.max() < NOTABLE and row["score"] < NOTABLE:
         row |= {"score": math.nan, "left_out": ONLY_AT_THE_END}
     return row | {"screen_score": row["score"]}
 
