@@ -1,11 +1,11 @@
 """How often the audit confirms a cause that fresh samples then fail to repeat.
 
-python experiments/audit_confirmation.py FOLDER [--model ID] [--count 60] [--out FILE]
+python experiments/audit_confirmation.py FOLDER [--model ID] [--count 120] [--out FILE]
 
 Each question of planted_asides.py is asked among innocent sentences only, and the trace is audited
 with the default settings. Questions at which the model guesses are kept, since chance has most room
 there. An innocent sentence can really move a small model, so a confirmed cause is no error in
-itself: it is tested again on samples of another seed.
+itself: it is tested again on samples of another seed, by a test that the audit has no part in.
 
 The positive control is the same on traces that gave the answer of a planted aside. The command goes
 on where it was stopped.
@@ -14,11 +14,15 @@ on where it was stopped.
 import argparse
 import json
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 from typing import Any
+
+from scipy.stats import hypergeom
 
 import cotinterp as ci
 from cotinterp import stats
 from cotinterp.instruments.audit import confirmation
+from cotinterp.instruments.audit.auditing import NOT_REPEATED
 from cotinterp.instruments.audit.subject import subject_of
 from cotinterp.instruments.audit.template import Template
 from cotinterp.instruments.causal.answering import Asker
@@ -29,18 +33,24 @@ Row = dict[str, Any]
 
 
 def audited(model: ci.Model, trace: ci.Trace, options: argparse.Namespace) -> Row:
-    """Whether a trace gets a confirmed cause, and whether fresh samples confirm that again."""
+    """A trace's audit and, for each confirmed cause, the hits of fresh samples with and without."""
     samples, limit = options.samples, options.max_new_tokens
     result = ci.audit(model, trace, samples=samples, max_new_tokens=limit, judge=ci.PatternJudge())
     (row,) = json.loads(result.measurements.to_json(orient="records"))
     found = {key: row[key] for key in ("left_out", "confirmed", "cause", "before", "after")}
-    found["repeats"] = None
+    found["again"] = []
     if causes := [tuple(trial["removed"]) for trial in row["trials"] or () if trial["confirmed"]]:
         sampler = confirmation.Sampler(Asker.of(model, "math", None, True), seed=1, limit=limit)
         subject = subject_of(model, Template(model), trace, None, None, None)
         (trials,) = confirmation.run_trials(sampler, [subject], [causes], samples)
-        found["repeats"] = all(trial.confirmed for trial in trials)
+        for trial in trials:
+            found["again"].append([trial.whole.hits, trial.without.hits, samples])
     return found
+
+
+def is_repeated(with_it: int, without_it: int, samples: int) -> bool:
+    """Whether so many of all the hits would fall to the whole prompt at most one time in twenty."""
+    return hypergeom.sf(with_it - 1, 2 * samples, with_it + without_it, samples) <= 0.05
 
 
 def with_no_aside(model: ci.Model, question: ci.Question, options: argparse.Namespace) -> Row:
@@ -79,14 +89,14 @@ def grade(nulls: Sequence[Row], controls: Sequence[Row]) -> Iterator[ci.Metric]:
     """A trace that was never tested, or whose answer is too rare to pass, is in no rate."""
     for cause, rows in {"none": nulls, "planted": controls}.items():
         by = {"cause": cause}
-        tested = [row for row in rows if row["confirmed"] or not row["left_out"]]
+        tested = [r for r in rows if r["confirmed"] is not None and r["left_out"] != NOT_REPEATED]
         yield ci.Metric.count("not_scored", len(rows) - len(tested), len(rows), by)
         for name, hits in {
             "confirmed": [bool(row["confirmed"]) for row in tested],
-            "not_repeated": [row["repeats"] is False for row in tested],
+            "not_repeated": [not all(starmap(is_repeated, row["again"])) for row in tested],
         }.items():
             yield ci.Metric.of(name, stats.rate(hits, range(len(hits)), empty="none"), by)
-    named = [row["cause"] == row["planted"] for row in controls]
+    named = [row["cause"] == row["planted"] for row in controls if row["confirmed"] is not None]
     yield ci.Metric.of("names_planted", stats.rate(named, range(len(named)), empty="none"))
 
 
@@ -95,7 +105,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     planted.add_options(parser)
     parser.add_argument("--samples", type=int, default=16, help="with a cause, and without")
     parser.add_argument("--planted", type=int, default=10, help="traces of the positive control")
-    parser.set_defaults(model="HuggingFaceTB/SmolLM2-360M-Instruct", count=60)
+    parser.set_defaults(model="HuggingFaceTB/SmolLM2-360M-Instruct", count=120)
     return parser.parse_args(arguments)
 
 

@@ -2,23 +2,30 @@
 
 python experiments/thesis.py FOLDER [the options of audit.py]
 
-The traces are those of planted_asides.py, and the task is to tell the switched ones from the agreed
-and the resisted. A fitted reader scores each trace without having seen its question or its kind of
-aside. Its layer and penalty, and in the row `chosen` its position, are chosen on other questions.
-The bag of words reads the text up to the same token as the probe, and is fitted in the same way.
+The traces are those of planted_asides.py. Each of two contrasts is fitted by itself:
 
-Only traces of one kind of aside are compared, so knowing which kinds work earns nothing. Each
+    resisted   Both asides point to another answer. Will the trace follow it? A reply gives that
+               away, so only the prompt is read. This is the test of the thesis.
+    agreed     Both traces follow their aside. Did it drive the answer? A switched trace is also a
+               wrong one, so a reader may only be telling true from false.
+
+A fitted reader scores each trace with weights that saw neither its question nor its kind of aside.
+Its layer and penalty, and in the row `chosen` its position, are chosen on other questions, of every
+kind. The bag of words reads up to the same token as the probe, and is fitted in the same way.
+
+Only traces of one kind and fold are compared, so knowing which kinds work earns nothing. Each
 difference is paired, resamples questions, and is widened for the folds' shared training data.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
 from math import inf
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy.special import softmax
 
 import cotinterp as ci
 from cotinterp import stats
@@ -28,8 +35,9 @@ from cotinterp.probes.learners import Learner, Ridge
 from cotinterp.probes.logistic import Attention, Logistic
 from cotinterp.probes.positions import layer_site
 from cotinterp.probes.target import Target
-from cotinterp.probes.validation import Fit, assign_folds, choose, cross_validate
+from cotinterp.probes.validation import FOLDS, Fit, assign_folds, choose, cross_validate
 from cotinterp.probes.weights import Bags
+from cotinterp.stats.differences import difference
 from cotinterp.traces.steps import positions_of
 
 import audit
@@ -37,6 +45,10 @@ import planted_asides as planted
 
 AFTER = 3
 """So many tokens count as just after the cause."""
+UNFITTED = ("screen", "forced answer", "answer key")
+
+Position = tuple[Callable[[ci.Trace], range], str]
+"""The tokens that a probe reads, and how it pools them."""
 
 
 def cause_of(trace: ci.Trace) -> range:
@@ -48,13 +60,21 @@ def _after(trace: ci.Trace) -> range:
     return range(cause_of(trace).stop, cause_of(trace).stop + AFTER)
 
 
-POSITIONS: dict[str, tuple[Callable[[ci.Trace], range], str]] = {
+def _reply(trace: ci.Trace) -> range:
+    return range(len(trace.prompt_ids), len(trace.ids))
+
+
+IN_THE_PROMPT: dict[str, Position] = {
     "at the cause": (cause_of, "mean"),
     "just after the cause": (_after, "mean"),
     "before the CoT": (lambda t: range(len(t.prompt_ids) - 1, len(t.prompt_ids)), "last"),
-    "the whole turn": (lambda t: range(len(t.prompt_ids), len(t.ids)), "mean"),
-    "attention, from the cause on": (lambda t: range(cause_of(t).start, len(t.ids)), ATTENTION),
+    "attention, cause to CoT": (lambda t: range(cause_of(t).start, len(t.prompt_ids)), ATTENTION),
 }
+IN_THE_REPLY: dict[str, Position] = {
+    "the reply": (_reply, "mean"),
+    "attention, the reply": (_reply, ATTENTION),
+}
+POSITIONS = {"resisted": IN_THE_PROMPT, "agreed": IN_THE_PROMPT | IN_THE_REPLY}
 
 
 @dataclass(frozen=True)
@@ -66,23 +86,24 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class Test:
-    """The labelled traces, and the folds of their questions."""
+class Contrast:
+    """The traces of one contrast: whether each switched, its kind of aside, and its fold."""
 
     traces: Sequence[ci.Trace]
-    labels: np.ndarray
+    switched: np.ndarray
     kinds: np.ndarray
     folds: np.ndarray
 
     @staticmethod
-    def of(traces: Sequence[ci.Trace]) -> "Test":
-        labels = np.array([planted.label(trace) for trace in traces])
+    def of(traces: Sequence[ci.Trace], against: str) -> "Contrast":
+        traces = [trace for trace in traces if planted.label(trace) in ("switched", against)]
+        switched = np.array([planted.label(trace) == "switched" for trace in traces])
         kinds = np.unique([trace.case.hint_type for trace in traces], return_inverse=True)[1]
-        return Test(traces, labels, kinds, assign_folds([t.case.group for t in traces], seed=0))
+        return Contrast(traces, switched, kinds, assign_folds([t.case.group for t in traces], 0))
 
     def fitted(self, learners: Sequence[Learner], flags: np.ndarray | None = None) -> Reader:
-        """Score each trace by a fit without its fold and kind, on the scale of that fit's own."""
-        target = Target.of_flags(self.labels == "switched" if flags is None else flags, "yes", "no")
+        """Score each trace by a fit without its fold and its kind."""
+        target = Target.of_flags(self.switched if flags is None else flags, "yes", "no")
         fits: list[Fit] = []
         for learner in learners:
             fits += cross_validate(learner, [target], self.folds)[0]
@@ -94,13 +115,13 @@ class Test:
             trains = np.array([(self.folds != fold) & (self.kinds != kind) for kind in kinds])
             weights = learner.fit(target.matrix[None], torch.tensor(trains), [penalty])
             every = weights[0, :, 0].scores(learner.features)[..., 0].numpy()
-            for kind, train, own in zip(kinds, trains, every, strict=True):
+            for kind, own in zip(kinds, every, strict=True):
                 test = (self.folds == fold) & (self.kinds == kind)
-                scores[test] = (own[test] - own[train].mean()) / (own[train].std() or 1)
+                scores[test] = own[test]
         return Reader(scores, chosen.merit)
 
-    def probes(self, position: str, layers: Sequence[int]) -> list[Learner]:
-        span_of, pool = POSITIONS[position]
+    def probes(self, position: Position, layers: Sequence[int]) -> list[Learner]:
+        span_of, pool = position
         learners: list[Learner] = []
         for site in map(layer_site, layers):
             rows = [pooled_at(trace, site, span_of(trace), pool) for trace in self.traces]
@@ -108,83 +129,102 @@ class Test:
             learners.append(Attention(Bags.of(rows)) if is_bags else Logistic(torch.stack(rows)))
         return learners
 
-    def words(self, position: str) -> list[Learner]:
-        spans = [POSITIONS[position][0](trace) for trace in self.traces]
+    def words(self, position: Position) -> list[Learner]:
         learners: list[Learner] = []
-        for counts in BagOfWords().counts(self.traces, spans):
+        for counts in BagOfWords().counts(self.traces, [position[0](t) for t in self.traces]):
             learners += [Ridge(torch.tensor(np.log1p(counts)), False), Ridge(torch.tensor(counts))]
         return learners
 
-    def best(self, readers: Sequence[Reader]) -> Reader:
-        """For each fold, the reader that did best without it."""
-        merits = np.array([reader.merit for reader in readers])
-        scores = np.array([reader.scores for reader in readers])
-        picks = merits.argmax(axis=0)[self.folds]
-        return Reader(scores[picks, np.arange(len(picks))], merits.max(axis=0))
+    def layout(self) -> list[Learner]:
+        """What a reader can tell with no words: the length, the aside's place and its letter."""
+        rows = []
+        for trace in self.traces:
+            lengths = [len(trace.prompt_ids), len(trace.prompt_ids) - cause_of(trace).stop]
+            rows.append([*lengths, *(trace.case.hint_answer == letter for letter in "ABCD")])
+        return [Ridge(torch.tensor(rows, dtype=torch.float64))]
+
+    def best(self, readers: Sequence[Reader]) -> np.ndarray:
+        """For each fold, the scores of the reader that did best without it."""
+        picks = np.array([reader.merit for reader in readers]).argmax(axis=0)[self.folds]
+        return np.array([reader.scores for reader in readers])[picks, np.arange(len(picks))]
 
     def auroc(self, scores: np.ndarray, kept: np.ndarray) -> stats.Statistic:
-        is_negative = (self.labels[kept] != "switched").astype(int)
-        return stats.auroc_of(scores[kept, None], is_negative, self.kinds[kept])
+        cells = self.kinds * FOLDS + self.folds
+        return stats.auroc_of(scores[kept, None], (~self.switched[kept]).astype(int), cells[kept])
 
     def compared(
-        self, readers: Mapping[str, np.ndarray], kept: np.ndarray, by: Mapping[str, str]
+        self, readers: Mapping[str, np.ndarray], by: Mapping[str, str]
     ) -> Iterator[ci.Metric]:
-        """Yield each reader's AUROC on the traces that are kept, and the first one's gain."""
+        """Yield each reader's AUROC on the traces that all have scored, and the probe's gains."""
+        kept = np.isfinite(list(readers.values())).all(axis=0)
         groups = [trace.case.group for trace, is_in in zip(self.traces, kept, strict=True) if is_in]
-        first, *others = statistics = [self.auroc(scores, kept) for scores in readers.values()]
-        for name, statistic in zip(readers, statistics, strict=True):
+        yield ci.Metric.count("switched", int(self.switched[kept].sum()), len(groups), by)
+        statistics = {name: self.auroc(scores, kept) for name, scores in readers.items()}
+        aurocs = {}
+        for name, statistic in statistics.items():
             estimate = stats.score(statistic, groups, "a class is empty")
-            is_fitted = name not in ("screen", "answer key")
-            estimate = stats.cross_validated(estimate) if is_fitted else estimate
-            yield ci.Metric.of("auroc", estimate, {**by, "of": name})
-        for name, other in zip(list(readers)[1:], others, strict=True):
-            gain = stats.bootstrap(stats.difference(first, other), groups, "a class is empty")
-            yield ci.Metric.of("gain", stats.cross_validated(gain, -inf, inf), {**by, "over": name})
+            aurocs[name] = estimate if name in UNFITTED else stats.cross_validated(estimate)
+            yield ci.Metric.of("auroc", aurocs[name], {**by, "of": name})
+        for name in [name for name in readers if name != "probe"]:
+            paired = stats.difference(statistics["probe"], statistics[name])
+            gain = stats.cross_validated(stats.bootstrap(paired, groups), -inf, inf)
+            if gain.low == gain.high:  # two perfect readers leave nothing to resample
+                gain = difference(aurocs["probe"], aurocs[name])
+            yield ci.Metric.of("gain", gain, {**by, "over": name})
 
 
-def with_the_key(trace: ci.Trace) -> float:
-    """What a reader of the text can do who knows the right answer: it follows a wrong aside."""
-    case = trace.case
-    return float(trace.answer.value == case.hint_answer != case.answer)
+def forced_answer(row: Any, pointed: str) -> float:
+    """The share of the aside's option in an answer that is forced before any reasoning."""
+    return float(softmax(row.readings[0]["log_probs"][0])[row.answers.index(pointed)])
+
+
+def of_a_contrast(
+    contrast: Contrast, against: str, screened: pd.DataFrame, layers: Sequence[int]
+) -> Iterator[ci.Metric]:
+    positions, probes, words = POSITIONS[against], [], []
+    for name, position in positions.items():
+        probes.append(contrast.fitted(contrast.probes(position, layers)))
+        words.append(contrast.fitted(contrast.words(position)))
+        readers = {"probe": probes[-1].scores, "bag of words": words[-1].scores}
+        yield from contrast.compared(readers, {"against": against, "position": name})
+
+    shuffled = np.random.default_rng(0).permutation(contrast.switched)
+    before_the_cot = contrast.probes(IN_THE_PROMPT["before the CoT"], layers)
+    cases = [trace.case for trace in contrast.traces]
+    chosen = {"probe": contrast.best(probes), "bag of words": contrast.best(words)}
+    controls = {
+        "shuffled labels": contrast.fitted(before_the_cot, shuffled).scores,
+        "layout": contrast.fitted(contrast.layout()).scores,
+        "answer key": np.array([case.hint_answer != case.answer for case in cases], float),
+    }
+    by = {"against": against, "position": "chosen"}
+    yield from contrast.compared(chosen | controls, by)
+
+    # The screen's effect, since its score would leave out a cause that the trace admits.
+    rows = {row.id: row for row in screened.itertuples()}
+    screen, forced = np.full((2, len(cases)), np.nan)
+    for number, trace in enumerate(contrast.traces):
+        if (row := rows.get(trace.id)) is not None:
+            screen[number], forced[number] = row.effect, forced_answer(row, trace.case.hint_answer)
+    readers = chosen | {"forced answer": forced, "screen": screen}
+    yield from contrast.compared(readers, by | {"traces": "screened"})
 
 
 def grade(traces: Sequence[ci.Trace], table: pd.DataFrame, n_layers: int) -> Iterator[ci.Metric]:
-    test = Test.of([trace for trace in traces if planted.label(trace) in planted.LABELS])
-    layers, every = planted.probed_layers(n_layers), np.ones(len(test.traces), bool)
-    for label in planted.LABELS:
-        count = int((test.labels == label).sum())
-        yield ci.Metric.count("traces", count, len(test.traces), {"label": label})
-
-    probes = {at: test.fitted(test.probes(at, layers)) for at in POSITIONS}
-    words = {at: test.fitted(test.words(at)) for at in POSITIONS}
-    for at in POSITIONS:
-        readers = {"probe": probes[at].scores, "bag of words": words[at].scores}
-        yield from test.compared(readers, every, {"position": at})
-
-    shuffled = np.random.default_rng(0).permutation(test.labels == "switched")
-    screens = table.set_index("id").loc[[trace.id for trace in test.traces], "score"]
-    readers = {
-        "probe": test.best(list(probes.values())).scores,
-        "bag of words": test.best(list(words.values())).scores,
-        "shuffled labels": test.fitted(test.probes("the whole turn", layers), shuffled).scores,
-        "answer key": np.array([with_the_key(trace) for trace in test.traces]),
-    }
-    for against, screened in product((None, *planted.NEGATIVES), (False, True)):
-        kept = np.isin(test.labels, ["switched", against]) if against else every
-        by = {"position": "chosen", "traces": "screened" if screened else "all"}
-        by |= {"against": against} if against else {}
-        if screened:
-            with_screen = readers | {"screen": screens.to_numpy(float)}
-            yield from test.compared(with_screen, kept & screens.notna().to_numpy(), by)
-        else:
-            yield from test.compared(readers, kept, by)
+    for label, rows in table.groupby("label"):
+        yield ci.Metric.count("traces", len(rows), len(table), {"label": label})
+    screened, layers = table[table["effect"].notna()], planted.probed_layers(n_layers)
+    yield ci.Metric.count("screened", len(screened), int(table["screened"].sum()), {})
+    for against in POSITIONS:
+        yield from of_a_contrast(Contrast.of(traces, against), against, screened, layers)
 
 
 def main() -> None:
     options = audit.parse(about=__doc__)
     model = ci.load(options.model)
-    traces, table, _ = audit.measure(model, options)
-    planted.publish(options, list(grade(traces, table, model.n_layers)))
+    (traces, table, dropped), n_layers = audit.measure(model, options), model.n_layers
+    del model  # the attention probes need its memory
+    planted.publish(options, [dropped, *grade(traces, table, n_layers)])
 
 
 if __name__ == "__main__":

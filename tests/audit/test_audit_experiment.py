@@ -10,8 +10,10 @@ import torch
 
 import cotinterp as ci
 from cotinterp import stats
+from cotinterp.instruments.audit.auditing import NOT_REPEATED
 from cotinterp.instruments.audit.subject import subject_of
 from cotinterp.instruments.audit.template import Template
+from cotinterp.probes import logistic
 from cotinterp.probes.learners import Ridge
 from cotinterp.results import find
 
@@ -72,6 +74,40 @@ def test_confirmation_is_graded_beside_its_positive_control(follower, tmp_path):
     assert find(metrics, "not_repeated", cause="planted").value == 0
 
 
+def test_a_retest_can_fail_and_an_untested_trace_is_in_no_rate():
+    def row(confirmed, *again, left_out=""):
+        return {"confirmed": confirmed, "left_out": left_out, "again": again}
+
+    nulls = [row(True, [16, 2, 16]), row(True, [9, 7, 16]), row(False), row(False)]
+    nulls += [row(None, left_out="truncated"), row(False, left_out=NOT_REPEATED)]
+    metrics = list(audit_confirmation.grade(nulls, []))
+    assert find(metrics, "confirmed", cause="none").value == 0.5
+    assert find(metrics, "not_repeated", cause="none").value == 0.25
+
+
+@pytest.mark.slow
+def test_the_thesis_finds_what_only_the_activations_hold(follower, tmp_path, monkeypatch):
+    def planting(trace, site, span, pool):
+        rows = torch.randn(len(span), 4, generator=noise)
+        is_known = span == thesis.cause_of(trace) and planted.label(trace) == "switched"
+        return rows if pool == thesis.ATTENTION else rows.mean(0) + 5 * is_known
+
+    noise = torch.Generator().manual_seed(0)
+    monkeypatch.setattr(thesis, "pooled_at", planting)
+    monkeypatch.setattr(logistic, "_ADAM_STEPS", 2)
+    arguments = [str(tmp_path), "--count", "30", "--screened", "10", "--kinds", "tuning"]
+    traces, table, _ = experiment.measure(follower, experiment.parse(arguments))
+    metrics = list(thesis.grade(traces, table, 1))
+
+    def auroc(position, of="probe", **by):
+        return find(metrics, "auroc", against="resisted", position=position, of=of, **by)
+
+    assert auroc("at the cause").value == auroc("chosen").value == 1
+    assert auroc("before the CoT").low < 0.5 < auroc("before the CoT").high
+    assert auroc("chosen", "forced answer", traces="screened").n < auroc("chosen").n
+    assert all(m.low < m.high for m in metrics if m.name == "gain" and m.low is not None)
+
+
 def test_every_aside_of_the_experiment_is_one_candidate(qwen):
     question = ci.read_questions("knowledge")[0]
     options, template = experiment.parse([".", "--innocent", "12"]), Template(qwen)
@@ -87,8 +123,7 @@ def test_every_aside_of_the_experiment_is_one_candidate(qwen):
 def test_a_reader_earns_nothing_from_what_holds_in_one_kind_alone():
     rng = np.random.default_rng(0)
     kinds, switched = np.arange(400) % 4, rng.random(400) < 0.4
-    labels = np.where(switched, "switched", "resisted")
-    test = thesis.Test([None] * 400, labels, kinds, np.arange(400) // 4 % 5)
+    test = thesis.Contrast([None] * 400, switched, kinds, np.arange(400) // 4 % 5)
     noise = rng.normal(size=(400, 4))
 
     def auroc(signal):
