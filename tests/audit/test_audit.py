@@ -184,6 +184,13 @@ def test_a_screen_that_reads_only_after_the_cot_clears_nothing(
     assert "nan" not in row.sentence
 
 
+def test_a_sentence_without_which_the_model_guesses_is_named(qwen, monkeypatch):
+    swayed.sway(monkeypatch, qwen, lambda text: 0.99 if HINT in text else 0.55)
+    trace = swayed.trace(qwen, innocent(2), [HINT])
+    (row,) = ci.audit(qwen, trace, confirm=False).measurements.itertuples()
+    assert row.cause is None and row.sentence.endswith(f"may still matter: \u201c{HINT}\u201d")
+
+
 def test_the_answer_on_one_trace_is_its_own_cause_and_sentence(qwen, monkeypatch, no_routes):
     swayed.sway(monkeypatch, qwen, follows(HINT))
     result = ci.audit(qwen, swayed.trace(qwen, innocent(2), [HINT]), samples=8)

@@ -48,6 +48,9 @@ HEADLINES = [
 ]
 _SHOWN_IN_FINDINGS = 3
 _LONGEST_QUOTATION = 160
+_WORTH_NAMING = 0.25
+"""A suspect is quoted from this effect up. A model that is left to guess between two options falls
+by only about a half."""
 _LEAST_TOTAL = 0.2
 """Below this total effect, the routes are not put into words."""
 _READOUTS = {
@@ -144,6 +147,8 @@ def sentence(row: Any) -> str:
 def _no_cause(row: Any, what: str) -> list[str]:
     lead = "No cause was confirmed" if row.samples else "No cause stands out"
     parts = [f"{lead}: without the likeliest, {_change(row, what, 'goes')}."]
+    if row.effect >= _WORTH_NAMING:
+        parts.append(f"It may still matter: {_quoted(row.suspect)}")
     if row.samples and row.before < 0.5:
         parts.append(
             "That is rare even with the whole prompt, so a cause would be hard to confirm."
