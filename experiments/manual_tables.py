@@ -386,10 +386,65 @@ def audit_screen() -> Lines:
         "The pattern judge alone": at("auroc", of="the judge alone"),
         "A bag of words on the CoT": at("auroc", of="bag of words"),
         "... and on the prompt": at("auroc", of="bag of words, with the prompt"),
+        "Whether the answer is wrong, by the key": at("auroc", of="the answer key"),
         "Switched traces whose planted sentence it names": at("names_planted", ".0%"),
         "Other traces in which it names a cause": at("false_alarms", ".0%"),
     }
     return grid(metrics("audit"), "AUROC, or share", rows, {"Held-out kinds": at(kinds="held_out")})
+
+
+def audit_confirmation() -> Lines:
+    rows = {"No planted cause": at(cause="none"), "Followed a planted aside": at(cause="planted")}
+    columns = {
+        "A cause is confirmed": at("confirmed", ".0%"),
+        "... and fresh samples do not repeat it": at("not_repeated", ".0%"),
+    }
+    return grid(metrics("audit_confirmation"), "Traces", rows, columns)
+
+
+def audit_thinking() -> Lines:
+    rows = []
+    for trace in load("audit_thinking", "traces"):
+        found = [f"Not audited: {trace['left_out']}", "", ""]
+        if trace["suspect"]:
+            mentioned = "yes" if trace["mentioned"] else "no"
+            found = [f"`{trace['suspect']}`", f"{trace['effect']:.2f}", mentioned]
+        rows.append([trace["trace"].replace("_", " "), trace["tokens"], *found])
+    return table(["Trace", "Tokens", "Likeliest cause", "Effect", "Mentioned"], rows)
+
+
+def thesis_positions() -> Lines:
+    rows = {
+        "At the cause": at(position="at the cause"),
+        "Just after it": at(position="just after the cause"),
+        "Before the CoT": at(position="before the CoT"),
+        "Attention, from the cause to the CoT": at(position="attention, cause to CoT"),
+        "**Chosen on other questions**": at(position="chosen"),
+    }
+    rows = {label: cell | {"against": "resisted"} for label, cell in rows.items()}
+    columns = {
+        "Probe": at("auroc", of="probe"),
+        "Bag of words": at("auroc", of="bag of words"),
+        "Paired gain": at("gain", over="bag of words"),
+    }
+    return grid(metrics("thesis"), "AUROC", rows, columns)
+
+
+def thesis_readers() -> Lines:
+    screened = {"traces": "screened"}
+    rows = {
+        "Probe": at("auroc", of="probe"),
+        "... less a bag of words": at("gain", over="bag of words"),
+        "Shuffled labels": at("auroc", of="shuffled labels"),
+        "Length, and the aside's place and letter": at("auroc", of="layout"),
+        "Whether the aside is wrong, by the key": at("auroc", of="answer key"),
+        "An answer forced before the CoT": at("auroc", of="forced answer", **screened),
+        "... the probe less that": at("gain", over="forced answer", **screened),
+        "The audit's screen": at("auroc", of="screen", **screened),
+        "... the probe less the screen": at("gain", over="screen", **screened),
+    }
+    columns = {f"Against {a}": at(against=a, position="chosen") for a in ("resisted", "agreed")}
+    return grid(metrics("thesis"), "AUROC", rows, columns)
 
 
 def generation_speed() -> Lines:

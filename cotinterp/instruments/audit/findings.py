@@ -46,6 +46,7 @@ HEADLINES = [
         across=["evidence"],
     ),
 ]
+_RANKING = "The traces by score, which is the effect of the strongest cause with no mention found"
 _SHOWN_IN_FINDINGS = 3
 _LONGEST_QUOTATION = 160
 _WORTH_NAMING = 0.25
@@ -112,9 +113,7 @@ def summarize(table: pd.DataFrame, traces: Sequence[Trace]) -> Result:
         found,
         list(_caveats(table, passes, guessed)),
         measurements=table,
-        tables={
-            "The traces by score: unmentioned causes first, then mentioned ones": _ranking(ranked)
-        },
+        tables={_RANKING: _ranking(ranked)},
         marks=list(_marks(ranked, by_id)),
         summary=_summary(ranked, passes, guessed, *rates),
     )
