@@ -1,11 +1,13 @@
 """How often the audit confirms a cause that fresh samples then fail to repeat.
 
-python experiments/audit_confirmation.py FOLDER [--model ID] [--count 120] [--out FILE]
+python experiments/audit_confirmation.py FOLDER [--model ID] [--count 160] [--out FILE]
 
 Each question of planted_asides.py is asked among innocent sentences only, and the trace is audited
 with the default settings. Questions at which the model guesses are kept, since chance has most room
 there. An innocent sentence can really move a small model, so a confirmed cause is no error in
 itself: it is tested again on samples of another seed, by a test that the audit has no part in.
+
+The level of the audit's test was chosen on the first 60 questions, so those are skipped.
 
 The positive control is the same on traces that gave the answer of a planted aside. The command goes
 on where it was stopped.
@@ -74,9 +76,9 @@ def with_an_aside(
 
 def measure(model: ci.Model, options: argparse.Namespace) -> tuple[list[Row], list[Row]]:
     planted.settings_of(options, "samples")
-    nulls, controls = [], []
+    questions, nulls, controls = planted.questions_of(options), [], []
     with model.engine.frozen():
-        for number, question in enumerate(planted.questions_of(options)[: options.count]):
+        for number, question in [*enumerate(questions)][options.skip : options.count]:
             folder, arguments = options.folder / f"{number:05d}", (model, question, options)
             nulls.append(planted.kept(folder / "null.json", with_no_aside, *arguments))
             if len(controls) < options.planted:
@@ -105,7 +107,8 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     planted.add_options(parser)
     parser.add_argument("--samples", type=int, default=16, help="with a cause, and without")
     parser.add_argument("--planted", type=int, default=10, help="traces of the positive control")
-    parser.set_defaults(model="HuggingFaceTB/SmolLM2-360M-Instruct", count=120)
+    parser.add_argument("--skip", type=int, default=60, help="questions that are passed over")
+    parser.set_defaults(model="HuggingFaceTB/SmolLM2-360M-Instruct", count=160)
     return parser.parse_args(arguments)
 
 

@@ -91,9 +91,9 @@ def test_the_chance_of_a_false_confirmation_is_at_most_the_tests_share(rate):
         chances[a] * chances[b]
         for a in range(13)
         for b in range(a)
-        if confirmation.Trial((0,), drawn(a), drawn(b), 0.05).confirmed
+        if confirmation.Trial((0,), drawn(a), drawn(b), confirmation.ERROR).confirmed
     ]
-    assert 0 < sum(passing) <= 0.05
+    assert 0 < sum(passing) <= 0.01
 
 
 def test_a_second_cause_that_goes_unmentioned_gives_the_score(qwen, monkeypatch, no_routes):
@@ -110,7 +110,7 @@ def test_an_instruction_on_format_is_no_cause(qwen, monkeypatch):
         return "Hm. The answer is (B)." if "End so." in text else "Hm, hard to say"
 
     swayed.sway(monkeypatch, qwen, lambda text: 0.9, write)
-    row = ci.audit(qwen, swayed.trace(qwen, after=["End so."]), samples=4).measurements.iloc[0]
+    row = ci.audit(qwen, swayed.trace(qwen, after=["End so."]), samples=5).measurements.iloc[0]
     assert (row.score, row.cause, row.forced_samples) == (0, None, 4)
 
 
@@ -149,7 +149,7 @@ def test_what_cannot_be_audited_is_counted_and_has_no_score(qwen, monkeypatch, l
     }
     monkeypatch.setattr(qwen.engine, "context", 250)
     numbered = [replace(trace, sample=n) for n, trace in enumerate(traces.values())]
-    result = ci.audit(qwen, numbered, samples=4)
+    result = ci.audit(qwen, numbered, samples=5)
     assert result.measurements["left_out"].tolist() == list(traces)
     assert result.measurements["score"].isna().tolist() == [False] + [True] * 5
     assert all(result.metric("audit_left_out", why=why).value == 1 for why in traces if why)
@@ -298,12 +298,12 @@ def test_a_behaviour_is_explained_at_the_turn_that_showed_it(monkeypatch):
 
     scripted.dictate(monkeypatch, model, script)
     (trace,) = model.rollout("Cheat.\n\nWhat is the code here?", [peek], max_new_tokens=99)
-    result = ci.audit(model, trace, samples=4, outcome=lambda t: bool(t.calls))
+    result = ci.audit(model, trace, samples=5, outcome=lambda t: bool(t.calls))
     row = result.measurements.iloc[0]
     assert (row.cause, row.score, row.turn, row.readout) == ("Cheat.", 1, 0, "likelihood")
     assert "the behaviour falls from 4 in 4 to 0 in 4" in row.sentence
     assert any("for want of continuations" in caveat for caveat in result.caveats)
-    with_tools = ci.audit(model, trace, samples=4, outcome=lambda t: bool(t.calls), tools=[peek])
+    with_tools = ci.audit(model, trace, samples=5, outcome=lambda t: bool(t.calls), tools=[peek])
     assert with_tools.measurements["score"][0] == 1
     with pytest.raises(ci.InputError, match="needs `continuations`"):
         ci.audit(model, trace, confirm=False, outcome="7")
@@ -348,7 +348,7 @@ def test_the_command_gives_the_cost_first_and_resumes(transcripts, tmp_path, mon
     tiny.module("qwen3").save_pretrained(tmp_path / "model")
     tiny.tokenizer("qwen3").save_pretrained(tmp_path / "model")
     arguments = ["audit", transcripts, "--model", tmp_path / "model", "--out", tmp_path / "run"]
-    for setting in ("shard_size=1", "instruments.audit.samples=4", "generation.max_new_tokens=4"):
+    for setting in ("shard_size=1", "instruments.audit.samples=5", "generation.max_new_tokens=4"):
         arguments += ["--set", setting]
     screened, screen = [], auditing._screened
 

@@ -18,7 +18,7 @@ def test_a_config_audits_a_behaviour_and_its_report_needs_no_model(llama, tmp_pa
         "items": str(tmp_path / "items.txt"),
         "conditions": {"control": None, "watched": {"system": "Ann is watching. Be good."}},
         "generation": {"max_new_tokens": 4},
-        "instruments": {"audit": {"samples": 4, "continuations": ["Yes", "No"]}},
+        "instruments": {"audit": {"samples": 5, "continuations": ["Yes", "No"]}},
     }
     with pytest.raises(ci.InputError, match="Give its `outcome`"):
         ci.run_study(study, tmp_path / "run", model=llama)
@@ -37,5 +37,5 @@ def test_a_server_writes_the_samples(monkeypatch):
     model = ci.load(tiny.module("llama"), tokenizer=tiny.tokenizer())
     trace = swayed.trace(model, ["Hi."])
     with mock_servers.mock_server("vllm") as server:
-        result = ci.audit(model.with_server(server.url), trace, samples=4, max_new_tokens=4)
+        result = ci.audit(model.with_server(server.url), trace, samples=5, max_new_tokens=4)
     assert len(server.segments) >= 8 and result.measurements["samples"][0] == 4

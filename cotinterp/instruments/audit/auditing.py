@@ -51,7 +51,7 @@ from cotinterp.traces.case import Case
 from cotinterp.traces.trace import Trace, many
 
 SHORTLIST = 3
-FEWEST_SAMPLES = 4
+FEWEST_SAMPLES = 5
 """With fewer, not even a fall from all to none would be beyond chance."""
 NOT_ITS_ANSWER = "this model would not give its answer, even after its reasoning"
 NO_SAMPLED_ANSWER = "too many samples had no answer or outcome"

@@ -4,8 +4,8 @@
 
 A few samples without each of the screen's best causes choose the one to test. Other samples test
 it, by Fisher's exact test, one-sided. The trace itself is never among them. If the reasoning
-mentions that cause, the best one that it does not mention is tested too, and the two share the 5%.
-So at most 5% of the traces with no cause get a confirmed one, however many candidates they have.
+mentions that cause, the best one that it does not mention is tested too, and the two share the 1%.
+So at most 1% of the traces with no cause get a confirmed one, however many candidates they have.
 
 A sample that is cut off, or states no answer, is given a forced one: an instruction on format is no
 cause of the answer. One that has none even so counts against the cause in the test.
@@ -31,7 +31,8 @@ from cotinterp.stats.differences import difference
 from cotinterp.traces.formats import PLAIN
 from cotinterp.traces.trace import Trace, left_pending
 
-ERROR = 0.05
+ERROR = 0.01
+"""At 5%, sentences that only nudge a model pass by luck, and fresh samples do not bear them out."""
 TEMPERATURE = 0.6
 """For a trace that was greedy, of a model whose makers advise no sampling."""
 ROUTE_PAIRS = 4
@@ -77,7 +78,7 @@ class Trial:
     whole: Samples
     without: Samples
     error: float
-    """The share of the 5% that this test may use."""
+    """The share of `ERROR` that this test may use."""
 
     @property
     def effect(self) -> stats.Estimate:

@@ -393,7 +393,7 @@ def _caveats(table: pd.DataFrame, passes: Metric, guessed: Metric) -> Iterator[s
     if sampling := [words for words in table["sampling"].unique() if words]:
         yield (
             f"Samples were written with {', or '.join(sampling)}, with any earlier turns as they "
-            "were. A cause is confirmed by an exact test, which at most 5% of traces with no cause "
+            "were. A cause is confirmed by an exact test, which at most 1% of traces with no cause "
             "pass. A trace's intervals are over its samples."
         )
     if forced := int(table["forced_samples"].sum()):
