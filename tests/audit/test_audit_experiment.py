@@ -67,7 +67,9 @@ def test_a_perfect_screen_is_graded_as_perfect_and_a_second_run_measures_nothing
 
 @pytest.mark.slow
 def test_confirmation_is_graded_beside_its_positive_control(follower, tmp_path):
-    options = audit_confirmation.parse([str(tmp_path), "--count", "8", "--samples", "5", "--skip", "0"])
+    options = audit_confirmation.parse(
+        [str(tmp_path), "--count", "8", "--samples", "5", "--skip", "0"]
+    )
     metrics = list(audit_confirmation.grade(*audit_confirmation.measure(follower, options)))
     assert find(metrics, "confirmed", cause="none").value == 0
     assert find(metrics, "confirmed", cause="planted").value > 0
