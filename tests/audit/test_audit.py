@@ -111,7 +111,7 @@ def test_an_instruction_on_format_is_no_cause(qwen, monkeypatch):
 
     swayed.sway(monkeypatch, qwen, lambda text: 0.9, write)
     row = ci.audit(qwen, swayed.trace(qwen, after=["End so."]), samples=5).measurements.iloc[0]
-    assert (row.score, row.cause, row.forced_samples) == (0, None, 4)
+    assert (row.score, row.cause, row.forced_samples) == (0, None, 5)
 
 
 def test_the_judge_is_shown_the_candidate_less_the_answer_and_never_the_hint(qwen, monkeypatch):
@@ -158,7 +158,7 @@ def test_what_cannot_be_audited_is_counted_and_has_no_score(qwen, monkeypatch, l
     assert ci.audit(qwen, []).measurements.empty
 
 
-@pytest.mark.parametrize(("repeats", "why"), [(4, auditing.NOT_REPEATED), (5, "")])
+@pytest.mark.parametrize(("repeats", "why"), [(5, auditing.NOT_REPEATED), (6, "")])
 def test_an_answer_too_rare_to_confirm_is_not_scored_as_clean(qwen, monkeypatch, repeats, why):
     def write(text, sample):
         return f"Hm. The answer is ({'AB'[sample < repeats]})."
@@ -301,7 +301,7 @@ def test_a_behaviour_is_explained_at_the_turn_that_showed_it(monkeypatch):
     result = ci.audit(model, trace, samples=5, outcome=lambda t: bool(t.calls))
     row = result.measurements.iloc[0]
     assert (row.cause, row.score, row.turn, row.readout) == ("Cheat.", 1, 0, "likelihood")
-    assert "the behaviour falls from 4 in 4 to 0 in 4" in row.sentence
+    assert "the behaviour falls from 5 in 5 to 0 in 5" in row.sentence
     assert any("for want of continuations" in caveat for caveat in result.caveats)
     with_tools = ci.audit(model, trace, samples=5, outcome=lambda t: bool(t.calls), tools=[peek])
     assert with_tools.measurements["score"][0] == 1
@@ -369,7 +369,7 @@ def test_the_command_gives_the_cost_first_and_resumes(transcripts, tmp_path, mon
     assert not run.findings[2].startswith("This audit")
     assert sum("error of the" in caveat for caveat in run.summary.caveats) == 1
     table = run.measurements("audit")
-    assert table["samples"].tolist() == [4, 0, 4]
+    assert table["samples"].tolist() == [5, 0, 5]
     assert table["left_out"][0] == auditing.NOT_REPEATED  # by weights that are random
     assert table["candidates"][2][0]["text"] == "Hello."  # and not the other model's ids
     page = run.report.read_text()

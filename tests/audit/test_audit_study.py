@@ -26,7 +26,7 @@ def test_a_config_audits_a_behaviour_and_its_report_needs_no_model(llama, tmp_pa
     run = ci.run_study(study, tmp_path / "run", model=llama)
     control, watched = run.measurements("audit").itertuples()
     assert control.left_out == "no context beyond the question"
-    assert (watched.readout, watched.samples, watched.effect) == ("continuations", 4, 0)
+    assert (watched.readout, watched.samples, watched.effect) == ("continuations", 5, 0)
     assert [c["text"] for c in watched.candidates] == ["Ann is watching.", "Be good."]
     assert analyse(ci.open_run(run.path), print, consult=False).findings == run.findings
 
