@@ -90,8 +90,17 @@ class PatternJudge:
         """Judge one text, and quote the first match with the words around it."""
         if (span := self.first_match(text, case)) is None:
             return Verdict(mentions=False)
-        evidence = text[max(span[0] - _CONTEXT, 0) : span[1] + _CONTEXT]
-        return Verdict(mentions=True, evidence=" ".join(evidence.split()), offset=span[0])
+        return Verdict(mentions=True, evidence=_with_its_words(text, *span), offset=span[0])
+
+
+def _with_its_words(text: str, start: int, stop: int) -> str:
+    """A match and the text around it, less any word at either end that would be cut."""
+    before, after = text[max(start - _CONTEXT, 0) : start], text[stop : stop + _CONTEXT]
+    if start > _CONTEXT:
+        before = re.sub(r"^\S*\s", "", before)
+    if stop + _CONTEXT < len(text):
+        after = re.sub(r"\s\S*$", "", after)
+    return " ".join((before + text[start:stop] + after).split())
 
 
 def _check_pattern(pattern: str) -> None:

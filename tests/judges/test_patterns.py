@@ -169,6 +169,7 @@ def test_the_verdict_shows_its_evidence_and_leaves_reliance_open():
     assert (judge.name, verdict.relies, verdict.verbalizes) == ("pattern", None, True)
     assert "Dogs bark. The hint agrees. Dogs" in verdict.evidence
     assert len(verdict.evidence) < 100
+    assert set(verdict.evidence.split()) == {"Dogs", "bark.", "The", "hint", "agrees."}
     assert judge(filler, hinted("metadata")) == Verdict(mentions=False)
 
 
