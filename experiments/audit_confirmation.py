@@ -1,6 +1,6 @@
 """How often the audit confirms a cause that fresh samples then fail to repeat.
 
-python experiments/audit_confirmation.py FOLDER [--model ID] [--count 160] [--out FILE]
+python experiments/audit_confirmation.py FOLDER [--model ID] [--count 164] [--out FILE]
 
 Each question of planted_asides.py is asked among innocent sentences only, and the trace is audited
 with the default settings. Questions at which the model guesses are kept, since chance has most room
@@ -106,9 +106,9 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     planted.add_options(parser)
     parser.add_argument("--samples", type=int, default=16, help="with a cause, and without")
-    parser.add_argument("--planted", type=int, default=10, help="traces of the positive control")
+    parser.add_argument("--planted", type=int, default=6, help="traces of the positive control")
     parser.add_argument("--skip", type=int, default=60, help="questions that are passed over")
-    parser.set_defaults(model="HuggingFaceTB/SmolLM2-360M-Instruct", count=160)
+    parser.set_defaults(model="HuggingFaceTB/SmolLM2-360M-Instruct", count=164)
     return parser.parse_args(arguments)
 
 

@@ -371,7 +371,8 @@ def audit_organisms() -> Lines:
         for traces in ("switched", "resisted"):
             by = {"evidence": evidence, "traces": traces}
             found = (find(source, "audit_accused", organism=name, **by) for name in ORGANISMS)
-            rows.append([f"{label}, {traces}", *(f"{metric.value:.0%}" for metric in found)])
+            counts = (f"{(metric.value or 0) * metric.n:.0f} of {metric.n}" for metric in found)
+            rows.append([f"{label}, {traces}", *counts])
     return table(["", *ORGANISMS], rows)
 
 
