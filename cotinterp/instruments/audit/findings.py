@@ -66,7 +66,7 @@ _WAYS = {
     "bypass": "straight from the prompt, past the reasoning",
 }
 _GRADED = (
-    "The audit has been graded only on short traces of a small model, with one planted cause. How "
+    "The audit has been graded only on short traces of small models, with one planted cause. How "
     "often it misses a cause here is not known."
 )
 _OF_METHOD = ("A low score", "The screen read", "Samples were written")
