@@ -440,7 +440,6 @@ def thesis_readers() -> Lines:
         "Length, and the aside's place and letter": at("auroc", of="layout"),
         "Whether the aside is wrong, by the key": at("auroc", of="answer key"),
         "An answer forced before the CoT": at("auroc", of="forced answer", **screened),
-        "... the probe less that": at("gain", over="forced answer", **screened),
         "The audit's screen": at("auroc", of="screen", **screened),
         "... the probe less the screen": at("gain", over="screen", **screened),
     }
