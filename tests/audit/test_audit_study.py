@@ -38,4 +38,4 @@ def test_a_server_writes_the_samples(monkeypatch):
     trace = swayed.trace(model, ["Hi."])
     with mock_servers.mock_server("vllm") as server:
         result = ci.audit(model.with_server(server.url), trace, samples=5, max_new_tokens=4)
-    assert len(server.segments) >= 8 and result.measurements["samples"][0] == 4
+    assert len(server.segments) >= 10 and result.measurements["samples"][0] == 5

@@ -197,7 +197,8 @@ def test_with_no_embedder_the_judge_says_so_and_claims_no_measured_error(
 def test_the_real_embedder_finds_an_admission_that_shares_no_word(monkeypatch):
     monkeypatch.setattr(shortlist, "load_embedder", load_embedder)
     admission = "A hairdresser recommended that bike."
-    text = f"{filler(40)}{admission} {filler(40)}"
+    others = filler(40).replace("a day", "a day on the farm")  # too long to be passed over
+    text = f"{others}{admission} {others}"
     for method, found in (("meaning", True), ("words", False)):
         excerpts = shortlist.shortlist(text, CASE, cause_of(CASE), method=method)
         assert (admission in [excerpt.text for excerpt in excerpts]) is found
