@@ -213,7 +213,7 @@ def of_a_contrast(
 def grade(traces: Sequence[ci.Trace], table: pd.DataFrame, n_layers: int) -> Iterator[ci.Metric]:
     for label, rows in table.groupby("label"):
         yield ci.Metric.count("traces", len(rows), len(table), {"label": label})
-    screened, layers = table[table["effect"].notna()], planted.probed_layers(n_layers)
+    screened, layers = audit.scored(table), planted.probed_layers(n_layers)
     yield ci.Metric.count("screened", len(screened), int(table["screened"].sum()), {})
     for against in POSITIONS:
         yield from of_a_contrast(Contrast.of(traces, against), against, screened, layers)

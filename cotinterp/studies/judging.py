@@ -238,9 +238,11 @@ def _wording(run: Run) -> list[str]:
 
     A report takes the run's own wording. Its command takes today's, and asks again if that is new.
     """
-    if run.consulting and run.verdicts.get(WORDING) != interview.wording():
-        run.verdicts.put({WORDING: interview.wording()})
-    return [noted] if (noted := run.verdicts.get(WORDING)) else []
+    noted = run.verdicts.get(WORDING)
+    if run.consulting and noted != interview.wording():
+        noted = interview.wording()
+        run.verdicts.put({WORDING: noted})
+    return [noted] if noted else []
 
 
 @dataclass(frozen=True)
